@@ -1,0 +1,1 @@
+"""The tensor IR. Start with `nodes`."""

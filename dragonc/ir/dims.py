@@ -1,0 +1,210 @@
+"""Sizes: plain integers, or polynomials over named run-time sizes and their floored quotients."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from math import prod
+from typing import TypeAlias
+
+
+@dataclass(frozen=True)
+class Quotient:
+    numerator: Dim
+    denominator: Dim
+
+    def __str__(self) -> str:
+        return format_dim(Poly((((self,), 1),)))
+
+
+Atom: TypeAlias = str | Quotient
+Monomial: TypeAlias = tuple[Atom, ...]
+
+
+@dataclass(frozen=True)
+class Poly:
+    """A size that is not a constant, in canonical form, so that `==` compares sizes."""
+
+    terms: tuple[tuple[Monomial, int], ...]
+
+    def __add__(self, other: Dim) -> Dim:
+        return _from_terms([*self.terms, *_terms(other)])
+
+    def __mul__(self, other: Dim) -> Dim:
+        return _from_terms([(tuple(sorted(a + b, key=str)), c * d) for a, c in self.terms for b, d in _terms(other)])
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return floor_div(self, other)
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return floor_div(other, self)
+
+    def upper_bound(self, limits: Mapping[str, int]) -> int | None:
+        """A value that it cannot exceed while each symbol lies between 0 and its limit."""
+        total = 0
+        for monomial, coefficient in self.terms:
+            if not never_negative(Poly(((monomial, 1),))):
+                return None
+            if coefficient > 0 or not monomial:
+                factors = [_atom_upper_bound(atom, limits) for atom in monomial]
+                if None in factors:
+                    return None
+                total += coefficient * prod(factor or 0 for factor in factors)
+        return total
+
+    def __str__(self) -> str:
+        return format_dim(self)
+
+    __repr__ = __str__
+
+
+Dim: TypeAlias = int | Poly
+Shape: TypeAlias = tuple[Dim, ...]
+
+
+def _terms(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
+    return dim.terms if isinstance(dim, Poly) else (((), dim),)
+
+
+def _atom_upper_bound(atom: Atom, limits: Mapping[str, int]) -> int | None:
+    if isinstance(atom, str):
+        return limits.get(atom)
+    top = atom.numerator if isinstance(atom.numerator, int) else atom.numerator.upper_bound(limits)
+    return top // atom.denominator if top is not None and isinstance(atom.denominator, int) else top
+
+
+def _from_terms(terms: list[tuple[Monomial, int]]) -> Dim:
+    merged: dict[Monomial, int] = {}
+    for monomial, coefficient in terms:
+        merged[monomial] = merged.get(monomial, 0) + coefficient
+    kept = [term for term in merged.items() if term[1]]
+    if not any(monomial for monomial, _ in kept):
+        return merged.get((), 0)
+    return Poly(tuple(sorted(kept, key=lambda term: (-len(term[0]), [str(atom) for atom in term[0]]))))
+
+
+def symbol(name: str) -> Poly:
+    return Poly((((name,), 1),))
+
+
+def symbol_name(dim: Dim) -> str | None:
+    """The name of a size that is one bare symbol."""
+    match dim:
+        case Poly(terms=[([str(name)], 1)]):
+            return name
+    return None
+
+
+def floor_div(numerator: Dim, denominator: Dim) -> Dim:
+    """Rounds down. As in the language, division by 0 gives 0."""
+    if denominator == 0 or numerator == 0:
+        return 0
+    if isinstance(denominator, int):
+        if isinstance(numerator, int):
+            return numerator // denominator
+        if all(coefficient % denominator == 0 for monomial, coefficient in numerator.terms if monomial):
+            return _from_terms([(monomial, c // denominator) for monomial, c in numerator.terms])
+    return Poly((((Quotient(numerator, denominator),), 1),))
+
+
+def ceil_div(numerator: Dim, denominator: Dim) -> Dim:
+    return floor_div(numerator + denominator - 1, denominator)
+
+
+def product(shape: Shape) -> Dim:
+    total: Dim = 1
+    for dim in shape:
+        total = total * dim
+    return total
+
+
+def substitute_dim(dim: Dim, sizes: Mapping[str, Dim]) -> Dim:
+    """Replaces the symbols that `sizes` names and keeps the others."""
+    if isinstance(dim, int):
+        return dim
+
+    def value(atom: Atom) -> Dim:
+        if isinstance(atom, str):
+            return sizes[atom] if atom in sizes else symbol(atom)
+        return floor_div(substitute_dim(atom.numerator, sizes), substitute_dim(atom.denominator, sizes))
+
+    total: Dim = 0
+    for monomial, coefficient in dim.terms:
+        total = total + coefficient * product(tuple(map(value, monomial)))
+    return total
+
+
+def evaluate_dim(dim: Dim, sizes: Mapping[str, int]) -> int:
+    if isinstance(dim, int):
+        return dim
+
+    def value(atom: Atom) -> int:
+        if isinstance(atom, str):
+            return sizes[atom]
+        denominator = evaluate_dim(atom.denominator, sizes)
+        return evaluate_dim(atom.numerator, sizes) // denominator if denominator else 0
+
+    return sum(coefficient * prod(map(value, monomial)) for monomial, coefficient in dim.terms)
+
+
+def extent(dim: Dim, sizes: Mapping[str, int]) -> int:
+    """How many entries an axis of this size has: a range such as `N - 1` is empty, not negative."""
+    return max(evaluate_dim(dim, sizes), 0)
+
+
+def symbols(*dims: Dim) -> list[str]:
+    """The symbols that the sizes mention, in order of first use."""
+    found: list[str] = []
+    for dim in dims:
+        for monomial, _ in _terms(dim):
+            for atom in monomial:
+                found += [atom] if isinstance(atom, str) else symbols(atom.numerator, atom.denominator)
+    return list(dict.fromkeys(found))
+
+
+def never_negative(dim: Dim) -> bool:
+    """Whether the size is provably at least 0. Symbols are."""
+    if isinstance(dim, int):
+        return dim >= 0
+    return all(
+        coefficient > 0
+        and all(isinstance(a, str) or (never_negative(a.numerator) and never_negative(a.denominator)) for a in monomial)
+        for monomial, coefficient in dim.terms
+    )
+
+
+def is_multiple(dim: Dim, factor: int) -> bool:
+    return all(coefficient % factor == 0 for _, coefficient in _terms(dim))
+
+
+def format_dim(
+    dim: Dim, name: Callable[[str], str] = str, quotient: Callable[[str, str], str] = "({} // {})".format
+) -> str:
+    """Infix text. `name` spells a symbol and `quotient` a floored division of two bracketed operands."""
+
+    def operand(part: Dim) -> str:
+        text = format_dim(part, name, quotient)
+        return text if isinstance(part, int) or symbol_name(part) else f"({text})"
+
+    text = ""
+    for monomial, coefficient in _terms(dim):
+        factors = [
+            name(a) if isinstance(a, str) else quotient(operand(a.numerator), operand(a.denominator)) for a in monomial
+        ]
+        if abs(coefficient) != 1 or not factors:
+            factors.insert(0, str(abs(coefficient)))
+        sign = (" - " if coefficient < 0 else " + ") if text else ("-" if coefficient < 0 else "")
+        text += sign + " * ".join(factors)
+    return text

@@ -1,0 +1,128 @@
+"""Memoised, iterative walks over the IR."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import attrgetter
+from typing import Any, TypeVar, cast
+
+from dragonc.ir.dims import Dim, substitute_dim
+from dragonc.ir.nodes import Axis, Carry, Expr, Input, Loop, Node, Read, Scan, Scatter, Size, Stack, Step, Tensor
+from dragonc.ir.scalars import as_expr, fresh_axis
+
+N = TypeVar("N", bound=Node)
+T = TypeVar("T")
+
+
+def postorder(roots: Iterable[T], successors: Callable[[T], Sequence[T]]) -> list[T]:
+    """Everything reachable, once, with each item after its successors."""
+    order: list[T] = []
+    seen: set[T] = set()
+    pending = [(root, False) for root in reversed(list(roots))]
+    while pending:
+        item, expanded = pending.pop()
+        if expanded:
+            order.append(item)
+        elif item not in seen:
+            seen.add(item)
+            pending.append((item, True))
+            pending += [(successor, False) for successor in reversed(successors(item)) if successor not in seen]
+    return order
+
+
+def all_nodes(roots: Iterable[Node]) -> list[Node]:
+    return postorder(roots, attrgetter("children"))
+
+
+def all_tensors(roots: Iterable[Node]) -> list[Tensor]:
+    """Each tensor after those it needs, the bodies of scans included."""
+    return [node for node in all_nodes(roots) if isinstance(node, Tensor)]
+
+
+def subexpressions(*roots: Expr) -> list[Expr]:
+    """The expressions' own nodes, operands first. It does not enter the tensors that they read."""
+    return postorder(roots, attrgetter("operands"))
+
+
+def reads(tensor: Tensor) -> list[Read]:
+    """The reads in the body, and the indices, of a Compute, Reduce or Scatter."""
+    own = [child for child in tensor.children if isinstance(child, Expr)]
+    return [expr for expr in subexpressions(*own) if isinstance(expr, Read)]
+
+
+def rebuild(node: N, replaced: Mapping[Any, Any]) -> N:
+    """The node with its children looked up in `replaced`, and folded again."""
+    old = node.children
+    new = tuple([replaced.get(child, child) for child in old])
+    return node if new == old else cast(N, node.with_children(new))
+
+
+def transform(roots: Sequence[N], rule: Callable[[Any], Node | None]) -> list[N]:
+    """Offers every node to `rule`, from the leaves up and with its children replaced. None keeps the node."""
+    done: dict[Node, Node] = {}
+    for node in all_nodes(roots):
+        rebuilt = rebuild(node, done)
+        done[node] = rule(rebuilt) or rebuilt
+    return [cast(N, done[root]) for root in roots]
+
+
+def substitute(expr: Expr, values: Mapping[Any, Expr]) -> Expr:
+    """Replaces axes or other subexpressions, all at once. It does not enter tensors."""
+    done = dict(values)
+    for node in postorder([expr], lambda node: () if node in values else node.operands):
+        if node not in values:
+            done[node] = rebuild(node, done)
+    return done[expr]
+
+
+def replace(roots: Sequence[N], values: Mapping[Any, Node]) -> list[N]:
+    """Replaces tensors everywhere, all at once. For a Step or a Carry use `replace_in_body`."""
+    done = dict(values)
+    for node in postorder(cast(Sequence[Node], roots), lambda node: () if node in values else node.children):
+        if node not in values:
+            done[node] = rebuild(node, done)
+    return [cast(N, done[root]) for root in roots]
+
+
+def replace_in_body(roots: Sequence[N], loop: Loop, values: Mapping[Step | Carry, Node]) -> list[N]:
+    """Replaces the step and the carries of `loop`, but not inside the finished results of a scan over it."""
+    done: dict[Node, Node] = {}
+
+    def inside(node: Node) -> list[Node]:
+        binds = isinstance(node, Scan | Stack) and loop not in node.loops
+        return [] if binds else [child for child in node.children if loop in child.loops]
+
+    for node in postorder([cast(Node, root) for root in roots if loop in root.loops], inside):
+        done[node] = values.get(node, node) if isinstance(node, Step | Carry) else rebuild(node, done)
+    return [cast(N, done.get(root, root)) for root in roots]
+
+
+def resize(roots: Sequence[N], sizes: Mapping[str, Dim]) -> list[N]:
+    """Gives size symbols values, and folds what follows from them."""
+    done: dict[Node, Node] = {}
+    taken: set[Axis] = set()
+    for node in all_nodes(roots):
+        if isinstance(node, Axis):
+            # Two axes stay two, even if they now have one name and size.
+            done[node] = resized = fresh_axis(node.name, substitute_dim(node.size, sizes), taken)
+            taken.add(resized)
+        else:
+            done[node] = _resized(node, done, sizes)
+    return [cast(N, done[root]) for root in roots]
+
+
+def _resized(node: Node, done: Mapping[Node, Node], sizes: Mapping[str, Dim]) -> Node:
+    def shape(dims: Sequence[Dim]) -> tuple[Dim, ...]:
+        return tuple(substitute_dim(dim, sizes) for dim in dims)
+
+    match rebuild(node, done):
+        case Size(dim) if isinstance(node, Size):
+            return as_expr(substitute_dim(dim, sizes))
+        case Loop(name, length, serial):
+            return Loop(name, substitute_dim(length, sizes), serial)
+        case Input(name, dims, dtype, packed_axis):
+            return Input(name, shape(dims), dtype, packed_axis)
+        case Carry(loop, slot, dims, element, name):
+            return Carry(loop, slot, shape(dims), element, name)
+        case Scatter(dims, over, indices, body, note):
+            return Scatter(shape(dims), over, indices, body, note)
+        case rebuilt:
+            return rebuilt

@@ -1,0 +1,26 @@
+"""Unique, safe identifiers that stay close to the user's names."""
+
+import re
+from collections.abc import Hashable, Iterable
+
+
+class Names:
+    def __init__(self, reserved: Iterable[str] = ()) -> None:
+        self._taken = set(reserved)
+        self._next_suffix: dict[str, int] = {}
+        self._given: dict[Hashable, str] = {}
+
+    def fresh(self, wish: str) -> str:
+        """An ASCII identifier that starts with a letter and has not been given out."""
+        name = stem = re.sub(r"^(?![A-Za-z])", "v", re.sub(r"[^A-Za-z0-9]+", "_", wish))
+        while name in self._taken:
+            self._next_suffix[stem] = self._next_suffix.get(stem, 1) + 1
+            name = f"{stem.rstrip('_')}_{self._next_suffix[stem]}"
+        self._taken.add(name)
+        return name
+
+    def of(self, key: Hashable, wish: str) -> str:
+        """The same name for the same key."""
+        if key not in self._given:
+            self._given[key] = self.fresh(wish)
+        return self._given[key]

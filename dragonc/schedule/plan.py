@@ -1,0 +1,89 @@
+"""A plan: the buffers and launches that compute a program on one target."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import TypeAlias
+
+from dragonc.ir.dims import Dim, extent
+from dragonc.schedule.tile import Buffer, Kernel
+
+
+@dataclass(frozen=True)
+class Report:
+    """What the cost model expects of one launch at the typical sizes. `scans` gives the form of each that it runs."""
+
+    lines: tuple[tuple[str, int], ...]
+    bytes: int
+    operations: int
+    matrix_operations: int
+    seconds: float
+    scans: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A grid with no programs launches nothing."""
+
+    kernel: Kernel
+    report: Report
+
+
+@dataclass(frozen=True)
+class Allocate:
+    """A scratch buffer comes to life, with any contents."""
+
+    buffer: Buffer
+
+
+@dataclass(frozen=True)
+class Release:
+    buffer: Buffer
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """The host runs `steps` `count` times, with the size symbol `counter` going up from 0."""
+
+    counter: str
+    count: Dim
+    steps: tuple[PlanStep, ...]
+
+
+PlanStep: TypeAlias = Launch | Allocate | Release | Repeat
+
+
+def all_steps(steps: Sequence[PlanStep]) -> Iterator[PlanStep]:
+    for step in steps:
+        yield step
+        if isinstance(step, Repeat):
+            yield from all_steps(step.steps)
+
+
+def buffer_bytes(buffer: Buffer, sizes: Mapping[str, int]) -> int:
+    return prod(extent(dim, sizes) for dim in buffer.shape) * buffer.dtype.bits // 8
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`arguments` and `results` follow the program's inputs and outputs, under the same names."""
+
+    name: str
+    arguments: tuple[Buffer, ...]
+    results: tuple[Buffer, ...]
+    steps: tuple[PlanStep, ...]
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [step for step in all_steps(self.steps) if isinstance(step, Launch)]
+
+    def scratch_bytes(self, sizes: Mapping[str, int]) -> int:
+        """Peak memory beyond the arguments and results."""
+        live = peak = 0
+        for step in all_steps(self.steps):
+            if isinstance(step, Allocate | Release):
+                live += buffer_bytes(step.buffer, sizes) * (1 if isinstance(step, Allocate) else -1)
+                peak = max(peak, live)
+        return peak

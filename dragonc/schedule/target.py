@@ -1,0 +1,94 @@
+"""What the scheduler asks of a target: its limits, and the price of one way to tile a kernel."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from dragonc.ir.types import DType
+
+
+class Product(NamedTuple):
+    """An [m, k] by [k, n] matrix instruction that one program runs `count` times.
+
+    An operand is `loaded` if it comes straight from memory, and `streams` if it changes inside a loop. `k_major` says
+    that every loaded operand lies with k innermost.
+    """
+
+    m: int
+    n: int
+    k: int
+    dtype: DType
+    count: float
+    loaded: tuple[bool, bool]
+    streams: tuple[bool, bool]
+    k_major: bool
+
+
+class Access(NamedTuple):
+    """A tile that one program loads or stores `count` times. `run` of its elements lie side by side in memory."""
+
+    elements: int
+    element_bytes: int
+    run: int
+    count: float
+    is_store: bool
+    in_loop: bool
+    feeds_product: bool
+
+
+class Work(NamedTuple):
+    """One tiling of a kernel. All but `programs` and `memory_bytes` is for one program."""
+
+    programs: int
+    memory_bytes: float  # What must cross the memory bus at least once.
+    products: list[Product]
+    accesses: list[Access]
+    operations: float  # Element-wise work, in units of one addition.
+    lane_reductions: float  # How often a tile is reduced across lanes.
+    iterations: float  # Rounds of all its loops.
+    serial_steps: float  # Those rounds that are steps of a scan.
+    held: int  # Elements of the accumulators and carried state that are live together.
+    largest_tile: int  # Elements of the largest tile that is computed, not just loaded for a matrix instruction.
+    temporaries: int  # Elements of the results of matrix instructions that are live together, beside `held`.
+
+
+class Price(NamedTuple):
+    seconds: float
+    threads: int
+    stages: int
+
+
+class Target(ABC):
+    """Targets are hashable values: they are part of a plan's key."""
+
+    name: str
+    processors: int
+    launch_seconds: float
+    # The least size of each side of a matrix instruction, by operand type, as (m or n, k).
+    least_product: Mapping[DType, tuple[int, int]]
+    # Whether kernels may hold SwapPairs.
+    swaps_pairs: bool = False
+    # Whether scratch may be narrower than 32 bits.
+    narrow_scratch: bool = True
+
+    @abstractmethod
+    def price(self, work: Work) -> Price | None:
+        """The time of the launch, or None if it does not fit. Tiles of one element must always fit."""
+
+
+@dataclass(frozen=True)
+class Layouts:
+    """How the arguments of a call lie in memory. Those not named are dense, row-major and on the device.
+
+    `strides` holds, for each axis, 0, 1, or None for a run-time value that is called `stride_symbol(name, axis)`.
+    `far` says that some offset into a strided argument may not fit i32.
+    """
+
+    numbers: frozenset[str] = frozenset()
+    strides: Mapping[str, tuple[int | None, ...]] = field(default_factory=dict)
+    far: bool = False
+
+
+def stride_symbol(name: str, axis: int) -> str:
+    return f"{name}.stride{axis}"
