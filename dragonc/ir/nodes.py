@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self, dataclass_transform
+from typing import Any, ClassVar, Self, dataclass_transform
 from weakref import WeakValueDictionary
 
 from dragonc.ir.bounds import UNBOUNDED, Bounds, hull, primitive_bounds
@@ -34,7 +34,7 @@ class Note:
 class _Interned(type):
     """Makes each class a dataclass whose equal instances are one object. Pass every field, by position."""
 
-    _table: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
+    _table: ClassVar[WeakValueDictionary[tuple[Any, ...], Any]] = WeakValueDictionary()
 
     def __init__(cls, *args: Any) -> None:
         super().__init__(*args)

@@ -25,7 +25,7 @@ PRIMITIVES: dict[str, Primitive] = {
     **dict.fromkeys(FLOAT_FUNCTIONS + ROUNDINGS, Primitive(1, Kind.FLOAT)),
     # `floordiv` and `mod` round down, and give 0 for an integer divisor of 0. `maximum` and `minimum` pass NaN on.
     **dict.fromkeys(("add", "sub", "mul", "floordiv", "mod", "maximum", "minimum"), Primitive(2, Kind.INT)),
-    # `div_exact` is a `div` that feeds a rounding: it is exact whenever f32 holds the quotient, and is never reassociated.
+    # `div_exact` is a `div` that feeds a rounding: exact whenever f32 holds the quotient, and never reassociated.
     **dict.fromkeys(("div", "div_exact", "pow"), Primitive(2, Kind.FLOAT)),
     # An integer to the power of a `const`. It becomes products once that is known, so no back end sees it.
     "int_pow": Primitive(2, Kind.INT),
