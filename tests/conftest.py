@@ -1,0 +1,26 @@
+import os
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+# The tensors are small, and pytest's workers already use the cores.
+torch.set_num_threads(1)
+pytest.register_assert_rewrite("tests.support")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--update-golden", action="store_true", help="rewrite the files in tests/golden/expected")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(params=["interp", "triton", "wgsl"])
+def target(request):
+    """Every target in turn. One that is not installed fails its tests: none is skipped."""
+    return request.param
