@@ -1,0 +1,63 @@
+"""Merges tensors that differ only in names and in the order of commuting operands."""
+
+from collections.abc import Hashable, Sequence
+
+from dragonc.ir.nodes import Apply, Axis, Compute, Expr, Node, Read, Reduce, Scatter, Tensor
+from dragonc.ir.traverse import all_tensors, postorder, rebuild, subexpressions
+
+_COMMUTING = ("add", "mul", "maximum", "minimum", "and", "or", "eq", "ne")
+
+
+class Numbering:
+    """Gives equal numbers to equal values. Number a tensor before those that read it."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[Hashable, int] = {}
+        self._tensors: dict[Tensor, int] = {}
+
+    def _number(self, key: Hashable) -> int:
+        return self._numbers.setdefault(key, len(self._numbers))
+
+    def of_expressions(self, roots: Sequence[Expr], bound: Sequence[Axis]) -> tuple[int, ...]:
+        """An axis counts by its position in `bound`."""
+        numbers: dict[Expr, int] = {axis: self._number((place, axis.size)) for place, axis in enumerate(bound)}
+        for node in subexpressions(*roots):
+            operands = [numbers[operand] for operand in node.operands]
+            if isinstance(node, Apply):
+                numbers[node] = self._number((node.op, *(sorted(operands) if node.op in _COMMUTING else operands)))
+            elif isinstance(node, Read):
+                numbers[node] = self._number(("read", self._tensors.get(node.tensor, node.tensor), *operands))
+            elif node not in numbers:
+                numbers[node] = self._number(node)
+        return tuple(numbers[root] for root in roots)
+
+    def of_tensor(self, tensor: Tensor) -> int:
+        key: Hashable = tensor
+        match tensor:
+            case Compute(axes, body, _, keep):
+                key = (keep, tensor.shape, self.of_expressions([body, *axes], axes))
+            case Reduce(op, axes, over, body):
+                key = (op, tensor.shape, self.of_expressions([body, *over], axes + over))
+            case Scatter(dims, over, indices, body):
+                key = ("scatter", dims, self.of_expressions([body, *indices, *over], over))
+        self._tensors[tensor] = self._number(key)
+        return self._tensors[tensor]
+
+
+def merge_equal_tensors(roots: Sequence[Tensor]) -> list[Tensor]:
+    numbering = Numbering()
+    classes: dict[int, list[Tensor]] = {}
+    for tensor in all_tensors(roots):
+        classes.setdefault(numbering.of_tensor(tensor), []).append(tensor)
+    chosen: dict[Node, Node] = {}
+    for members in classes.values():
+        # The shortest name wins, not the first, so that a forward tensor stays itself in the backward program.
+        best = min(members, key=lambda member: (len(member.label), member.label))
+        chosen |= {member: best for member in members if member is not best}
+    if not chosen:
+        return list(roots)
+    done: dict = {}
+    start: Sequence[Node] = roots
+    for node in postorder(start, lambda node: (chosen[node],) if node in chosen else node.children):
+        done[node] = done[chosen[node]] if node in chosen else rebuild(node, done)
+    return [done[root] for root in roots]

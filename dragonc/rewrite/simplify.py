@@ -1,0 +1,69 @@
+"""Folds zeros, and drops axes that have one entry or that nothing depends on."""
+
+from collections.abc import Sequence
+
+from dragonc.ir.nodes import Apply, Axis, Compute, Const, Expr, Node, Read, Reduce, Scatter, Tensor
+from dragonc.ir.scalars import all_of, apply, identity, is_const, product_of, promote, where, zero
+from dragonc.ir.tensors import compute, filled, outline, reduction, unfold
+from dragonc.ir.traverse import subexpressions, substitute, transform
+from dragonc.ir.types import Kind
+from dragonc.rewrite.products import is_inlinable
+
+_LARGEST_INLINED_POSITION = 24
+
+
+def simplify(roots: Sequence[Tensor]) -> list[Tensor]:
+    return transform(roots, _simplified)
+
+
+def _simplified(node: Node) -> Node | None:
+    match node:
+        case Apply("mul", (a, b)) if is_const(a, 0) or is_const(b, 0):
+            return zero(node.kind)
+        case Apply("stop_grad", (Apply("stop_grad") as inner,)):
+            return inner
+        case Read() if _is_short_position(node):
+            return unfold(node)
+        case Compute(axes, body, note, False):
+            return compute(axes, outline(_at_only_entries(body, axes), axes, note), note)
+        case Reduce():
+            return compute(node.axes, _reduced(node), node.note)
+        case Scatter(dims, over, _, body, note) if is_const(body, 0) or _is_empty(over):
+            return filled(dims, zero(node.kind), note)
+        case Scatter(_, over, indices, body) if any(axis.size == 1 for axis in over):
+            body, *at = (_at_only_entries(expr, over) for expr in (body, *indices))
+            kept = tuple(axis for axis in over if axis.size != 1) or over[:1]
+            return Scatter(node.dims, kept, tuple(at), body, node.note)
+    return None
+
+
+def _is_short_position(node: Read) -> bool:
+    """A named mask or index. Written out, it can bound a loop or be solved for an axis."""
+    tensor = node.tensor
+    if node.kind is Kind.FLOAT or not isinstance(tensor, Compute) or not is_inlinable(node):
+        return False
+    parts = subexpressions(tensor.body)
+    return len(parts) <= _LARGEST_INLINED_POSITION and not any(isinstance(part, Read) for part in parts)
+
+
+def _is_empty(axes: Sequence[Axis]) -> bool:
+    return any(isinstance(axis.size, int) and axis.size <= 0 for axis in axes)
+
+
+def _at_only_entries(body: Expr, axes: Sequence[Axis]) -> Expr:
+    single = {axis: Const(0) for axis in axes if axis.size == 1 and axis in body.free}
+    return substitute(body, single) if single else body
+
+
+def _reduced(node: Reduce) -> Expr:
+    nothing = identity(node.op, node.kind)
+    body = _at_only_entries(node.body, node.axes + node.over)
+    if _is_empty(node.over) or body is nothing:
+        return nothing
+    used = [axis for axis in node.over if axis in body.free]
+    repeats = [axis.size for axis in node.over if axis not in body.free]
+    value = reduction(node.op, used, body, node.axes, node.note)
+    if node.op == "sum":
+        value = value * product_of(promote(apply("maximum", size, 0), node.kind) for size in repeats)
+    value = where(all_of(apply("lt", 0, size) for size in repeats), value, nothing)
+    return outline(value, node.axes, node.note)
