@@ -11,3 +11,10 @@ class ArgumentError(DragonError):
 
 class TargetError(DragonError):
     """A target is not installed, has no device, or cannot run this program."""
+
+
+class UnknownOpError(DragonError, KeyError, AttributeError):
+    """An op was looked up under a name that nothing defines."""
+
+    def __str__(self) -> str:
+        return Exception.__str__(self)

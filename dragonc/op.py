@@ -1,0 +1,136 @@
+"""Ops as Python callables."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from dragonc.errors import TargetError, UnknownOpError
+from dragonc.ir.signature import Definition, Parameter
+from dragonc.ir.types import DType
+from dragonc.runtime import targets
+from dragonc.runtime.binding import format_type, in_order
+from dragonc.runtime.stages import Runtime
+from dragonc.source import Source
+
+
+class Op:
+    """A checked op. Calling it runs CUDA tensors on Triton, and anything else on the interpreter."""
+
+    def __init__(self, definition: Definition | Runtime, target: str | None = None) -> None:
+        self._runtime = definition if isinstance(definition, Runtime) else Runtime(Source.of(definition))
+        self._target = target
+
+    @property
+    def name(self) -> str:
+        return self._runtime.name
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """One result is returned bare, and several as a tuple."""
+        runtime = self._runtime
+        results = _call(runtime, self._target, in_order(runtime.name, runtime.names, args, kwargs))
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def compile(self, target: str) -> Op:
+        """This op on "interp", "triton" or "wgsl", wherever its arguments lie. Kernels are built on first use."""
+        if target not in targets.NAMES:
+            raise TargetError(f"there is no target {target!r}; choose from {', '.join(targets.NAMES)}")
+        return Op(self._runtime, target)
+
+    def vjp(self, wrt: str | Sequence[str] | None = None) -> Op:
+        """The op that also takes `d_<result>` for each floating result, and returns `grad_<name>` for each of `wrt`.
+
+        Left out, `wrt` is every floating parameter.
+        """
+        names = None if wrt is None else tuple(map(str, wrt)) if _is_collection(wrt) else (str(wrt),)
+        return Op(self._runtime.vjp(names), self._target)
+
+    def torch_operator(self, /, *args: Any, **kwargs: Any) -> tuple[Any, tuple[Any, ...]]:
+        """The registered operator that this call goes through, and its arguments, as `torch.library.opcheck` takes."""
+        from dragonc.runtime import torch_library
+
+        values = in_order(self.name, self._runtime.names, args, kwargs)
+        return torch_library.CALL, torch_library.call_arguments(self._runtime.token, self._target, values)
+
+    def __repr__(self) -> str:
+        signature = self._runtime.signature
+        parameters, results = (", ".join(map(_declaration, part)) for part in (signature.parameters, signature.results))
+        return f"<op {self.name}({parameters}) -> ({results}){f' on {self._target}' if self._target else ''}>"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Op:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self._runtime.source, self._target)
+
+
+class Ops(Mapping[str, Op]):
+    """The ops of one file, by name."""
+
+    def __init__(self, definitions: Mapping[str, Definition], origin: str) -> None:
+        self._definitions, self._origin = definitions, origin
+        self._ops: dict[str, Op] = {}
+
+    def __getitem__(self, name: str) -> Op:
+        if name not in self._ops:
+            if name not in self._definitions:
+                raise UnknownOpError(f"{self._origin} has no op {name!r}; it has {', '.join(self) or 'none'}")
+            self._ops.setdefault(name, Op(self._definitions[name]))
+        return self._ops[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._definitions)
+
+    def __len__(self) -> int:
+        return len(self._definitions)
+
+    def __repr__(self) -> str:
+        return f"<ops of {self._origin}: {', '.join(self)}>"
+
+
+def load(path: str | os.PathLike[str]) -> Mapping[str, Op]:
+    """The ops of a .dragon file, by name."""
+    from dragonc.frontend import load_definitions
+
+    return Ops(load_definitions(path), os.fspath(path))
+
+
+def parse(text: str, filename: str = "<text>") -> Mapping[str, Op]:
+    """The ops of a program's text, by name. `filename` appears in errors, and imports are relative to it."""
+    from dragonc.frontend import parse_definitions
+
+    return Ops(parse_definitions(text, filename), filename)
+
+
+def _call(runtime: Runtime, target: str | None, values: list[Any]) -> Sequence[Any]:
+    # No argument can be a tensor unless the caller has imported torch.
+    torch = sys.modules.get("torch")
+    if torch is not None:
+        for value in values:
+            if isinstance(value, torch.Tensor):
+                import dragonc.runtime.torch_library as torch_library
+
+                return torch_library.call(runtime, target, values)
+    if target == "triton":
+        targets.require_triton()
+        from dragonc.runtime.tensors import call_on_arrays
+
+        return call_on_arrays(runtime, values)
+    from dragonc.runtime import arrays
+
+    return arrays.call(runtime, target or "interp", values)
+
+
+def _is_collection(wrt: Any) -> bool:
+    return not isinstance(wrt, str) and hasattr(wrt, "__iter__")
+
+
+def _declaration(parameter: Parameter) -> str:
+    default = str(parameter.default).lower() if parameter.dtype is DType.BOOL else parameter.default
+    return f"{parameter.name}: {format_type(parameter)}" + ("" if parameter.default is None else f" = {default}")
+
+
+def _restore(source: Source, target: str | None) -> Op:
+    return Op(Runtime(source.with_fresh_loops()), target)

@@ -1,0 +1,149 @@
+"""The order of the passes, from an op's source to a plan."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+from dragonc.autodiff import differentiate, drop_gradient_marks
+from dragonc.ir import traverse
+from dragonc.ir.nodes import Input, Note, Tensor
+from dragonc.ir.program import Program, SizeFacts
+from dragonc.ir.signature import Parameter
+from dragonc.ir.tensors import filled
+from dragonc.schedule.plan import Plan
+from dragonc.schedule.target import Target
+from dragonc.source import Derivative, Source
+from dragonc.variant import Variant
+
+_PYTHON_TYPES = (bool, int, float)  # By kind.
+
+
+def as_written(source: Source, variant: Variant) -> Program:
+    """The program that the interpreter runs: specialised and differentiated, but not rewritten."""
+    return _finish(_derive(source, variant, rewrite=False), variant.facts, rewrite=False)
+
+
+def optimised(source: Source, variant: Variant) -> Program:
+    """The program that the scheduler gets. Its inputs are the parameters of `variant.signature`, in order."""
+    return _finish(_derive(source, variant, rewrite=True), variant.facts, rewrite=True)
+
+
+def plan(source: Source, variant: Variant, target: Target) -> Plan:
+    from dragonc.schedule import schedule
+
+    return schedule(optimised(source, variant), source.signature.name, target, variant.facts, variant.layouts)
+
+
+class Training:
+    """A forward program and its backward ones, for the gradients of `wrt`.
+
+    With `cut_for`, the forward program also returns the tensors that are worth saving on that target. A backward
+    program takes the forward inputs, then the cotangents, then the forward outputs at the positions `kept`.
+    """
+
+    def __init__(
+        self, source: Source, variant: Variant, wrt: tuple[str, ...], rewrite: bool, cut_for: Target | None
+    ) -> None:
+        derived = source.vjp(wrt, avoid=[result.name for result in source.signature.results])
+        self._derivative, self._parameters = derived.derivatives[-1], _parameters(derived, variant)
+        self._facts, self._rewrite = variant.facts, rewrite
+        self._primal = _before_derivative(_derive(source, variant, rewrite), variant.facts, rewrite)
+        self._outputs = tuple(name for name, _ in self._derivative.cotangents)
+        self._whole_backward: Program | None = None
+        self._saved: dict[int, Input] = {}
+        self.forward = _finish(self._primal, variant.facts, rewrite)
+        if cut_for is not None:
+            self._cut(cut_for)
+        self.kept = tuple(self._saved)
+
+    def backward(self, used: tuple[str, ...]) -> Program:
+        """The gradients when only the results `used` have cotangents."""
+        if used == self._outputs and self._whole_backward is not None:
+            return self._whole_backward
+        # The cut was made for all cotangents. Whatever this program shares with that one is read, not recomputed.
+        program = self._uncut_backward(used)
+        saved = {self.forward.outputs[position].tensor: stored for position, stored in self._saved.items()}
+        program = program.with_roots(traverse.replace(program.roots, saved))
+        return replace(program, inputs=(*program.inputs, *self._saved.values()))
+
+    def _uncut_backward(self, used: Collection[str]) -> Program:
+        unused = {parameter.name for name, parameter in self._derivative.cotangents if name not in used}
+        program = _differentiate(self._primal, self._derivative, self._parameters, unused, self._facts)
+        return _finish(program, self._facts, self._rewrite)
+
+    def _cut(self, target: Target) -> None:
+        from dragonc.schedule import split_for_training
+
+        uncut = self._uncut_backward(self._outputs)
+        self.forward, self._whole_backward = split_for_training(self.forward, uncut, target, self._facts)
+        positions = {output.name: position for position, output in enumerate(self.forward.outputs)}
+        self._saved = {positions[extra.name]: extra for extra in self._whole_backward.inputs[len(uncut.inputs) :]}
+
+
+def _parameters(source: Source, variant: Variant) -> dict[str, Parameter]:
+    sizes = variant.sizes(source.signature)
+    return {p.name: variant.parameter(p, sizes) for p in source.signature.parameters if not p.is_const}
+
+
+def _derive(source: Source, variant: Variant, rewrite: bool) -> Program:
+    """Specialises the definition and takes the pending derivatives. Gradient marks stay in place."""
+    variant.signature(source.signature)  # Refuses fixed sizes that do not divide.
+    parameters = _parameters(source, variant)
+    # An absent parameter whose gradient is wanted stays an input until the last derivative.
+    wanted = {name for derivative in source.derivatives for _, name in derivative.wrt}
+    unwanted = variant.absent - wanted
+    program = _fill_defaults(_specialise(source, variant, parameters), parameters, unwanted)
+    for derivative in source.derivatives:
+        program = _before_derivative(program, variant.facts, rewrite)
+        program = _differentiate(program, derivative, parameters, unwanted, variant.facts)
+    return _fill_defaults(program, parameters, variant.absent)
+
+
+def _specialise(source: Source, variant: Variant, parameters: Mapping[str, Parameter]) -> Program:
+    general = source.definition.program
+    count = len(general.inputs)
+    nodes: list[Tensor] = traverse.resize([*general.inputs, *general.roots], variant.sizes(source.signature))
+    typed = {node: parameters[node.label].input for node in nodes[:count]}
+    outputs = tuple(replace(output, dtype=variant.concrete(output.dtype)) for output in general.outputs)
+    program = Program(tuple(typed.values()), outputs, variant.precision)
+    return program.with_roots(traverse.replace(nodes[count:], typed))
+
+
+def _fill_defaults(program: Program, parameters: Mapping[str, Parameter], absent: Collection[str]) -> Program:
+    constants = {
+        node: filled(node.shape, _PYTHON_TYPES[node.kind](parameters[node.name].default or 0), Note(node.name))
+        for node in program.inputs
+        if node.name in absent
+    }
+    if not constants:
+        return program
+    program = program.with_roots(traverse.replace(program.roots, constants))
+    return replace(program, inputs=tuple(node for node in program.inputs if node not in constants))
+
+
+def _differentiate(
+    program: Program,
+    derivative: Derivative,
+    parameters: Mapping[str, Parameter],
+    zero: Collection[str],
+    facts: SizeFacts,
+) -> Program:
+    wrt = [(result, parameters[name].input) for result, name in derivative.wrt]
+    cotangents = {output: parameters[p.name].input for output, p in derivative.cotangents if p.name not in zero}
+    return differentiate(program, wrt, cotangents, facts)
+
+
+def _before_derivative(program: Program, facts: SizeFacts, rewrite: bool) -> Program:
+    if not rewrite:
+        return program
+    from dragonc.rewrite import before_derivative
+
+    return before_derivative(program, facts)
+
+
+def _finish(program: Program, facts: SizeFacts, rewrite: bool) -> Program:
+    program = drop_gradient_marks(program)
+    if not rewrite:
+        return program
+    from dragonc.rewrite import before_schedule
+
+    return before_schedule(program, facts)

@@ -1,0 +1,1 @@
+"""Running ops: binding arguments, caching plans, and the bridges to NumPy and PyTorch."""

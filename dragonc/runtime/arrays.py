@@ -1,0 +1,68 @@
+"""Calls on NumPy arrays, and the two targets that run on them: the interpreter and WGSL."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
+import numpy as np
+
+from dragonc.interpreter import interpret
+from dragonc.ir.dims import extent
+from dragonc.ir.nodes import Input
+from dragonc.ir.program import Output
+from dragonc.ir.types import I32_MAX, I32_MIN
+from dragonc.packing import pack, unpack
+from dragonc.runtime.binding import Array, Description, bind, storage_name
+from dragonc.runtime.stages import Request, Runtime, Stage
+
+
+def call(runtime: Runtime, target: str, values: Sequence[Any]) -> Sequence[Any]:
+    values = [plain_number(value) for value in values]
+    described = tuple([Array(v.shape, v.dtype.name) if isinstance(v, np.ndarray) else type(v) for v in values])
+    return runtime.prepared(_prepare, target, described, runtime.consts(values))(values)
+
+
+def plain_number(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def run(stage: Stage, values: Sequence[Any], sizes: Mapping[str, int]) -> Sequence[Any]:
+    """`values` are the stage's inputs, each in exactly its stored type."""
+    values = stage.with_typed_numbers(values)
+    if stage.request.target == "wgsl":
+        return stage.kernels(sizes)(*values, sizes=sizes)  # type: ignore[no-any-return]
+    program = stage.program
+    logical = {node.name: _logical(node, value, sizes) for node, value in zip(program.inputs, values, strict=True)}
+    results = interpret(program, logical, sizes)
+    return [_stored(output, result) for output, result in zip(program.outputs, results, strict=True)]
+
+
+def _prepare(
+    runtime: Runtime, target: str, described: tuple[Description, ...], consts: tuple[int, ...]
+) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    variant, sizes = runtime.variant(target, bind(runtime.signature, described, consts))
+    stage = runtime.stage(Request(target, variant))
+    inputs = [(node, runtime.names.index(node.name)) for node in stage.program.inputs]
+    return lambda values: run(stage, [_conformed(node, values[position]) for node, position in inputs], sizes)
+
+
+def _conformed(node: Input, value: Any) -> Any:
+    if not isinstance(value, np.ndarray):
+        return value
+    array = np.asarray(value) if node.shape else np.asarray(value).reshape(())
+    if array.dtype.name == "int64":
+        array = np.asarray(np.clip(array, I32_MIN, I32_MAX))
+    return array.astype(storage_name(node.dtype, node.packed_axis), copy=False)
+
+
+def _logical(node: Input, value: Any, sizes: Mapping[str, int]) -> np.ndarray:
+    if node.packed_axis is None:
+        return np.asarray(value)
+    return unpack(value, node.dtype.value, node.packed_axis, extent(node.shape[node.packed_axis], sizes))
+
+
+def _stored(output: Output, result: np.ndarray) -> np.ndarray:
+    if output.packed_axis is not None:
+        return pack(result, output.dtype.value, output.packed_axis)
+    with np.errstate(over="ignore", invalid="ignore"):
+        return np.array(result, storage_name(output.dtype, None), order="C")

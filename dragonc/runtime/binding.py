@@ -1,0 +1,256 @@
+"""Matches a call's arguments with a signature. It sees only shapes and type names, and sizes may be torch's symbols."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any, NamedTuple, TypeAlias
+
+from dragonc.errors import ArgumentError
+from dragonc.ir.dims import Shape, evaluate_dim, extent, symbol_name, symbols
+from dragonc.ir.nodes import Input
+from dragonc.ir.signature import Parameter, Signature
+from dragonc.ir.types import DType, Kind
+from dragonc.source import size_names
+from dragonc.variant import check_division, round_float
+
+# NumPy and torch agree on these names.
+STORAGE_NAMES = {
+    DType.F64: "float64",
+    DType.F32: "float32",
+    DType.F16: "float16",
+    DType.BF16: "bfloat16",
+    DType.I32: "int32",
+    DType.I8: "int8",
+    DType.U8: "uint8",
+    DType.BOOL: "bool",
+}
+_PRECISIONS = {STORAGE_NAMES[dtype]: dtype for dtype in (DType.F32, DType.F16, DType.BF16)}
+
+
+class Array(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+
+
+# Anything but an array is described by its Python type, so that numbers are no part of a cache's key.
+Description: TypeAlias = Array | type
+
+
+@dataclass(frozen=True)
+class Binding:
+    """`sizes` holds the dimensions. The own symbol of each `H|1` axis is in `full` or, as 1, in `consts`."""
+
+    precision: DType
+    sizes: Mapping[str, int]
+    consts: Mapping[str, int]
+    full: frozenset[str]
+    absent: frozenset[str]
+    numbers: frozenset[str]
+
+
+def storage_name(dtype: DType, packed_axis: int | None) -> str:
+    return STORAGE_NAMES[dtype if packed_axis is None else DType.I32]
+
+
+def storage_shape(shape: Shape, dtype: DType, packed_axis: int | None, sizes: Mapping[str, int]) -> list[int]:
+    stored = [extent(dim, sizes) for dim in shape]
+    if packed_axis is not None:
+        stored[packed_axis] = (stored[packed_axis] + dtype.lanes - 1) // dtype.lanes
+    return stored
+
+
+def in_order(op: str, names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """One value for each parameter, with None for those left out."""
+    if len(args) > len(names):
+        raise ArgumentError(f"{op} takes at most {len(names)} arguments ({', '.join(names)}), but got {len(args)}")
+    rest = names[len(args) :]
+    for name in kwargs:
+        if name not in rest:
+            fault = "is given twice" if name in names else f"is not one of its parameters ({', '.join(names)})"
+            raise ArgumentError(f"{op}: argument '{name}' {fault}")
+    return [*args, *[kwargs.get(name) for name in rest]]
+
+
+def const_value(op: str, const: Parameter, value: Any) -> int:
+    if value is None:
+        if const.default is None:
+            raise ArgumentError(f"{op}: argument '{const.name}' is missing")
+        return int(const.default)
+    return int(_integer(op, const.name, const.dtype, value))
+
+
+def number_value(op: str, parameter: Input, value: Any) -> bool | int | float:
+    """A Python number as the parameter's type holds it."""
+    if parameter.kind is not Kind.FLOAT:
+        return _integer(op, parameter.name, parameter.dtype, value)
+    try:
+        return round_float(float(value), parameter.dtype)
+    except OverflowError:
+        raise ArgumentError(f"{op}: argument '{parameter.name}' is too large for a float") from None
+
+
+def _integer(op: str, name: str, dtype: DType, value: Any) -> bool | int:
+    if not isinstance(value, int | Integral):
+        wanted = "a boolean" if dtype is DType.BOOL else "an integer"
+        raise ArgumentError(f"{op}: argument '{name}' must be {wanted}, not {type(value).__name__}")
+    low, high = dtype.limits
+    if not low <= int(value) <= high:
+        raise ArgumentError(f"{op}: argument '{name}' is {value}, but {dtype} holds {low} to {high}")
+    return bool(value) if dtype is DType.BOOL else int(value)
+
+
+def bind(
+    signature: Signature, arguments: Sequence[Description], consts: Sequence[int], precision: DType | None = None
+) -> Binding:
+    """`consts` has a value for each const. A given `precision` says that floating arrays will be cast to fit."""
+    arrays: dict[Parameter, Array] = {}
+    absent, numbers = set(), set()
+    for parameter, argument in zip(signature.parameters, arguments, strict=True):
+        if parameter.is_const:
+            continue
+        if isinstance(argument, Array):
+            arrays[parameter] = argument
+        elif argument is type(None) and parameter.default is not None:
+            absent.add(parameter.name)
+        else:
+            _check_number(signature, parameter, argument)
+            numbers.add(parameter.name)
+    precision = _precision(signature, arrays, precision)
+    fixed = dict(zip((p.name for p in signature.parameters if p.is_const), consts, strict=True))
+    solver = _Sizes(signature, arrays, fixed)
+    single, full = solver.broadcasts()
+    sizes = {name: size for name, size in solver.sizes.items() if name not in fixed}
+    return Binding(precision, sizes, fixed | dict.fromkeys(single, 1), full, frozenset(absent), frozenset(numbers))
+
+
+def format_type(parameter: Parameter) -> str:
+    """As the language writes it."""
+    broadcast = dict(parameter.broadcast)
+    axes = [
+        f"{'packed ' * (axis == parameter.packed_axis)}{_unbracketed(str(dim))}{'|1' * (axis in broadcast)}"
+        for axis, dim in enumerate(parameter.shape)
+    ]
+    return "const" if parameter.is_const else f"{parameter.dtype}[{', '.join(axes)}]" if axes else str(parameter.dtype)
+
+
+def _unbracketed(text: str) -> str:
+    return text[1:-1] if text.rfind("(") == 0 and text.endswith(")") else text
+
+
+def _fault(signature: Signature, parameter: Parameter, problem: str) -> ArgumentError:
+    return ArgumentError(f"{signature.name}: argument '{parameter.name}' {problem}")
+
+
+def _check_number(signature: Signature, parameter: Parameter, given: type) -> None:
+    if given is type(None):
+        raise _fault(signature, parameter, f"is missing; expected {format_type(parameter)}")
+    if parameter.shape or not issubclass(given, Real):
+        wanted = "a NumPy array or a torch tensor" if parameter.shape else "a number or a one-element array"
+        raise _fault(signature, parameter, f"is a {given.__name__}; expected {format_type(parameter)} as {wanted}")
+
+
+def _precision(signature: Signature, arrays: Mapping[Parameter, Array], cast_to: DType | None) -> DType:
+    first: Parameter | None = None
+    for parameter, array in arrays.items():
+        accepted = _accepted_types(parameter, cast_to is not None)
+        if array.dtype not in accepted:
+            names = " or ".join(name for name in accepted if name != "float64")
+            raise _fault(signature, parameter, f"has type {array.dtype}; expected {names} for {format_type(parameter)}")
+        if parameter.dtype is DType.FLOAT and array.dtype != "float64" and cast_to is None:
+            first = first or parameter
+            if array.dtype != arrays[first].dtype:
+                other = f"'{first.name}' has {arrays[first].dtype}"
+                raise _fault(signature, parameter, f"has type {array.dtype} and {other}; `float` arguments must agree")
+    if any(array.dtype == "float64" for array in arrays.values()):
+        return DType.F64
+    return cast_to or (_PRECISIONS[arrays[first].dtype] if first else DType.F32)
+
+
+def _accepted_types(parameter: Parameter, casts: bool) -> list[str]:
+    if parameter.packed_axis is not None:
+        return ["int32", "uint32"]
+    if parameter.dtype.kind is Kind.FLOAT:
+        any_width = casts or parameter.dtype is DType.FLOAT
+        return [*(_PRECISIONS if any_width else [STORAGE_NAMES[parameter.dtype]]), "float64"]
+    return ["int32", "int64"] if parameter.dtype is DType.I32 else [STORAGE_NAMES[parameter.dtype]]
+
+
+class _Sizes:
+    """Finds each dimension's size, then checks every shape against them."""
+
+    def __init__(self, signature: Signature, arrays: Mapping[Parameter, Array], consts: Mapping[str, int]) -> None:
+        self._signature, self._arrays = signature, arrays
+        self.sizes = dict(consts)
+        self._origins: dict[str, str] = {}
+        for parameter, array in arrays.items():
+            self._check_rank(parameter, array)
+        self._solve()
+        for name in size_names(signature):
+            if name not in self.sizes:
+                holders = [f"'{p.name}'" for p in signature.parameters if name in map(symbol_name, p.shape)]
+                raise ArgumentError(f"{signature.name}: the size of {name} is unknown; pass {' or '.join(holders)}")
+        for needed in signature.requirements:
+            dividend, divisor = evaluate_dim(needed.dividend, self.sizes), evaluate_dim(needed.divisor, self.sizes)
+            check_division(signature, needed, dividend, divisor)
+        for parameter, array in arrays.items():
+            self._check_shape(parameter, array)
+
+    def broadcasts(self) -> tuple[list[str], frozenset[str]]:
+        """The own symbols of the `H|1` axes that are 1, and of those that are `H`."""
+        seen: dict[str, Parameter] = {}
+        for parameter, array in self._arrays.items():
+            for axis, own in parameter.broadcast:
+                # A gradient's cotangent shares the axis of its parameter.
+                first = seen.setdefault(own, parameter)
+                if array.shape[axis] != self._arrays[first].shape[axis]:
+                    expected = f"{list(self._arrays[first].shape)}, like '{first.name}'"
+                    raise _fault(self._signature, parameter, f"has shape {list(array.shape)}; expected {expected}")
+        single = [own for p, array in self._arrays.items() for axis, own in p.broadcast if array.shape[axis] == 1]
+        owns = (own for parameter in self._signature.parameters for _, own in parameter.broadcast)
+        return single, frozenset(own for own in owns if own not in single)
+
+    def _solve(self) -> None:
+        exact, broadcast, packed = [], [], []
+        for parameter, array in self._arrays.items():
+            for axis, (dim, size) in enumerate(zip(parameter.shape, array.shape, strict=False)):
+                if (name := symbol_name(dim)) is None:
+                    continue
+                if axis == parameter.packed_axis:
+                    packed.append((name, size * parameter.dtype.lanes, parameter.name))
+                elif axis not in dict(parameter.broadcast):
+                    exact.append((name, size, parameter.name))
+                elif size != 1:
+                    broadcast.append((name, size, parameter.name))
+        for name, size, origin in [*exact, *broadcast]:
+            if name not in self.sizes:
+                self.sizes[name], self._origins[name] = size, origin
+        known = set(self.sizes)
+        for name, size, origin in packed:
+            # Words of different types can only agree on the least of their capacities.
+            if name not in known and (name not in self.sizes or size < self.sizes[name]):
+                self.sizes[name], self._origins[name] = size, origin
+        for parameter in self._signature.parameters:
+            for axis, _ in parameter.broadcast:
+                if name := symbol_name(parameter.shape[axis]):
+                    self.sizes.setdefault(name, 1)
+
+    def _check_rank(self, parameter: Parameter, array: Array) -> None:
+        if len(array.shape) != len(parameter.shape) if parameter.shape else any(size != 1 for size in array.shape):
+            count = f"{len(parameter.shape)} axes" if len(parameter.shape) > 1 else "1 axis"
+            expected = f"{format_type(parameter)}, which has {count if parameter.shape else 'one element'}"
+            raise _fault(self._signature, parameter, f"has shape {list(array.shape)}; expected {expected}")
+
+    def _check_shape(self, parameter: Parameter, array: Array) -> None:
+        expected = storage_shape(parameter.shape, parameter.dtype, parameter.packed_axis, self.sizes)
+        broadcast = dict(parameter.broadcast)
+        for axis, size in enumerate(expected):
+            if (axis in broadcast and array.shape[axis] == 1) or array.shape[axis] == size:
+                continue
+            shown = ", ".join(f"{size}{'|1' * (axis in broadcast)}" for axis, size in enumerate(expected))
+            reasons = [
+                f"{name} = {self.sizes[name]}" + (f" from '{self._origins[name]}'" if name in self._origins else "")
+                for name in symbols(parameter.shape[axis])
+            ]
+            why = f", with {' and '.join(reasons)}" if reasons else ""
+            problem = f"has shape {list(array.shape)}; expected [{shown}] for {format_type(parameter)}{why}"
+            raise _fault(self._signature, parameter, problem)

@@ -1,0 +1,42 @@
+"""Which sizes of a call are compiled in, and what a plan may assume of the others."""
+
+from collections.abc import Mapping
+from math import isqrt
+
+from dragonc.ir.program import SizeFacts
+
+_SMALL = 256
+
+
+class SizePolicy:
+    """Fixes each dimension's first size, and every size that is 0 or a power of two.
+
+    A size always gets the same answer, so a recomputed forward pass saves the same tensors as the original.
+    """
+
+    def __init__(self) -> None:
+        self._first: dict[str, int] = {}
+
+    def fixes(self, name: str, size: int) -> bool:
+        return self._first.setdefault(name, size) == size or size & (size - 1) == 0
+
+
+def bucket(size: int) -> tuple[int, int]:
+    """(typical, greatest) of the sizes that share a plan with this one."""
+    if size <= _SMALL:
+        top = 1 << max(size - 1, 0).bit_length()
+        return top, top
+    # Buckets are centred on powers of two, so that lengths scattered around one share a plan.
+    exponent = (size * size).bit_length() // 2
+    return 1 << exponent, isqrt(1 << (2 * exponent + 1))
+
+
+def facts_for(sizes: Mapping[str, int]) -> SizeFacts:
+    """A size that torch is tracing has no limit, since asking for one would tie its graph to that bucket."""
+    typical, limit = {}, {}
+    for name, size in sizes.items():
+        if type(size) is int:
+            typical[name], limit[name] = bucket(size)
+        elif (hint := size.node.hint) is not None:  # type: ignore[attr-defined]
+            typical[name] = bucket(int(hint))[0]
+    return SizeFacts(typical, limit)

@@ -1,0 +1,121 @@
+"""An op's compiled programs, and the bounded caches that hold them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeVar
+from weakref import WeakValueDictionary
+
+from dragonc import pipeline
+from dragonc.errors import TargetError
+from dragonc.ir.program import Program
+from dragonc.ir.types import DType
+from dragonc.runtime import targets
+from dragonc.runtime.binding import Binding, const_value, number_value
+from dragonc.runtime.sizes import SizePolicy, facts_for
+from dragonc.schedule.target import Layouts
+from dragonc.source import Source
+from dragonc.variant import Variant
+
+T = TypeVar("T")
+
+_CALLS_KEPT = 1024
+_PROGRAMS_KEPT = 256
+
+
+class Request(NamedTuple):
+    """Names one program of an op.
+
+    `device` is torch's name for where Triton runs. With `wrt` the program is the forward half of training, and with
+    `used` too the backward half, given the cotangents of those results.
+    """
+
+    target: str
+    variant: Variant
+    device: str = "cpu"
+    wrt: tuple[str, ...] = ()
+    used: tuple[str, ...] | None = None
+
+
+class Stage:
+    """A program, with a plan for each class of run-time sizes and strides that it has met."""
+
+    def __init__(self, name: str, request: Request, program: Program, kept: tuple[int, ...] = ()) -> None:
+        self.name, self.request, self.program = name, request, program
+        self.kept = kept
+        """The positions of the outputs that the backward pass reads."""
+        numbers = request.variant.layouts.numbers
+        self.number_positions = [position for position, node in enumerate(program.inputs) if node.name in numbers]
+        self._loaded = lru_cache(_PROGRAMS_KEPT)(self._load)
+
+    def kernels(self, sizes: Mapping[str, int], layouts: Layouts | None = None) -> Callable[..., Any]:
+        variant = self.request.variant
+        return self._loaded(replace(variant, facts=facts_for(sizes), layouts=layouts or variant.layouts))
+
+    def with_typed_numbers(self, values: Sequence[Any]) -> list[Any]:
+        typed = list(values)
+        for position in self.number_positions:
+            typed[position] = number_value(self.name, self.program.inputs[position], typed[position])
+        return typed
+
+    def _load(self, variant: Variant) -> Callable[..., Any]:
+        return targets.load(self.name, self.program, variant, self.request.target, self.request.device)
+
+
+class Runtime:
+    """What one op has compiled so far, on every target."""
+
+    # torch.compile can hand a string, but no object, to a function that it does not trace.
+    by_token: WeakValueDictionary[str, Runtime] = WeakValueDictionary()
+    _serials = itertools.count()
+
+    def __init__(self, source: Source) -> None:
+        self.source, self.signature = source, source.signature
+        self.name = source.signature.name
+        self.names = tuple(parameter.name for parameter in self.signature.parameters)
+        self._consts = [(position, p) for position, p in enumerate(self.signature.parameters) if p.is_const]
+        self._policy = SizePolicy()
+        self.token = f"{self.name}#{next(self._serials)}"
+        self.by_token[self.token] = self
+        self.stage = lru_cache(_PROGRAMS_KEPT)(self._stage)
+        self.vjp = lru_cache(_PROGRAMS_KEPT)(self._vjp)
+        self.prepared = lru_cache(_CALLS_KEPT)(self._prepare)
+        self._training = lru_cache(_PROGRAMS_KEPT)(self._train)
+
+    def consts(self, values: Sequence[Any]) -> tuple[int, ...]:
+        return tuple([const_value(self.name, const, values[position]) for position, const in self._consts])
+
+    def variant(self, target: str, binding: Binding) -> tuple[Variant, dict[str, int]]:
+        """The variant that serves a call, and the sizes that it leaves to run time. torch's symbols are never fixed."""
+        if binding.precision is DType.F64 and target != "interp":
+            raise TargetError(
+                f"{self.name}: {target} has no float64; convert the arguments to float32, or use the target 'interp'"
+            )
+        fixed = {name: n for name, n in binding.sizes.items() if type(n) is int and self._policy.fixes(name, n)}
+        sizes = {name: size for name, size in binding.sizes.items() if name not in fixed}
+        fixed |= binding.consts
+        layouts = Layouts(binding.numbers)
+        return Variant(binding.precision, fixed, binding.full, binding.absent, facts_for(sizes), layouts), sizes
+
+    def _prepare(self, build: Callable[..., T], *key: Hashable) -> T:
+        return build(self, *key)
+
+    def _vjp(self, wrt: tuple[str, ...] | None) -> Runtime:
+        return Runtime(self.source.vjp(wrt))
+
+    def _stage(self, request: Request) -> Stage:
+        if not request.wrt:
+            lower = pipeline.as_written if request.target == "interp" else pipeline.optimised
+            return Stage(self.name, request, lower(self.source, request.variant))
+        training = self._training(request._replace(used=None))
+        if request.used is None:
+            return Stage(self.name, request, training.forward, training.kept)
+        return Stage(f"{self.name}_backward", request, training.backward(request.used))
+
+    def _train(self, request: Request) -> pipeline.Training:
+        # Only Triton's results stay on the device, so only there is saving worth more than recomputing.
+        cut_for = targets.machine(request.target, request.device) if request.target == "triton" else None
+        return pipeline.Training(self.source, request.variant, request.wrt, request.target != "interp", cut_for)

@@ -1,0 +1,66 @@
+"""The targets by name: what each needs of this machine, and how a program becomes a function on it."""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any
+
+from dragonc.errors import TargetError
+from dragonc.ir.program import Program
+from dragonc.ir.types import DType
+from dragonc.schedule.target import Target
+from dragonc.variant import Variant
+
+NAMES = ("interp", "triton", "wgsl")
+
+
+def require_triton() -> None:
+    if missing := [package for package in ("torch", "triton") if find_spec(package) is None]:
+        raise TargetError(
+            f"the target 'triton' needs {' and '.join(missing)}: run `pip install torch triton`, "
+            'or `pip install ".[triton]"` in a checkout of dragonc'
+        )
+
+
+def triton_is_interpreted() -> bool:
+    from triton import knobs
+
+    return bool(knobs.runtime.interpret)
+
+
+def machine(target: str, device: str) -> Target:
+    """What the scheduler plans for."""
+    if target == "wgsl":
+        from dragonc.backends.wgsl import WEBGPU
+
+        return WEBGPU
+    import torch
+
+    from dragonc.runtime.triton_launch import target_for
+
+    return target_for(torch.device(device))
+
+
+def load(name: str, program: Program, variant: Variant, target: str, device: str) -> Callable[..., Any]:
+    """Schedules the program, and returns the function that launches its kernels."""
+    from dragonc.schedule import schedule
+
+    if target == "triton":
+        _refuse_interpreted_bf16(name, program)
+    limits = machine(target, device)
+    plan = schedule(program, name, limits, variant.facts, variant.layouts)
+    if target == "wgsl":
+        from dragonc.runtime import wgsl
+
+        return wgsl.load_plan(plan)
+    from dragonc.runtime import triton_launch
+
+    return triton_launch.load_plan(plan, limits)
+
+
+def _refuse_interpreted_bf16(name: str, program: Program) -> None:
+    stored = [program.precision, *(node.dtype for node in program.inputs), *(out.dtype for out in program.outputs)]
+    if DType.BF16 in stored and triton_is_interpreted():
+        raise TargetError(
+            f"{name}: Triton's interpreter (TRITON_INTERPRET=1) computes bf16 wrongly; "
+            "use float16 or float32, a GPU, or the target 'interp'"
+        )
