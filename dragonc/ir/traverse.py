@@ -95,11 +95,13 @@ def replace_in_body(roots: Sequence[N], loop: Loop, values: Mapping[Step | Carry
     return [cast(N, done.get(root, root)) for root in roots]
 
 
-def resize(roots: Sequence[N], sizes: Mapping[str, Dim]) -> list[N]:
-    """Gives size symbols values, and folds what follows from them."""
-    done: dict[Node, Node] = {}
+def resize(roots: Sequence[N], sizes: Mapping[str, Dim], values: Mapping[Any, Node] | None = None) -> list[N]:
+    """Gives size symbols values, and folds what follows from them. `values` replaces nodes, as in `replace`."""
+    done: dict[Node, Node] = dict(values or {})
     taken: set[Axis] = set()
-    for node in all_nodes(roots):
+    for node in postorder(cast(Sequence[Node], roots), lambda node: () if node in done else node.children):
+        if node in done:
+            continue
         if isinstance(node, Axis):
             # Two axes stay two, even if they now have one name and size.
             done[node] = resized = fresh_axis(node.name, substitute_dim(node.size, sizes), taken)

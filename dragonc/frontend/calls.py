@@ -1,0 +1,139 @@
+"""Inlines a call of one op in another: binds the callee's sizes, consts and inputs to the caller's."""
+
+from dragonc.errors import ArgumentError
+from dragonc.frontend import syntax
+from dragonc.frontend.diagnostics import SourceError
+from dragonc.frontend.expressions import lower_expression, match_arguments
+from dragonc.frontend.scope import Scope
+from dragonc.frontend.sizes import const_value, format_shape, is_compile_time, require_multiple, same_shape, size_of
+from dragonc.frontend.storing import KIND_NAMES, check_fits, conform, convert
+from dragonc.ir.dims import Dim, Shape, substitute_dim, symbol_name, symbols
+from dragonc.ir.nodes import Axis, Const, Expr, Loop, Node, Tensor
+from dragonc.ir.scalars import promote, truth
+from dragonc.ir.signature import Definition, Parameter, Requirement
+from dragonc.ir.tensors import filled
+from dragonc.ir.traverse import all_nodes, resize
+from dragonc.ir.types import DType, Kind
+
+
+def inline_call(call: syntax.Call, callee: Definition, scope: Scope) -> list[Tensor]:
+    """The callee's results, as tensors of the caller."""
+    return _Inliner(call, callee, scope).inline()
+
+
+class _Inliner:
+    def __init__(self, call: syntax.Call, callee: Definition, scope: Scope) -> None:
+        self.call, self.callee, self.scope = call, callee, scope
+        parameters = callee.signature.parameters
+        optional = [parameter.name for parameter in parameters if parameter.default is not None]
+        self.given = match_arguments(call, [parameter.name for parameter in parameters], optional)
+        self.sizes: dict[str, Dim] = {}
+        self.replacements: dict[Node, Node] = {}
+
+    def inline(self) -> list[Tensor]:
+        parameters = self.callee.signature.parameters
+        for parameter in parameters:
+            if parameter.is_const:
+                self._bind_const(parameter)
+        arguments = {parameter: self._argument(parameter) for parameter in parameters if not parameter.is_const}
+        self._bind_dimensions({p: value.shape for p, value in arguments.items() if isinstance(value, Tensor)})
+        self._pass_on_requirements()
+        for parameter, value in arguments.items():
+            self.replacements[parameter.input] = self._input(parameter, value)
+        roots = self.callee.program.roots
+        for node in all_nodes(roots):
+            if isinstance(node, Loop):
+                self.replacements[node] = Loop.fresh(node.name, self._size(node.length))
+            elif isinstance(node, Axis):
+                self._size(node.size)
+        try:
+            return resize(roots, self.sizes, self.replacements)
+        except ArgumentError as error:
+            raise SourceError(self.call.at, f"in `{self.call.name}`, {error}") from None
+
+    def _place(self, parameter: Parameter) -> str:
+        return f"`{parameter.name}` of `{self.call.name}`"
+
+    def _scalar(self, parameter: Parameter) -> Expr:
+        if parameter.name in self.given:
+            return lower_expression(self.given[parameter.name], self.scope)
+        assert parameter.default is not None
+        return Const(parameter.default)
+
+    def _bind_const(self, parameter: Parameter) -> None:
+        value, at = self._scalar(parameter), self.given.get(parameter.name, self.call).at
+        if value.kind is Kind.FLOAT or not is_compile_time(value, self.scope.consts):
+            message = f"{self._place(parameter)} must be an integer or a boolean that is known at compile time"
+            raise SourceError(at, message, "pass a literal, or a const of this op")
+        value = truth(value) if parameter.dtype is DType.BOOL else promote(value, Kind.INT)
+        self.replacements[const_value(parameter.name, parameter.dtype)] = value
+        if (size := size_of(value, at)) is not None:
+            self.sizes[parameter.name] = size
+
+    def _argument(self, parameter: Parameter) -> Tensor | Expr:
+        """A whole tensor, or a scalar that fills the parameter."""
+        node = self.given.get(parameter.name, self.call)
+        tensor = self.scope.lookup(node) if isinstance(node, syntax.Name) else None
+        if isinstance(tensor, Tensor) and tensor.shape:
+            self._check_tensor(parameter, tensor)
+            return tensor
+        value = self._scalar(parameter)
+        if parameter.shape and parameter.default is None:
+            message = f"{self._place(parameter)} has the shape {format_shape(parameter.shape)}, but is given a scalar"
+            raise SourceError(node.at, message, "pass the name of a tensor")
+        check_fits(value.kind, parameter.dtype, self._place(parameter), node.at)
+        return value
+
+    def _check_tensor(self, parameter: Parameter, tensor: Tensor) -> None:
+        if len(tensor.shape) != len(parameter.shape):
+            raise self._wrong_shape(parameter, parameter.shape, tensor.shape)
+        dtype = parameter.dtype
+        if tensor.kind is not dtype.kind and (tensor.kind, dtype.kind) != (Kind.BOOL, Kind.INT):
+            message = f"{self._place(parameter)} is {dtype}, but is given {KIND_NAMES[tensor.kind]} tensor"
+            raise SourceError(
+                self.given[parameter.name].at, message, f"cast it with `{dtype}(...)` in a statement first"
+            )
+
+    def _wrong_shape(self, parameter: Parameter, wanted: Shape, given: Shape) -> SourceError:
+        message = f"{self._place(parameter)} needs the shape {format_shape(wanted)}, but is given {format_shape(given)}"
+        fix = (
+            "dimensions are equal by name; use the same names, in the same order" if len(wanted) == len(given) else None
+        )
+        return SourceError(self.given[parameter.name].at, message, fix)
+
+    def _bind_dimensions(self, shapes: dict[Parameter, Shape]) -> None:
+        """A 1 given for `H|1` says the least about `H`, so it is heard last."""
+        consts = {parameter.name for parameter in self.callee.signature.parameters if parameter.is_const}
+        heard = [
+            (size == 1 and axis in dict(parameter.broadcast), symbol_name(parameter.shape[axis]), size)
+            for parameter, shape in shapes.items()
+            for axis, size in enumerate(shape)
+        ]
+        for _, name, size in sorted(heard, key=lambda entry: entry[0]):
+            if name is not None and name not in consts:
+                self.sizes.setdefault(name, size)
+
+    def _size(self, size: Dim) -> Dim:
+        for name in symbols(size):
+            if name not in self.sizes:
+                fix = "pass a tensor that has it, or a const made with `+ - * //` only"
+                raise SourceError(self.call.at, f"the size `{name}` of `{self.call.name}` is unknown here", fix)
+        return substitute_dim(size, self.sizes)
+
+    def _pass_on_requirements(self) -> None:
+        for requirement in self.callee.signature.requirements:
+            here = Requirement(self._size(requirement.dividend), self._size(requirement.divisor), requirement.text)
+            require_multiple(self.scope.requirements, here, self.call.at)
+
+    def _input(self, parameter: Parameter, value: Tensor | Expr) -> Tensor:
+        note = self.scope.note.renamed(parameter.name)
+        shape = [self._size(size) for size in parameter.shape]
+        for axis, own_size in parameter.broadcast:
+            if isinstance(value, Tensor) and value.shape[axis] == 1:
+                shape[axis] = 1
+            self.sizes[own_size] = shape[axis]
+        if isinstance(value, Expr):
+            return filled(tuple(shape), convert(value, parameter.dtype), note)
+        if not same_shape(value.shape, tuple(shape), self.scope.requirements):
+            raise self._wrong_shape(parameter, tuple(shape), value.shape)
+        return conform(value, tuple(shape), parameter.dtype, note)

@@ -1,0 +1,109 @@
+"""Reads source files and follows their imports."""
+
+import os
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+
+from dragonc.errors import DragonError
+from dragonc.frontend import limits, syntax
+from dragonc.frontend.diagnostics import Position, SourceError, did_you_mean
+from dragonc.frontend.modules import Module
+from dragonc.frontend.parser import parse, split_lines
+from dragonc.ir.signature import Definition
+
+_STANDARD_OPS = Path(__file__).with_name("standard_ops.dragon")
+
+
+def load_definitions(path: str | os.PathLike[str]) -> Mapping[str, Definition]:
+    """The ops that a file defines, all checked."""
+    try:
+        text = _read(Path(path))
+    except (OSError, ValueError) as error:
+        raise DragonError(_cannot_read(Path(path), error)) from None
+    return parse_definitions(text, os.fspath(path))
+
+
+def parse_definitions(text: str, filename: str = "<text>") -> Mapping[str, Definition]:
+    """The ops that a text defines, all checked. Its imports are relative to the folder of `filename`."""
+    return Importer().module(text, filename)
+
+
+def standard_definitions() -> Mapping[str, Definition]:
+    return standard_module()
+
+
+@cache
+def standard_module() -> Module:
+    module = Module(standard=None)
+    for item in parse(_read(_STANDARD_OPS), _STANDARD_OPS.name):
+        assert not isinstance(item, syntax.Import)
+        module.add(item)
+    return module
+
+
+class Importer:
+    """Loads each file once, however many others import it."""
+
+    def __init__(self) -> None:
+        self._loaded: dict[str, Module] = {}
+        self._loading: dict[str, str] = {}
+
+    def module(self, text: str, filename: str) -> Module:
+        identity = os.path.realpath(filename)
+        self._loading[identity] = filename
+        try:
+            module = Module(standard_module)
+            for item in parse(text, filename):
+                if isinstance(item, syntax.Import):
+                    module.include(self.follow(item, Path(filename).parent))
+                else:
+                    module.add(item)
+            module.check()
+        finally:
+            del self._loading[identity]
+        self._loaded[identity] = module
+        return module
+
+    def follow(self, item: syntax.Import, folder: Path) -> Module:
+        path = folder / item.path
+        try:
+            identity = os.path.realpath(path)
+            if identity in self._loaded:
+                return self._loaded[identity]
+            text = _read(path)
+        except (OSError, ValueError) as error:
+            fix = did_you_mean(path.name, _neighbours(path)) or "the path is relative to the importing file"
+            raise SourceError(item.at, _cannot_read(path, error), fix) from None
+        if identity in self._loading:
+            cycle = [*self._loading.values()][[*self._loading].index(identity) :]
+            message = f"the imports form a cycle: {' -> '.join([*cycle, cycle[0]])}"
+            raise SourceError(item.at, message, "move what they share into a file of its own")
+        if len(self._loading) > limits.IMPORT_DEPTH:
+            raise SourceError(item.at, f"imports are nested deeper than the limit of {limits.IMPORT_DEPTH}")
+        return self.module(text, str(path))
+
+
+def _read(path: Path) -> str:
+    with path.open("rb") as file:
+        # A character takes at most four bytes, so this is enough to tell that a file is too long.
+        data = file.read(most_bytes := 4 * (limits.SOURCE_CHARACTERS + 1))
+    try:
+        return data.decode("utf-8", errors="replace" if len(data) == most_bytes else "strict")
+    except UnicodeDecodeError as error:
+        before = split_lines(data[: error.start].decode("utf-8"))
+        at = Position(str(path), len(before), len(before[-1]) + 1, split_lines(data.decode("utf-8", "replace")))
+        raise SourceError(
+            at, f"the byte 0x{data[error.start]:02X} is not valid UTF-8", "save the file as UTF-8"
+        ) from None
+
+
+def _cannot_read(path: Path, error: Exception) -> str:
+    return f"cannot read {path}: {getattr(error, 'strerror', None) or error}"
+
+
+def _neighbours(path: Path) -> list[str]:
+    try:
+        return sorted(name for name in os.listdir(path.parent) if name.endswith(".dragon") and name != path.name)
+    except (OSError, ValueError):
+        return []

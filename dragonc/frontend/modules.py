@@ -1,0 +1,170 @@
+"""One file's definitions: how its names resolve, and in what order they are checked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from itertools import islice
+
+from dragonc.frontend import builtins, limits, syntax
+from dragonc.frontend.diagnostics import SourceError, did_you_mean
+from dragonc.frontend.expressions import check_distinct, lower_expression
+from dragonc.frontend.scope import Scope
+from dragonc.frontend.statements import lower_op
+from dragonc.frontend.trampoline import Task, run
+from dragonc.ir.nodes import Const, Expr
+from dragonc.ir.signature import Definition
+from dragonc.ir.traverse import postorder
+
+_USUAL_NAMES = {"pow": "write `x ** y`", "clip": "did you mean `clamp`?", "int": "did you mean `i32`?"}
+
+
+class Declared:
+    """An op or a `fn`, with the module in which its names resolve."""
+
+    def __init__(self, item: syntax.Op | syntax.Function, module: Module) -> None:
+        self.item, self.module = item, module
+        self._inlined_size: int | None = None
+        self._callees: list[Declared] = []
+        self._is_checked = False
+        self._definition: Definition | None = None
+
+    @property
+    def definition(self) -> Definition:
+        self.check()
+        assert self._definition is not None
+        return self._definition
+
+    def check(self) -> None:
+        """Callees come first, so that a long chain of calls needs no recursion."""
+        self.measure()
+        for declared in postorder([self], lambda caller: () if caller._is_checked else caller._callees):
+            if not declared._is_checked:
+                declared._lower()
+                declared._is_checked = True
+
+    def measure(self) -> None:
+        """Refuses recursion and runaway inlining from the syntax alone, before any work is spent on them."""
+        run(self._measure({}))
+
+    def _measure(self, callers: dict[Declared, None]) -> Task[int]:
+        if self._inlined_size is not None:
+            return self._inlined_size
+        callers[self] = None
+        size, callees = 0, []
+        for node in islice(syntax.walk(self.item), limits.INLINED_SIZE + 1):
+            size += 1
+            if isinstance(node, syntax.Call) and (callee := self.module.resolve(node)):
+                if callee in callers:
+                    raise _recursion(node, [*callers][[*callers].index(callee) :])
+                callees.append(callee)
+                size += yield callee._measure(callers)
+        if size > limits.INLINED_SIZE:
+            message = (
+                f"with its calls inlined, `{self.item.name}` is larger than the limit of {limits.INLINED_SIZE:,} terms"
+            )
+            raise SourceError(
+                self.item.at, message, "write repeated work as a scan, or split it into ops called from Python"
+            )
+        del callers[self]
+        self._inlined_size, self._callees = size, callees
+        return size
+
+    def _lower(self) -> None:
+        try:
+            if isinstance(self.item, syntax.Op):
+                self._definition = lower_op(self.item, Scope(self.module))
+            else:
+                _check_function(self.item, self.module)
+        except RecursionError:  # Only sizes recurse: hundreds of nested `//` on an index or a dimension.
+            message = f"the index arithmetic of `{self.item.name}` is nested too deeply"
+            raise SourceError(self.item.at, message, "merge repeated divisions into one") from None
+
+
+def _check_function(function: syntax.Function, module: Module) -> None:
+    """A constant integer fits wherever any value does, so only faults that every call would have are found."""
+    check_distinct(function.parameters, "parameter")
+    parameters: dict[str, Expr] = {parameter.name: Const(1) for parameter in function.parameters}
+    advice = "a `fn` sees only its parameters; pass it as one"
+    lower_expression(function.body, Scope(module, indices=parameters, advice=advice, inlines_functions=False))
+
+
+def _recursion(call: syntax.Call, cycle: list[Declared]) -> SourceError:
+    path = " -> ".join(declared.item.name for declared in [*cycle, cycle[0]])
+    fix = "if it should call the built-in or standard definition that it shadows, rename it; otherwise use a scan"
+    return SourceError(call.at, f"recursion is not allowed: {path}", fix)
+
+
+class Module(Mapping[str, Definition]):
+    """As a mapping it holds the file's own ops, each lowered when it is first asked for."""
+
+    def __init__(self, standard: Callable[[], Module] | None) -> None:
+        self.definitions: dict[str, Declared] = {}
+        self._imported: dict[str, list[Declared]] = {}
+        self._load_standard = standard
+
+    def add(self, item: syntax.Op | syntax.Function) -> Declared:
+        if earlier := self.definitions.get(item.name):
+            message = f"`{item.name}` is already defined on line {earlier.item.at.line}"
+            raise SourceError(item.at, message, "rename one of them")
+        declared = self.definitions[item.name] = Declared(item, self)
+        return declared
+
+    def include(self, other: Module) -> None:
+        visible = other._imported | {name: [declared] for name, declared in other.definitions.items()}
+        for name, candidates in visible.items():
+            self._imported[name] = list(dict.fromkeys([*self._imported.get(name, ()), *candidates]))
+
+    def check(self) -> None:
+        for declared in self.definitions.values():
+            declared.measure()
+        for declared in self.definitions.values():
+            declared.check()
+
+    def resolve(self, call: syntax.Call) -> Declared | None:
+        """What is called. None is a built-in function."""
+        name = call.name
+        if name in self.definitions:
+            return self.definitions[name]
+        if candidates := self._imported.get(name):
+            if len(candidates) > 1:
+                files = " and ".join(candidate.item.at.file for candidate in candidates)
+                raise SourceError(call.at, f"`{name}` is imported from both {files}", "rename one of them")
+            return candidates[0]
+        if name in builtins.FUNCTIONS:
+            return None
+        if name not in self._standard_ops:
+            raise SourceError(call.at, f"there is no function or op `{name}`", self._fix_for_unknown(name))
+        return self._standard_ops[name]
+
+    @cached_property
+    def _standard_ops(self) -> dict[str, Declared]:
+        return self._load_standard()._ops() if self._load_standard else {}
+
+    def _fix_for_unknown(self, name: str) -> str:
+        if name in builtins.REDUCTIONS:
+            pairwise = f", or `{name}imum(a, b)` for two values" if name in ("max", "min") else ""
+            return f"write `{name}[i](...)` to reduce over `i`{pairwise}"
+        known = [*builtins.FUNCTIONS, *self._standard_ops, *self._imported, *self.definitions]
+        return (
+            _USUAL_NAMES.get(name)
+            or did_you_mean(name, known)
+            or f"define it, as in `fn {name}(x) = ...`, or import it"
+        )
+
+    def _ops(self) -> dict[str, Declared]:
+        return {name: declared for name, declared in self.definitions.items() if isinstance(declared.item, syntax.Op)}
+
+    def __getitem__(self, name: str) -> Definition:
+        if name not in self:
+            raise KeyError(name)
+        return self.definitions[name].definition
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.definitions and isinstance(self.definitions[name].item, syntax.Op)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._ops())
+
+    def __len__(self) -> int:
+        return len(self._ops())

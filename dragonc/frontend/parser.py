@@ -1,0 +1,171 @@
+"""Text to syntax tree."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any
+
+from lark import Lark, Token, Tree, UnexpectedCharacters, UnexpectedToken
+from lark.lark import PostLex
+
+from dragonc.frontend import limits, syntax
+from dragonc.frontend.diagnostics import Position, SourceError
+from dragonc.frontend.syntax_errors import unexpected_character, unexpected_token
+from dragonc.frontend.trampoline import Task, run
+from dragonc.resources import GRAMMAR
+
+_LONGEST_INTEGER = 100
+
+
+class _LineEnds(PostLex):
+    """Keeps only the line ends that end something."""
+
+    def process(self, stream: Iterator[Token]) -> Iterator[Token]:
+        depth, last = 0, None
+        for token in stream:
+            depth += (token in ("(", "[")) - (token in (")", "]"))
+            if token.type != "_NL" or not (depth or (last and last.type == "_NL")):
+                yield (last := token)
+
+
+@cache
+def _lark() -> Lark:
+    grammar = (GRAMMAR / "dragon.lark").read_text(encoding="utf-8")
+    return Lark(grammar, parser="lalr", lexer="basic", postlex=_LineEnds())
+
+
+def split_lines(text: str) -> list[str]:
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n").split("\n")
+
+
+def parse(text: str, file: str) -> list[syntax.Item]:
+    if len(text) > limits.SOURCE_CHARACTERS:
+        message = f"the source is longer than the limit of {limits.SOURCE_CHARACTERS:,} characters"
+        raise SourceError(Position(file, 1, 1), message, "split it into files and `import` them")
+    lines = split_lines(text)
+    builder = _TreeBuilder(file, lines)
+    parser = _lark().parse_interactive("\n".join([*lines, ""]))
+    opened: list[Token] = []
+    last = None
+    try:
+        for token in parser.lexer_thread.lex(parser.parser_state):
+            parser.feed_token(token)
+            _track_brackets(opened, last := token, builder)
+        tree = parser.feed_eof(last)
+    except UnexpectedCharacters as error:
+        raise unexpected_character(error.char, Position(file, error.line, error.column, lines)) from None
+    except UnexpectedToken as error:
+        raise unexpected_token(error.token, last, opened, parser.accepts(), builder.at) from None
+    return run(builder.build(tree))
+
+
+def _track_brackets(opened: list[Token], token: Token, builder: "_TreeBuilder") -> None:
+    if token in ("(", "[", "{"):
+        opened.append(token)
+    elif token in (")", "]", "}"):
+        opened.pop()
+    if len(opened) > limits.BRACKET_DEPTH:
+        message = f"brackets are nested deeper than the limit of {limits.BRACKET_DEPTH}"
+        raise SourceError(builder.at(token), message, "give inner parts statements of their own")
+
+
+def as_binders(subscripts: Sequence[syntax.Expression]) -> tuple[syntax.Binder, ...]:
+    return tuple(map(_as_binder, subscripts))
+
+
+def _as_binder(subscript: syntax.Expression) -> syntax.Binder:
+    match subscript:
+        case syntax.Name(at, name):
+            return syntax.Binder(at, name, None)
+        case syntax.Comparison(_, ("<",), (syntax.Name(at, name), limit)):
+            return syntax.Binder(at, name, limit)
+    fix = "write `i` or `i < N`, and compute positions in the reads instead"
+    raise SourceError(subscript.at, "only the name of an index can stand here", fix)
+
+
+class _TreeBuilder:
+    """One method for each rule of the grammar."""
+
+    def __init__(self, file: str, lines: Sequence[str]) -> None:
+        self._file, self._lines = file, lines
+
+    def at(self, token: Token) -> Position:
+        return Position(self._file, token.line or 1, token.column or 1, self._lines)
+
+    def build(self, tree: Tree[Token]) -> Task[Any]:
+        parts = []
+        for child in tree.children:
+            parts.append((yield self.build(child)) if isinstance(child, Tree) else child)
+        return getattr(self, tree.data)(*parts)
+
+    def start(self, *items: syntax.Item) -> list[syntax.Item]:
+        return list(items)
+
+    def block(self, *parts: Any) -> tuple[Any, ...]:
+        return parts
+
+    parameters = dimensions = subscripts = block
+
+    def import_(self, path: Token) -> syntax.Import:
+        return syntax.Import(self.at(path), path[1:-1])
+
+    def function(self, name: Token, *rest: Any) -> syntax.Function:
+        return syntax.Function(self.at(name), str(name), tuple(map(self.name, rest[:-1])), rest[-1])
+
+    def op(self, name: Token, *parts: Any) -> syntax.Op:
+        return syntax.Op(self.at(name), str(name), *parts)
+
+    def parameter(self, name: Token, type_: Token, dimensions: Any, default: Any) -> syntax.Parameter:
+        return syntax.Parameter(self.at(name), str(name), self.name(type_), dimensions or (), default)
+
+    def dimension(self, packed: Token | None, size: syntax.Expression, other: Token | None) -> syntax.Dimension:
+        if other is not None and other != "1":
+            raise SourceError(self.at(other), "only 1 can follow `|`", "write `H|1` for an axis that may be broadcast")
+        return syntax.Dimension(size.at, size, packed is not None, other is not None)
+
+    def assignment(self, *parts: Any) -> syntax.Assignment:
+        return syntax.Assignment(parts[0].at, parts[:-1], parts[-1])
+
+    def target(self, name: Token, subscripts: Any) -> syntax.Target:
+        return syntax.Target(self.at(name), str(name), as_binders(subscripts or ()))
+
+    def scan(self, counter: Token, length: syntax.Expression, reverse: Token | None, body: Any) -> syntax.Scan:
+        return syntax.Scan(self.at(counter), str(counter), length, reverse is not None, body)
+
+    def binary(self, left: syntax.Expression, operator: Token, right: syntax.Expression) -> syntax.Binary:
+        return syntax.Binary(self.at(operator), str(operator), left, right)
+
+    def unary(self, operator: Token, operand: syntax.Expression) -> syntax.Unary:
+        return syntax.Unary(self.at(operator), str(operator), operand)
+
+    def comparator(self, operator: Token) -> Token:
+        return operator
+
+    def comparison(self, *parts: Any) -> syntax.Comparison:
+        return syntax.Comparison(self.at(parts[1]), tuple(map(str, parts[1::2])), parts[::2])
+
+    def number(self, token: Token) -> syntax.Literal:
+        is_integer = token.replace("_", "").isdigit()
+        if is_integer and len(token) > _LONGEST_INTEGER:
+            raise SourceError(self.at(token), "this integer does not fit i32", "end it with `.0` to make it a float")
+        return syntax.Literal(self.at(token), int(token) if is_integer else float(token))
+
+    def boolean(self, token: Token) -> syntax.Literal:
+        return syntax.Literal(self.at(token), token == "true")
+
+    def name(self, token: Token) -> syntax.Name:
+        return syntax.Name(self.at(token), str(token))
+
+    def read(self, name: Token, indices: Any) -> syntax.Read:
+        return syntax.Read(self.at(name), str(name), indices)
+
+    def reduction(self, name: Token, subscripts: Any, body: syntax.Expression) -> syntax.Reduction:
+        return syntax.Reduction(self.at(name), str(name), as_binders(subscripts), body)
+
+    def call(self, name: Token, *arguments: syntax.Argument) -> syntax.Call:
+        return syntax.Call(self.at(name), str(name), arguments)
+
+    def positional(self, value: syntax.Expression) -> syntax.Argument:
+        return syntax.Argument(value.at, None, value)
+
+    def keyword(self, name: Token, value: syntax.Expression) -> syntax.Argument:
+        return syntax.Argument(self.at(name), str(name), value)
