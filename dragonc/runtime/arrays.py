@@ -18,8 +18,11 @@ from dragonc.runtime.stages import Request, Runtime, Stage
 
 def call(runtime: Runtime, target: str, values: Sequence[Any]) -> Sequence[Any]:
     values = [plain_number(value) for value in values]
-    described = tuple([Array(v.shape, v.dtype.name) if isinstance(v, np.ndarray) else type(v) for v in values])
-    return runtime.prepared(_prepare, target, described, runtime.consts(values))(values)
+    return runtime.prepared(_prepare, target, describe(values), runtime.consts(values))(values)
+
+
+def describe(values: Sequence[Any]) -> tuple[Description, ...]:
+    return tuple([Array(v.shape, v.dtype.name) if isinstance(v, np.ndarray) else type(v) for v in values])
 
 
 def plain_number(value: Any) -> Any:

@@ -25,6 +25,7 @@ STORAGE_NAMES = {
     DType.BOOL: "bool",
 }
 _PRECISIONS = {STORAGE_NAMES[dtype]: dtype for dtype in (DType.F32, DType.F16, DType.BF16)}
+_TRACED_NUMBERS = ("SymBool", "SymInt", "SymFloat")
 
 
 class Array(NamedTuple):
@@ -144,7 +145,7 @@ def _fault(signature: Signature, parameter: Parameter, problem: str) -> Argument
 def _check_number(signature: Signature, parameter: Parameter, given: type) -> None:
     if given is type(None):
         raise _fault(signature, parameter, f"is missing; expected {format_type(parameter)}")
-    if parameter.shape or not issubclass(given, Real):
+    if parameter.shape or not (issubclass(given, Real) or given.__name__ in _TRACED_NUMBERS):
         wanted = "a NumPy array or a torch tensor" if parameter.shape else "a number or a one-element array"
         raise _fault(signature, parameter, f"is a {given.__name__}; expected {format_type(parameter)} as {wanted}")
 

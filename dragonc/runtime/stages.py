@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
 from dragonc import pipeline
@@ -69,7 +69,7 @@ class Runtime:
     """What one op has compiled so far, on every target."""
 
     # torch.compile can hand a string, but no object, to a function that it does not trace.
-    by_token: WeakValueDictionary[str, Runtime] = WeakValueDictionary()
+    by_token: ClassVar[WeakValueDictionary[str, Runtime]] = WeakValueDictionary()
     _serials = itertools.count()
 
     def __init__(self, source: Source) -> None:

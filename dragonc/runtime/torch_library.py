@@ -1,0 +1,95 @@
+"""The operator `dragonc::call`, and the choice between it and the direct path.
+
+It is a composite: tracing it leaves the conversions and a `dragonc::launch` for each of forward and backward.
+torch.compile traces `call` as far as that operator, so what comes before must stay plain Python.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from dragonc.errors import ArgumentError
+from dragonc.runtime import tensors, torch_keys
+from dragonc.runtime.arrays import plain_number
+from dragonc.runtime.stages import Runtime
+from dragonc.runtime.torch_launcher import from_numpy, needs_dispatcher
+
+_TENSOR, _NUMBER, _ABSENT = "t", "n", "-"
+_NUMBER_TYPES = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)
+
+
+def call(runtime: Runtime, target: str | None, values: list[Any]) -> Sequence[Tensor]:
+    if torch.compiler.is_compiling():
+        return CALL(*call_arguments(runtime.token, target, values))  # type: ignore[no-any-return]
+    for position, value in enumerate(values):
+        if isinstance(value, Tensor):
+            if value.layout is not torch.strided or value.is_nested:
+                raise ArgumentError(f"{runtime.name}: argument '{runtime.names[position]}' is not a dense tensor")
+        elif isinstance(value, np.ndarray | np.generic):
+            values[position] = from_numpy(value) if isinstance(value, np.ndarray) else plain_number(value)
+    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        _refuse_transformed(runtime, values)
+    if needs_dispatcher(values):
+        return CALL(*call_arguments(runtime.token, target, values))  # type: ignore[no-any-return]
+    return tensors.run(runtime, target, values, runtime.consts(values), tensors.autocast_precision(values), False)
+
+
+def call_arguments(token: str, target: str | None, values: Sequence[Any]) -> tuple[Any, ...]:
+    """An operator's schema has no mixed lists, so `kinds` records how the tensors and numbers interleave."""
+    kinds, arrays, numbers = "", [], []
+    for value in values:
+        if value is None:
+            kinds += _ABSENT
+        elif isinstance(value, _NUMBER_TYPES):
+            kinds += _NUMBER
+            numbers.append(value)
+        elif isinstance(value, (Tensor, np.ndarray)):
+            kinds += _TENSOR
+            arrays.append(value if isinstance(value, Tensor) else torch.from_numpy(value))
+        else:
+            raise ArgumentError(f"{_fingerprint(token).split(':')[0]} takes tensors and numbers, not {type(value)}")
+    return _fingerprint(token), target or "", kinds, arrays, numbers
+
+
+def _fingerprint(token: str) -> str:
+    return torch_keys.fingerprint(Runtime.by_token[token])
+
+
+# What torch.compiler.assume_constant_result does, without the seconds that importing the tracer takes.
+_fingerprint._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _call(op: str, target: str, kinds: str, arrays: list[Tensor], numbers: list[Any]) -> list[Tensor]:
+    runtime = torch_keys.runtime_for(op)
+    remaining = {_TENSOR: iter(arrays), _NUMBER: iter(numbers)}
+    values = [None if kind == _ABSENT else next(remaining[kind]) for kind in kinds]
+    # A const decides what is compiled, so a traced one becomes a guard of the graph.
+    consts = runtime.consts(
+        [_concrete(v) if p.is_const else v for p, v in zip(runtime.signature.parameters, values, strict=True)]
+    )
+    return list(tensors.run(runtime, target or None, values, consts, tensors.autocast_precision(values), True))
+
+
+def _concrete(value: Any) -> Any:
+    return int(value) if isinstance(value, torch.SymInt | torch.SymBool) else value
+
+
+def _refuse_transformed(runtime: Runtime, values: Sequence[Any]) -> None:
+    """The kernels would drop a tangent or a batch axis without a word."""
+    for name, value in zip(runtime.names, values, strict=True):
+        if isinstance(value, Tensor) and (
+            torch._C._functorch.is_functorch_wrapped_tensor(value) or forward_ad.unpack_dual(value).tangent is not None
+        ):
+            raise ArgumentError(
+                f"{runtime.name}: argument '{name}' is under torch.func or forward-mode autograd, which ops do not "
+                "support; use torch.autograd or op.vjp, and give the op a batch axis in place of vmap"
+            )
+
+
+torch.library.define("dragonc::call", "(str op, str target, str kinds, Tensor[] tensors, Scalar[] numbers) -> Tensor[]")
+torch.library.impl("dragonc::call", "CompositeImplicitAutograd", _call)
+CALL = torch.ops.dragonc.call.default
