@@ -7,13 +7,15 @@ from dragonc.errors import DragonError
 
 if TYPE_CHECKING:
     from dragonc import ops
+    from dragonc.builder import Builder
     from dragonc.op import Op, load, parse
     from dragonc.packing import pack, quantize_affine, unpack
 
-__all__ = ["DragonError", "Op", "load", "ops", "pack", "parse", "quantize_affine", "unpack"]
+__all__ = ["Builder", "DragonError", "Op", "load", "ops", "pack", "parse", "quantize_affine", "unpack"]
 
 # Imported on first use, so that the command line starts quickly.
 _MODULES = {
+    "Builder": "dragonc.builder",
     **dict.fromkeys(("Op", "load", "parse"), "dragonc.op"),
     **dict.fromkeys(("pack", "quantize_affine", "unpack"), "dragonc.packing"),
 }

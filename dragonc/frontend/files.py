@@ -1,7 +1,7 @@
 """Reads source files and follows their imports."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 
@@ -26,15 +26,19 @@ def load_definitions(path: str | os.PathLike[str]) -> Mapping[str, Definition]:
 
 def parse_definitions(text: str, filename: str = "<text>") -> Mapping[str, Definition]:
     """The ops that a text defines, all checked. Its imports are relative to the folder of `filename`."""
-    return Importer().module(text, filename)
+    return check_items(parse(text, filename), filename)
+
+
+def check_items(items: Iterable[syntax.Item], filename: str = "<text>") -> Mapping[str, Definition]:
+    return _Importer().module(items, filename)
 
 
 def standard_definitions() -> Mapping[str, Definition]:
-    return standard_module()
+    return _standard_module()
 
 
 @cache
-def standard_module() -> Module:
+def _standard_module() -> Module:
     module = Module(standard=None)
     for item in parse(_read(_STANDARD_OPS), _STANDARD_OPS.name):
         assert not isinstance(item, syntax.Import)
@@ -42,21 +46,21 @@ def standard_module() -> Module:
     return module
 
 
-class Importer:
+class _Importer:
     """Loads each file once, however many others import it."""
 
     def __init__(self) -> None:
         self._loaded: dict[str, Module] = {}
         self._loading: dict[str, str] = {}
 
-    def module(self, text: str, filename: str) -> Module:
+    def module(self, items: Iterable[syntax.Item], filename: str) -> Module:
         identity = os.path.realpath(filename)
         self._loading[identity] = filename
         try:
-            module = Module(standard_module)
-            for item in parse(text, filename):
+            module = Module(_standard_module)
+            for item in items:
                 if isinstance(item, syntax.Import):
-                    module.include(self.follow(item, Path(filename).parent))
+                    module.include(self._follow(item, Path(filename).parent))
                 else:
                     module.add(item)
             module.check()
@@ -65,7 +69,7 @@ class Importer:
         self._loaded[identity] = module
         return module
 
-    def follow(self, item: syntax.Import, folder: Path) -> Module:
+    def _follow(self, item: syntax.Import, folder: Path) -> Module:
         path = folder / item.path
         try:
             identity = os.path.realpath(path)
@@ -81,7 +85,7 @@ class Importer:
             raise SourceError(item.at, message, "move what they share into a file of its own")
         if len(self._loading) > limits.IMPORT_DEPTH:
             raise SourceError(item.at, f"imports are nested deeper than the limit of {limits.IMPORT_DEPTH}")
-        return self.module(text, str(path))
+        return self.module(parse(text, str(path)), str(path))
 
 
 def _read(path: Path) -> str:

@@ -71,7 +71,7 @@ class _Body:
     def _assignment(self, node: syntax.Assignment) -> None:
         for target in node.targets:
             self._check_assignable(target)
-            if target.name in self.names and target.name != _DISCARD:
+            if target.name in self.names:
                 fix = "give the new value another name; only a scan can assign to a name again"
                 raise SourceError(target.at, f"`{target.name}` is already defined", fix)
         if call := self._op_call(node):
@@ -79,7 +79,7 @@ class _Body:
             return
         target = node.targets[0]
         result = self.results.get(target.name)
-        tensor = self._tensor(target, target.binders, node.value, self.scope, result and result.shape)
+        tensor = self._tensor(target, target.binders, node.value, self.scope, result.shape if result else None)
         self._define(target, tensor)
 
     def _check_assignable(self, target: syntax.Target) -> None:
@@ -101,7 +101,7 @@ class _Body:
         return None
 
     def _call(self, targets: Sequence[syntax.Target], call: syntax.Call, callee: Definition) -> None:
-        check_distinct([target for target in targets if target.name != _DISCARD], "name")
+        check_distinct([target for target in targets if target.name != _DISCARD or _DISCARD in self.results], "name")
         names = [result.name for result in callee.signature.results]
         if len(targets) != len(names):
             message = f"`{call.name}` has {counted(len(names), 'result')}, but the left side names {len(targets)}"
@@ -113,7 +113,8 @@ class _Body:
                 check_fits(
                     tensor.kind, result.dtype, f"`{target.name}`", target.at, "cast it in a statement of its own"
                 )
-            self._define(target, tensor)
+            if result or target.name != _DISCARD:
+                self._define(target, tensor)
 
     def _check_shape(self, target: syntax.Target, given: Shape, wanted: Shape, verb: str) -> None:
         if not same_shape(given, wanted, self.scope.requirements):
@@ -148,8 +149,8 @@ class _Body:
     def _type_of(self, name: str) -> DType | None:
         if name in self.results:
             return self.results[name].dtype
-        earlier = None if name == _DISCARD else self.names.get(name)
-        return earlier and COMPUTE_DTYPE[(earlier.value if isinstance(earlier, Stacked) else earlier).kind]
+        earlier = self.names.get(name)
+        return COMPUTE_DTYPE[(earlier.value if isinstance(earlier, Stacked) else earlier).kind] if earlier else None
 
     def _remember_if_plain(self, tensor: Tensor) -> None:
         if isinstance(tensor, Compute) and not tensor.shape and tensor.kind is not Kind.FLOAT:
@@ -212,7 +213,7 @@ class _Body:
         known = earlier or self.results.get(target.name)
         binders = [binder for binder in target.binders if binder.name != loop.name]
         scope = replace(self.scope, indices={loop.name: Step(loop)})
-        tensor = self._tensor(target, binders, value, scope, known and known.shape)
+        tensor = self._tensor(target, binders, value, scope, known.shape if known else None)
         if earlier is not None:
             shape = (earlier.value if isinstance(earlier, Stacked) else earlier).shape
             self._check_shape(target, tensor.shape, shape, "keeps")
