@@ -25,10 +25,11 @@ class Report:
 
 @dataclass(frozen=True)
 class Launch:
-    """A grid with no programs launches nothing."""
+    """A grid with no programs launches nothing. `alternatives` compute the same, for tuning to time."""
 
     kernel: Kernel
     report: Report
+    alternatives: tuple[Launch, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ define each `Value` once. The scheduler has already masked padding: a back end a
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, TypeAlias
 
@@ -179,6 +179,7 @@ class Kernel:
     sizes: tuple[str, ...]
     threads: int
     stages: int
+    labels: Mapping[Expr, str] = field(default_factory=dict, compare=False)  # The user's names for some tiles.
 
 
 def all_statements(body: Sequence[Statement]) -> Iterator[Statement]:

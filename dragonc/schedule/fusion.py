@@ -1,0 +1,217 @@
+"""Decides which tensors go to memory, and which of those one kernel stores together."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from math import inf
+
+from dragonc.ir.nodes import Axis, Compute, Expr, Final, Reduce, Scatter, Stack, Tensor
+from dragonc.ir.scalars import fresh_axis
+from dragonc.ir.traverse import postorder, reads
+from dragonc.schedule.graph import Graph
+from dragonc.schedule.group import Group, lone_root, merged_roots
+from dragonc.schedule.inline import Inlining, Root, build_nests, root_axes
+from dragonc.schedule.nest import Nest
+from dragonc.schedule.pattern import Outline, Setting
+from dragonc.schedule.splitting import split_reduction
+from dragonc.schedule.storage import Storage
+from dragonc.schedule.tiling import TileSearch, Tiling
+
+# What a byte of scratch costs beyond its traffic, in seconds. It settles near ties in favour of less memory.
+_RENT = 0.1e-12
+# At the start, a chain of element-wise tensors is cut after this many.
+_LONGEST_FIRST_CHAIN = 24
+# A tensor that more kernels than this have in common, such as a shared weight, suggests no merge.
+_MOST_SHARERS = 8
+
+
+class Fusion:
+    """A greedy search. It starts with every reduction in memory, then takes each change that lowers the cost.
+
+    `required` are stored whatever it costs. `external` are in memory, but no kernel here computes them.
+    Kernels merge only within one `phase`.
+    """
+
+    def __init__(
+        self, graph: Graph, setting: Setting, storage: Storage, required: Sequence[Tensor], external: Sequence[Tensor] = (),
+        phase: Callable[[Tensor], object] = lambda tensor: None,
+    ) -> None:
+        self.graph, self.setting, self.storage, self.phase = graph, setting, storage, phase
+        self.external = {*graph.given, *external}
+        self.required = dict.fromkeys(tensor for tensor in required if tensor not in self.external)
+        self.group_of: dict[Tensor, Group] = {}
+        self.stored: set[Tensor] = set()
+        self._users: dict[Tensor, dict[Group, None]] = defaultdict(dict)
+        self._evaluated: dict[tuple[tuple[Root, ...], tuple[Tensor, ...]], Group] = {}
+
+    def tensors(self) -> list[Tensor]:
+        reached = postorder(self.required, lambda t: () if t in self.external else self.graph.operands(t))
+        return [tensor for tensor in reached if tensor not in self.external]
+
+    def start(self) -> list[Tensor]:
+        """Makes the first choice, and returns the tensors that no kernel can compute."""
+        tensors = self.tensors()
+        readers: dict[Tensor, int] = defaultdict(int)
+        for tensor in tensors:
+            for operand in self.graph.operands(tensor):
+                readers[operand] += 1
+        chain: dict[Tensor, int] = defaultdict(int)
+        for tensor in tensors:
+            definition = self.graph.definition(tensor)
+            if isinstance(definition, Scatter) or (isinstance(definition, Compute) and definition.keep):
+                self.required[tensor] = None
+            length = 1 + sum(chain[read.tensor] for read in reads(definition))
+            shared = readers[tensor] > 1 and any(operand not in self.external for operand in self.graph.operands(tensor))
+            if tensor in self.required or shared or length > _LONGEST_FIRST_CHAIN or not isinstance(definition, Compute):
+                self.stored.add(tensor)
+            else:
+                chain[tensor] = length
+        self._commit([], [self.evaluate(lone_root(tensor)) for tensor in tensors if tensor in self.stored])
+        return [tensor for tensor in tensors if tensor in self.stored and not self._make_feasible(tensor)]
+
+    def _make_feasible(self, tensor: Tensor) -> bool:
+        group = self.group_of[tensor]
+        if group.tiling is None and group.inlines:
+            self.stored.update(group.inlines)
+            self._commit([group], [self.evaluate(lone_root(other)) for other in (*group.inlines, tensor)])
+        return self.group_of[tensor].tiling is not None
+
+    def improve(self) -> list[Group]:
+        """The kernels, each after those that it needs."""
+        for _ in range(3):
+            changed = [self._toggle(tensor) for tensor in self.tensors()]
+            if not any(changed):
+                break
+        for tensor in self.tensors():
+            if tensor in self.stored:
+                self._split_long_reductions(tensor)
+        while self._merge_once():
+            pass
+        for tensor in self.tensors():
+            if tensor in self.stored:
+                self._toggle(tensor)
+        return self.groups()
+
+    def groups(self) -> list[Group]:
+        return postorder([self.group_of[tensor] for tensor in self.required], self._producers)
+
+    def _producers(self, group: Group) -> list[Group]:
+        return [self.group_of[tensor] for tensor in group.loads if tensor in self.group_of]
+
+    # --- Prices
+
+    def evaluate(self, roots: tuple[Root, ...]) -> Group:
+        own = [root.tensor for root in roots]
+
+        def is_loaded(tensor: Tensor) -> bool:
+            return tensor not in own and (tensor in self.stored or tensor in self.external)
+
+        reached = postorder(own, lambda tensor: () if is_loaded(tensor) else self.graph.operands(tensor))
+        loads = tuple(filter(is_loaded, reached))
+        if (roots, loads) not in self._evaluated:
+            inlining = Inlining(self.graph, set(loads), self.storage.is_coarse, self.setting.target.swaps_pairs)
+            searches = tuple(TileSearch(Outline(nest, self.setting)) for nest in build_nests(roots, inlining))
+            tilings = filter(None, (search.best(thorough=False) for search in searches))
+            best = min(tilings, key=lambda tiling: tiling.price.seconds, default=None)
+            inlines = tuple(tensor for tensor in reached if tensor not in loads and tensor not in own)
+            self._evaluated[roots, loads] = Group(roots, loads, inlines, searches, best)
+        return self._evaluated[roots, loads]
+
+    def bytes_of(self, tensor: Tensor) -> int:
+        return self.setting.sizes.elements(tensor.shape) * self.setting.buffer(tensor).dtype.bits // 8
+
+    def _cost(self, groups: Sequence[Group]) -> float:
+        return sum(group.seconds + _RENT * sum(self.bytes_of(root.tensor) for root in group.roots) for group in groups)
+
+    def _replace_if_cheaper(self, old: Sequence[Group], new_roots: Sequence[tuple[Root, ...]], margin: float = 1.0) -> bool:
+        budget, new = self._cost(old) * margin, []
+        for roots in new_roots:
+            new.append(self.evaluate(roots))
+            if not self._cost(new) < budget:
+                return False
+        self._commit(old, new)
+        return True
+
+    def _commit(self, old: Sequence[Group], new: Sequence[Group]) -> None:
+        for group in old:
+            for root in group.roots:
+                del self.group_of[root.tensor]
+            for tensor in group.loads + group.inlines:
+                del self._users[tensor][group]
+        for group in new:
+            self.group_of.update({root.tensor: group for root in group.roots})
+            for tensor in group.loads + group.inlines:
+                self._users[tensor][group] = None
+
+    # --- Changes
+
+    def _toggle(self, tensor: Tensor) -> bool:
+        """Stores a tensor that is inlined, or the reverse."""
+        if tensor in self.required:
+            return False
+        old = list(self._users[tensor])
+        new = [group.roots for group in old]
+        if tensor in self.stored:
+            own = self.group_of[tensor]
+            rest = tuple(root for root in own.roots if root.tensor is not tensor)
+            old, new = [*old, own], [*new, rest] if rest else new
+        elif self._may_pay_to_store(tensor, old):
+            new.insert(0, lone_root(tensor))
+        else:
+            return False
+        self.stored ^= {tensor}
+        if self._replace_if_cheaper(old, new):
+            return True
+        self.stored ^= {tensor}
+        return False
+
+    def _may_pay_to_store(self, tensor: Tensor, users: list[Group]) -> bool:
+        """Storing costs a launch, and a write and a read of the whole tensor."""
+        least = self.setting.target.launch_seconds
+        return sum(group.seconds - least for group in users) > 2 * least + self.bytes_of(tensor) * _RENT * 6
+
+    def _split_long_reductions(self, root: Tensor) -> None:
+        """Shares out a reduction among programs, where the results alone are too few to fill the device."""
+        group, target = self.group_of[root], self.setting.target
+        for tensor in (root, *reversed(group.inlines)):
+            group, definition = self.group_of[root], self.graph.definition(tensor)
+            if group.tiling is None or group.seconds < 3 * target.launch_seconds:
+                return
+            if not isinstance(definition, Reduce) or list(self._users[tensor]) not in ([], [group]) and tensor is not root:
+                continue
+            best: tuple[float, Tensor, Tensor] | None = None
+            for partial, total in split_reduction(definition, self.setting.sizes, target.processors):
+                self.storage.adopt(partial, tensor)
+                self.graph.definitions[tensor] = total
+                self.stored.add(partial)
+                cost = self._cost([self.evaluate(lone_root(partial)), self.evaluate(group.roots)])
+                self.stored.remove(partial)
+                if best and cost > best[0]:
+                    break
+                best = (cost, partial, total)
+            self.graph.definitions[tensor] = definition
+            if best and best[0] < 0.9 * self._cost([group]):
+                self.graph.definitions[tensor] = best[2]
+                self.stored.add(best[1])
+                self._commit([group], [self.evaluate(lone_root(best[1])), self.evaluate(group.roots)])
+
+    def _merge_once(self) -> bool:
+        """One sweep over the pairs of kernels that have work or operands in common."""
+        merged = False
+        for tensor in [*self.tensors(), *self.graph.given]:
+            sharers = [*([self.group_of[tensor]] if tensor in self.group_of else []), *self._users[tensor]]
+            for a, b in combinations(sharers if len(sharers) <= _MOST_SHARERS else (), 2):
+                if all(self.group_of[group.roots[0].tensor] is group for group in (a, b)) and self._may_merge(a, b):
+                    merged |= self._replace_if_cheaper([a, b], [merged_roots(a, b, self.setting.sizes)], 0.98)
+        return merged
+
+    def _may_merge(self, a: Group, b: Group) -> bool:
+        roots = [root.tensor for root in a.roots + b.roots]
+        if a.tiling is None or b.tiling is None or len({self.phase(root) for root in roots}) > 1:
+            return False
+        shared_exactly = [t for t in (*a.loads, *b.loads) if t in roots and isinstance(t, Compute) and t.keep]
+        if shared_exactly or any(isinstance(root, Scatter) for root in roots):
+            return False
+        between = [group for group in self._producers(a) + self._producers(b) if group not in (a, b)]
+        return {a, b}.isdisjoint(postorder(between, self._producers))

@@ -1,0 +1,57 @@
+"""Finishes each kernel of a plan, and gives scratch buffers their lifetimes."""
+
+from collections.abc import Callable, Sequence
+
+from dragonc.ir.nodes import Tensor
+from dragonc.ir.tensors import note_of
+from dragonc.schedule.graph import Place
+from dragonc.schedule.group import Group
+from dragonc.schedule.lowering import lower_kernel
+from dragonc.schedule.plan import Allocate, Launch, PlanStep, Release, Repeat, Report, all_steps
+from dragonc.schedule.tile import Buffer, Role
+from dragonc.schedule.tiling import Tiling
+
+
+def build_launch(
+    name: str, group: Group, place: Callable[[Tensor], Place], host_forms: Sequence[str], alternatives: int
+) -> Launch:
+    def launch(tiling: Tiling, others: tuple[Launch, ...] = ()) -> Launch:
+        return Launch(lower_kernel(name, tiling, place), _report(tiling, host_forms), others)
+
+    for search in group.searches:
+        search.best(thorough=True)
+    best, *rest = sorted((t for search in group.searches for t in search.ranked()), key=lambda t: t.price.seconds)
+    return launch(best, tuple(map(launch, rest[:alternatives])))
+
+
+def _report(tiling: Tiling, host_forms: Sequence[str]) -> Report:
+    nest, work = tiling.pattern.outline.nest, tiling.work
+    computed = [tensor for (tensor, _), value in nest.elements.items() if getattr(value, "tensor", None) is not tensor]
+    computed += [write.tensor for write in nest.writes]
+    return Report(
+        lines=tuple(sorted({line for tensor in computed for line in note_of(tensor).lines})),
+        bytes=round(work.memory_bytes),
+        operations=round(work.programs * work.operations),
+        matrix_operations=round(work.programs * sum(2 * p.m * p.n * p.k * p.count for p in work.products)),
+        seconds=tiling.price.seconds,
+        scans=(*host_forms, *(f"{scan.note.name}: {scan.form}" for scan in nest.scans)),
+    )
+
+
+def _scratch_of(step: PlanStep) -> list[Buffer]:
+    kernels = [launch.kernel for launch in all_steps([step]) if isinstance(launch, Launch)]
+    buffers = dict.fromkeys(buffer for kernel in kernels for buffer in kernel.writes + kernel.reads)
+    return [buffer for buffer in buffers if buffer.role is Role.SCRATCH]
+
+
+def with_lifetimes(steps: Sequence[PlanStep]) -> tuple[PlanStep, ...]:
+    """Each buffer lives from the first step that uses it to the last. A host loop is one step."""
+    used = [_scratch_of(step) for step in steps]
+    first = {buffer: position for position, buffers in reversed(list(enumerate(used))) for buffer in buffers}
+    last = {buffer: position for position, buffers in enumerate(used) for buffer in buffers}
+    result: list[PlanStep] = []
+    for position, step in enumerate(steps):
+        result += [Allocate(buffer) for buffer in used[position] if first[buffer] == position]
+        result.append(step)
+        result += [Release(buffer) for buffer in used[position] if last[buffer] == position]
+    return tuple(result)

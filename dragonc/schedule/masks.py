@@ -1,0 +1,134 @@
+"""Where an expression is known to vanish, and the parts of a loop that this lets a kernel skip."""
+
+from collections.abc import Callable, Iterable
+from functools import cache, reduce
+from math import inf
+from typing import NamedTuple
+
+from dragonc.ir.nodes import Apply, Axis, Compute, Expr, Read, Tensor
+from dragonc.ir.scalars import TRUE, all_of, apply, as_expr, conjuncts, is_const, linear_form
+from dragonc.ir.traverse import subexpressions, substitute
+from dragonc.ir.types import Kind
+from dragonc.schedule.nest import Fetch, Fold
+from dragonc.schedule.tile import Load
+
+_KEEPS_ZERO = ("neg", "abs", "relu", "to_float", "f32", "f16", "bf16")
+# Unknown integers are clamped to this before a bound is computed from them, so that the bound cannot wrap.
+_FAR = 2**29
+
+
+def _common(groups: Iterable[list[Expr]]) -> list[Expr]:
+    return reduce(lambda a, b: [condition for condition in a if condition in b], groups)
+
+
+def support(root: Expr) -> list[Expr]:
+    """Conditions that all hold wherever the expression is not 0, given finite factors."""
+
+    @cache
+    def of(expr: Expr) -> list[Expr]:
+        match expr:
+            case Apply("where", (condition, picked, otherwise)) if is_const(otherwise, 0):
+                return conjuncts(condition) + of(picked)
+            case Apply("where", (condition, picked, otherwise)) if is_const(picked, 0):
+                return conjuncts(apply("not", condition)) + of(otherwise)
+            case Apply("to_int", (condition,)):
+                return conjuncts(condition)
+            case Apply("mul", (a, b)):
+                return list(dict.fromkeys(of(a) + of(b)))
+            case Apply("add" | "sub", operands):
+                return _common(map(of, operands))
+            case Apply(op, (operand, *_)) if op in _KEEPS_ZERO or op == "div":
+                return of(operand)
+            case Fetch(support=known):
+                return conjuncts(known)
+            case Fold("sum", over, body):
+                return [condition for condition in of(body) if condition.free.isdisjoint(over)]
+        return []
+
+    return of(root)
+
+
+def selection(expr: Expr, otherwise: float) -> list[Expr]:
+    """Conditions outside which the expression is exactly `otherwise`, whatever else it holds."""
+    match expr:
+        case Apply("where", (condition, picked, other)) if is_const(other, otherwise):
+            return conjuncts(condition) + selection(picked, otherwise)
+        case Apply("where", (condition, other, picked)) if is_const(other, otherwise):
+            return conjuncts(apply("not", condition)) + selection(picked, otherwise)
+    return []
+
+
+def stored_support(tensor: Tensor, indices: tuple[Expr, ...]) -> Expr:
+    """The mask on positions that a stored tensor was written under."""
+    if not isinstance(tensor, Compute) or not (conditions := selection(tensor.body, 0)):
+        return TRUE
+    positional = [c for c in conditions if not any(isinstance(part, Read) for part in subexpressions(c))]
+    return substitute(all_of(positional), dict(zip(tensor.axes, indices, strict=True)))
+
+
+def loop_conditions(folds: Iterable[Fold]) -> list[Expr]:
+    """Conditions outside which none of the folds' totals changes."""
+
+    def of(fold: Fold) -> list[Expr]:
+        return support(fold.body) if fold.op == "sum" else selection(fold.body, -inf if fold.op == "max" else inf)
+
+    return _common(map(of, folds))
+
+
+def vanishes(expr: Expr, condition: Expr) -> bool:
+    """Whether a tile is exactly 0 wherever `condition` is false."""
+    match expr:
+        case Load(mask=mask):
+            return condition in conjuncts(mask)
+        case Apply("where", (test, picked, otherwise)) if is_const(otherwise, 0):
+            return condition in conjuncts(test) or vanishes(picked, condition)
+        case Apply("mul", (Load(), Load()) as operands):
+            return all(vanishes(operand, condition) for operand in operands)
+        case Apply(op, (operand,)) if op in _KEEPS_ZERO:
+            return vanishes(operand, condition)
+    return False
+
+
+class Inequality(NamedTuple):
+    """`condition` says that `constant` plus the sum of the scaled `terms` is at least 0."""
+
+    condition: Expr
+    terms: dict[Expr, int]
+    constant: int
+
+    def extremes(self, span: Callable[[Expr], tuple[Expr, Expr]], skip: Axis | None = None) -> tuple[Expr, Expr]:
+        """The least and greatest value of that sum without `skip`, given those of each term."""
+        low = high = as_expr(self.constant)
+        for term, coefficient in self.terms.items():
+            if term is not skip:
+                ends = span(term)
+                if term.bounds.low is None or term.bounds.high is None:
+                    ends = (apply("clamp", ends[0], -_FAR, _FAR), apply("clamp", ends[1], -_FAR, _FAR))
+                if coefficient > 0:
+                    low, high = low + ends[0] * coefficient, high + ends[1] * coefficient
+                else:
+                    low, high = low - ends[1] * -coefficient, high - ends[0] * -coefficient
+        return low, high
+
+
+def inequalities(conditions: Iterable[Expr], is_uniform: Callable[[Expr], bool]) -> list[Inequality]:
+    """Those conditions that are affine in variables and in terms that are the same across a tile."""
+    found = []
+    for condition in dict.fromkeys(conditions):
+        if isinstance(condition, Apply) and condition.op in ("lt", "le") and condition.args[0].kind is Kind.INT:
+            left, right = condition.args
+            terms, constant = linear_form(Apply("sub", (right, left)))
+            cannot_wrap = all(None not in side.bounds or side in terms for side in condition.args)
+            if cannot_wrap and all(isinstance(term, Axis) or is_uniform(term) for term in terms):
+                found.append(Inequality(condition, terms, constant - (condition.op == "lt")))
+    return found
+
+
+def limits_on(variable: Axis, candidates: Iterable[Inequality]) -> list[Inequality]:
+    """Those that give `variable` a lower or an upper limit."""
+    return [
+        inequality
+        for inequality in candidates
+        if abs(inequality.terms.get(variable, 0)) == 1
+        and not any(variable in term.free for term in inequality.terms if term is not variable)
+    ]

@@ -1,0 +1,53 @@
+"""Lets a sum of exp(x - max x) share one pass with its maximum."""
+
+from functools import cache
+from math import inf
+
+from dragonc.ir.nodes import Apply, Expr
+from dragonc.ir.scalars import is_const
+from dragonc.ir.traverse import subexpressions, substitute
+from dragonc.schedule.nest import Fold, Running
+
+
+def made_online(fold: Fold) -> Fold:
+    if fold.op == "sum" and len(fold.over) == 1:
+        for part in subexpressions(fold.body):
+            match part:
+                case Apply("exp", (Apply("sub", (value, Fold("max", fold.over) as peak)),)):
+                    if _is_maximum_of(peak, value) and _is_proportional(fold.body, part, peak):
+                        return Fold("sum", fold.over, substitute(fold.body, {peak: Running(peak)}), fold.coarse, peak)
+    return fold
+
+
+def _is_maximum_of(peak: Fold, value: Expr) -> bool:
+    """If so, the running maximum is never below a value that counts, and exp cannot overflow."""
+    body = peak.body
+    while body is not value and isinstance(body, Apply) and body.op == "where":
+        body = body.args[2] if is_const(body.args[1], -inf) else body.args[1]
+    return body is value
+
+
+def _is_proportional(body: Expr, weight: Expr, peak: Fold) -> bool:
+    """Whether `body` is `weight` times something that does not depend on `peak`."""
+
+    @cache
+    def degree(expr: Expr) -> int | None:
+        if expr is weight or expr is peak:
+            return 1 if expr is weight else None
+        degrees = [degree(operand) for operand in expr.operands]
+        if all(entry == 0 for entry in degrees):
+            return 0
+        match expr, degrees:
+            case (
+                (Apply("mul"), [0, 1] | [1, 0])
+                | (Apply("div"), [1, 0])
+                | (Apply("neg"), [1])
+                | (Apply("add" | "sub"), [1, 1])
+                | (Apply("where"), [0, 1, 1])
+            ):
+                return 1
+            case (Apply("where", (_, _, other)), [0, 1, 0]) | (Apply("where", (_, other, _)), [0, 0, 1]):
+                return 1 if is_const(other, 0) else None
+        return None
+
+    return degree(body) == 1

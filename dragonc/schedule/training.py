@@ -1,0 +1,75 @@
+"""The cut through a forward and a backward program: what is saved, and what is computed again."""
+
+from dataclasses import replace as replace_fields
+
+from dragonc.ir.nodes import Input, Tensor
+from dragonc.ir.program import Output, Program, SizeFacts
+from dragonc.ir.traverse import all_tensors, postorder, replace
+from dragonc.naming import Names
+from dragonc.schedule.fusion import Fusion
+from dragonc.schedule.planner import Planner
+from dragonc.schedule.target import Layouts, Target
+
+
+def split_for_training(forward: Program, backward: Program, target: Target, sizes: SizeFacts) -> tuple[Program, Program]:
+    """The forward program with saved tensors as more outputs, and the backward one with them as more inputs.
+
+    The backward program may also read the forward one's results, under their own names.
+    """
+    inputs = tuple(dict.fromkeys(forward.inputs + backward.inputs))
+    planner = Planner(Program(inputs, forward.outputs + backward.outputs, forward.precision), "", target, sizes, Layouts())
+    roots, count = planner.program.roots, len(forward.outputs)
+    forward, backward = forward.with_roots(roots[:count]), backward.with_roots(roots[count:])
+    graph = planner.graph
+    late: set[Tensor] = {tensor for tensor in inputs if tensor not in forward.inputs}
+
+    def is_late(tensor: Tensor) -> bool:
+        return not late.isdisjoint(postorder([tensor], lambda t: () if t in late else graph.operands(t)))
+
+    for tensor in graph.computed(roots):
+        if not late.isdisjoint(graph.operands(tensor)):
+            late.add(tensor)
+    region = planner.decide(planner.jobs, graph, is_late)
+    region.fusion.improve()
+    fusion = region.fusion
+    early = set(graph.computed(forward.roots))
+    at_hand = early | {root.tensor for t in early if t in fusion.group_of for root in fusion.group_of[t].roots}
+    needed = set(all_tensors(backward.roots))
+    on_host = [tensor for wanted in region.host_scans.values() for tensor in wanted]
+    stored = [t for t in (*fusion.tensors(), *on_host) if t in fusion.stored or t in on_host]
+    candidates = [tensor for tensor in stored if tensor in at_hand and tensor in needed and tensor not in late]
+    results = {output.tensor: output for output in forward.outputs if output.packed_axis is None}
+    free = [tensor for tensor in candidates if tensor in results and tensor in region.sinks]
+    budget = sum(fusion.bytes_of(tensor) for tensor in (*graph.given.keys() & set(forward.inputs), *forward.roots))
+    saved = _choose([tensor for tensor in candidates if tensor not in free], free, backward, fusion, budget)
+
+    names = Names(item.name for item in (*inputs, *forward.outputs, *backward.outputs))
+    extra = [Output(names.fresh(f"saved_{t.label}"), t, fusion.setting.buffer(t).dtype) for t in saved]
+    outputs = [*(results[tensor] for tensor in free), *extra]
+    stand_ins = {output.tensor: Input(output.name, output.tensor.shape, output.dtype, None) for output in outputs}
+    backward = backward.with_roots(replace(backward.roots, stand_ins))
+    still_read = set(all_tensors(backward.roots))
+    return (
+        replace_fields(forward, outputs=forward.outputs + tuple(o for o in extra if stand_ins[o.tensor] in still_read)),
+        replace_fields(backward, inputs=backward.inputs + tuple(i for i in stand_ins.values() if i in still_read)),
+    )
+
+
+def _choose(candidates: list[Tensor], free: list[Tensor], backward: Program, fusion: Fusion, budget: int) -> list[Tensor]:
+    """Saves what costs most to compute again for its size, within the op's own size plus one more activation."""
+    budget += max(map(fusion.bytes_of, candidates), default=0)
+
+    def seconds_per_byte(tensor: Tensor) -> float:
+        group = fusion.group_of.get(tensor)
+        return (group.seconds if group else float("inf")) / max(fusion.bytes_of(tensor), 1)
+
+    def still_read(saved: list[Tensor]) -> set[Tensor]:
+        return set(postorder(backward.roots, lambda t: () if t in saved or t in free else fusion.graph.operands(t)))
+
+    saved: list[Tensor] = []
+    for tensor in sorted(candidates, key=seconds_per_byte, reverse=True):
+        read = still_read([*saved, tensor])
+        trial = [other for other in (*saved, tensor) if other in read]
+        if sum(map(fusion.bytes_of, trial)) <= budget:
+            saved = trial
+    return saved

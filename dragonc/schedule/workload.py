@@ -1,0 +1,215 @@
+"""Counts the work of a kernel, for the target to price."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from math import prod
+from typing import NamedTuple
+
+from dragonc.ir.nodes import Apply, Axis, Expr, Tensor
+from dragonc.ir.scalars import linear_form
+from dragonc.ir.types import DType, Kind
+from dragonc.schedule.loops import SharedLoop
+from dragonc.schedule.masks import inequalities, limits_on, selection
+from dragonc.schedule.nest import Fetch, Fold, Running, Swapped
+from dragonc.schedule.pattern import Pattern
+from dragonc.schedule.products import Contraction
+from dragonc.schedule.target import Access, Product, Work
+from dragonc.schedule.tile import Role
+
+# In additions.
+_OPERATION_COST = {
+    **dict.fromkeys(("exp", "rsqrt", "div", "mix", "floordiv", "mod", "round", "round_away"), 6),
+    **dict.fromkeys(("sqrt", "div_exact", "sigmoid"), 12),
+    **dict.fromkeys(("log", "log1p", "tanh", "erf"), 25),
+    **dict.fromkeys(("sin", "cos", "softplus"), 40),
+    "pow": 200,
+    "to_float": 2,
+}
+# The share of a loop's tiles that is left by a mask between two variables, such as a causal one.
+_UNMASKED_SHARE = 0.56
+
+# The loops around an expression, outermost first: each with the share of its rounds that run.
+Chain = tuple[tuple[Axis, float], ...]
+
+
+class _Place(NamedTuple):
+    chain: Chain
+    free: frozenset[Axis]
+
+
+class _Transfer(NamedTuple):
+    place: _Place
+    element_bytes: int
+    contiguous: tuple[tuple[Axis, int], ...]  # Variables of the unit-stride index, by rising step.
+    is_store: bool
+    feeds_product: bool
+
+
+class _Multiplication(NamedTuple):
+    place: _Place
+    term: Contraction
+    dtype: DType
+    k_major: bool
+
+
+class Workload:
+    """Walks the nest once for a pattern. `work` then prices any sizes of its tiles quickly."""
+
+    def __init__(self, pattern: Pattern) -> None:
+        self.pattern, self.outline = pattern, pattern.outline
+        self.operations: dict[_Place, float] = defaultdict(float)
+        self.transfers: list[_Transfer] = []
+        self.multiplications: list[_Multiplication] = []
+        self.lane_reductions: list[_Place] = []
+        self.loops: dict[tuple[SharedLoop, Chain], Chain] = {}
+        self.accumulators: list[tuple[frozenset[Axis], Chain, tuple[Axis, ...], bool]] = []
+        self._seen: set[tuple[Expr, Chain]] = set()
+        nest = self.outline.nest
+        top: Chain = ((nest.serial, 1.0),) if nest.serial else ()
+        masks = [selection(write.value, 0) for write in nest.writes]
+        self.share = _UNMASKED_SHARE if all(inequalities(mask, lambda term: False) for mask in masks) else 1.0
+        for write in nest.writes:
+            free = write.value.free.union(*(index.free for index in write.indices))
+            self._transfer(write.tensor, write.indices, _Place(top, free), is_store=True)
+        for goal in nest.goals:
+            self._visit(goal, top)
+        self.memory_bytes = self._memory_bytes()
+
+    def _memory_bytes(self) -> float:
+        """Each tensor once, or as much of it as the kernel's variables can reach."""
+        outline, reached = self.outline, defaultdict[Tensor, float](float)
+        for fetch in outline.fetches:
+            reached[fetch.tensor] += prod(outline.extent[variable] for variable in fetch.free)
+        written = {write.tensor: float("inf") for write in outline.nest.writes}
+        return sum(
+            min(count, outline.setting.sizes.elements(tensor.shape)) * outline.setting.buffer(tensor).dtype.bits / 8
+            for tensor, count in (*reached.items(), *written.items())
+        )
+
+    def _visit(self, node: Expr, chain: Chain, feeds_product: bool = False) -> None:
+        while chain and chain[-1][0] not in node.free:
+            chain = chain[:-1]
+        if (node, chain) in self._seen:
+            return
+        self._seen.add((node, chain))
+        place = _Place(chain, node.free)
+        if isinstance(node, Fold):
+            self._visit_fold(node, chain)
+            return
+        if isinstance(node, Fetch):
+            self._transfer(node.tensor, node.indices, place, feeds_product=feeds_product)
+        elif isinstance(node, Apply):
+            by_constant = node.kind is Kind.INT and node.op in ("floordiv", "mod") and not node.args[1].free
+            self.operations[place] += 1 if by_constant else _OPERATION_COST.get(node.op, 1)
+        elif isinstance(node, Swapped):
+            self.operations[place] += 1
+        for operand in node.operands:
+            self._visit(operand, chain[:-1] if isinstance(node, Running) else chain)
+
+    def _visit_fold(self, fold: Fold, chain: Chain) -> None:
+        loop = self.outline.loop_of[fold]
+        limits = inequalities(loop.conditions, lambda term: False)
+        inside = chain + tuple(
+            (variable, _UNMASKED_SHARE ** sum(len(limit.terms) > 1 for limit in limits_on(variable, limits)))
+            for variable in fold.over
+        )
+        self.loops[loop, chain] = inside
+        place = _Place(inside, fold.body.free)
+        terms = self.pattern.products.get(fold)
+        for term in terms or ():
+            k_major = all(self._is_k_major(side, term.k) for side in (term.left, term.right))
+            self.multiplications.append(_Multiplication(place, term, self.outline.operand_type(fold, term), k_major))
+            for side in (term.left, term.right):
+                self._visit(side, inside, feeds_product=isinstance(side, Fetch))
+            self._visit(term.scale, inside)
+        if fold.peak:
+            self.operations[_Place(inside, fold.free | set(fold.over[-1:]) - self.pattern.tiled)] += 1
+        if not terms:
+            self.operations[place] += 1
+            self._visit(fold.body, inside)
+            if not self.pattern.tiled.isdisjoint(fold.over):
+                self.lane_reductions.append(place if self.pattern.products else _Place(chain, fold.free))
+        spread = fold.free if terms or self.pattern.products else fold.body.free
+        self.accumulators.append((spread, chain, fold.over, bool(terms)))
+
+    def _is_k_major(self, side: Expr, k: Axis) -> bool:
+        return not isinstance(side, Fetch) or k in dict(self._contiguous(side.tensor, side.indices))
+
+    def _contiguous(self, tensor: Tensor, indices: tuple[Expr, ...]) -> tuple[tuple[Axis, int], ...]:
+        strides = self.outline.setting.buffer(tensor).strides
+        steps: list[tuple[Axis, int]] = []
+        for index, stride in zip(indices, strides[len(strides) - len(indices) :], strict=True):
+            if isinstance(stride, int) and stride:
+                terms = linear_form(index)[0].items()
+                steps += [(term, abs(step) * stride) for term, step in terms if isinstance(term, Axis)]
+        ordered = sorted(steps, key=lambda entry: entry[1])
+        return tuple(entry for entry in ordered if entry[0] in self.pattern.tiled and entry[1] <= 256)
+
+    def _transfer(
+        self, tensor: Tensor, indices: tuple[Expr, ...], place: _Place, is_store: bool = False, feeds_product: bool = False
+    ) -> None:
+        buffer = self.outline.setting.buffer(tensor)
+        if buffer.role is not Role.NUMBER:
+            contiguous = self._contiguous(tensor, indices)
+            self.transfers.append(_Transfer(place, buffer.dtype.bits // 8, contiguous, is_store, feeds_product))
+
+    def work(self, blocks: Mapping[Axis, int]) -> Work:
+        nest, extent = self.outline.nest, self.outline.extent
+        rounds = {variable: -(-size // blocks.get(variable, 1)) for variable, size in extent.items()}
+
+        def lanes(free: frozenset[Axis]) -> int:
+            return prod([blocks.get(variable, 1) for variable in free])
+
+        def count(chain: Chain, free: frozenset[Axis] | None = None) -> float:
+            """Work is hoisted out of the inner loops that it does not depend on."""
+            total = needed = 1.0
+            for variable, share in chain:
+                if rounds[variable] > 1:
+                    total *= max(rounds[variable] * share, 1)
+                    if free is None or variable in free:
+                        needed = total
+            return needed * self.share if needed > 1 else 1.0
+
+        def run(transfer: _Transfer) -> int:
+            length = 1
+            for variable, step in transfer.contiguous:
+                if step == length:
+                    length *= min(blocks[variable], extent[variable])
+            return length
+
+        products = [
+            Product(
+                blocks[term.m], blocks[term.n], blocks[term.k], dtype, count(*place),
+                (isinstance(term.left, Fetch), isinstance(term.right, Fetch)),
+                (count(place.chain, term.left.free) > 1, count(place.chain, term.right.free) > 1), k_major,
+            )
+            for place, term, dtype, k_major in self.multiplications
+        ]  # fmt: skip
+        accesses = [
+            Access(lanes(t.place.free), t.element_bytes, run(t), times, t.is_store, times > 1, t.feeds_product)
+            for t in self.transfers
+            for times in [count(*t.place)]
+        ]
+        held = sum(lanes(frozenset(entry.state.variables)) for entry in nest.recurrences)
+        temporaries = 0
+        for spread, chain, over, is_product in self.accumulators:
+            if any(rounds[variable] > 1 for variable in over):
+                held += lanes(spread)
+            elif is_product:
+                temporaries += lanes(spread)
+        steps = extent[nest.serial] if nest.serial else 0
+        sizes = [(lanes(place.free), cost * count(*place)) for place, cost in self.operations.items()]
+        moved = [access.elements for access in accesses if not access.feeds_product]
+        return Work(
+            programs=prod([rounds[variable] for variable in nest.grid]),
+            memory_bytes=self.memory_bytes,
+            products=products,
+            accesses=accesses,
+            operations=sum(elements * cost for elements, cost in sizes),
+            lane_reductions=sum(count(*place) for place in self.lane_reductions),
+            iterations=steps + sum(count(inside) for (_, chain), inside in self.loops.items() if count(inside) > count(chain)),
+            serial_steps=steps,
+            held=held,
+            largest_tile=max([1, *moved, *(elements for elements, _ in sizes)]),
+            temporaries=temporaries,
+        )
