@@ -8,8 +8,8 @@ import numpy as np
 from dragonc.interpreter.expressions import Frame, Grid, lengths
 from dragonc.interpreter.primitives import ELEMENT, Array
 from dragonc.ir.nodes import Apply, Axis, Const, Expr, Reduce, Scatter
-from dragonc.ir.scalars import conjuncts, guarded, identity, is_const
-from dragonc.ir.traverse import substitute
+from dragonc.ir.scalars import guarded, identity, is_const
+from dragonc.ir.scatters import as_scatter
 from dragonc.ir.types import Kind
 
 _COMBINE = {"sum": np.add, "max": np.maximum, "min": np.minimum}
@@ -23,7 +23,7 @@ _EINSUM_MEMORY = 2**26
 def reduce(tensor: Reduce, frame: Frame) -> Array:
     grid = frame.grid(tensor.axes + tensor.over)
     if tensor.op == "sum" and prod(lengths(grid)) > FEW_POINTS:
-        if spelled := _as_scatter(tensor):
+        if spelled := as_scatter(tensor):
             return scatter(spelled, frame)
         if (total := _sum_of_products(tensor, grid, frame)) is not None:
             return total
@@ -58,19 +58,6 @@ def _blocks(grid: Grid, over: tuple[Axis, ...]) -> Iterator[Grid]:
             yield from _blocks({**grid, longest: half}, over)
     elif points:
         yield grid
-
-
-def _as_scatter(tensor: Reduce) -> Scatter | None:
-    """`y[i] = sum[e](where(dst[e] == i, x[e], 0))` adds each `x[e]` at `dst[e]`."""
-    match tensor.body:
-        case Apply("where", (condition, _, otherwise)) if is_const(otherwise, 0):
-            pairs = [part.args for part in conjuncts(condition) if isinstance(part, Apply) and part.op == "eq"]
-            for axis, index in (*pairs, *(pair[::-1] for pair in pairs)):
-                if axis in tensor.axes and axis not in index.free:
-                    over = tuple(other for other in tensor.axes + tensor.over if other is not axis)
-                    indices = tuple(index if other is axis else other for other in tensor.axes)
-                    return Scatter(tensor.shape, over, indices, substitute(tensor.body, {axis: index}), tensor.note)
-    return None
 
 
 def _parts(expr: Expr, split: Callable[[Expr], list[Expr] | None]) -> list[Expr]:

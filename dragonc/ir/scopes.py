@@ -39,7 +39,10 @@ class Scopes:
 
         Each entry is one tensor, or all the results that one run of a scan gives.
         """
-        order = postorder(roots, self.needs) if loop is None else self.body(loop, roots)
+        return self.grouped(postorder(roots, self.needs) if loop is None else self.body(loop, roots))
+
+    def grouped(self, order: Sequence[Tensor]) -> list[list[Tensor]]:
+        """Tensors that each come after what they need, with the results of one run of a scan brought together."""
         # A stacked value may read an earlier result of its own scan, so only results equally deep share a run.
         depth: dict[Tensor, int] = {}
         groups: dict[object, list[Tensor]] = {}

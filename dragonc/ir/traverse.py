@@ -5,7 +5,7 @@ from operator import attrgetter
 from typing import Any, TypeVar, cast
 
 from dragonc.ir.dims import Dim, substitute_dim
-from dragonc.ir.nodes import Axis, Carry, Expr, Input, Loop, Node, Read, Scan, Scatter, Size, Stack, Step, Tensor
+from dragonc.ir.nodes import Axis, Carry, Expr, Input, Loop, Node, Read, Scan, Scatter, Size, Stack, Tensor
 from dragonc.ir.scalars import as_expr, fresh_axis
 
 N = TypeVar("N", bound=Node)
@@ -82,16 +82,16 @@ def replace(roots: Sequence[N], values: Mapping[Any, Node]) -> list[N]:
     return [cast(N, done[root]) for root in roots]
 
 
-def replace_in_body(roots: Sequence[N], loop: Loop, values: Mapping[Step | Carry, Node]) -> list[N]:
-    """Replaces the step and the carries of `loop`, but not inside the finished results of a scan over it."""
+def replace_in_body(roots: Sequence[N], loop: Loop, values: Mapping[Any, Node]) -> list[N]:
+    """Replaces the step, carries or body tensors of `loop`, but not inside the finished results of a scan over it."""
     done: dict[Node, Node] = {}
 
     def inside(node: Node) -> list[Node]:
         binds = isinstance(node, Scan | Stack) and loop not in node.loops
-        return [] if binds else [child for child in node.children if loop in child.loops]
+        return [] if binds or node in values else [child for child in node.children if loop in child.loops]
 
     for node in postorder([cast(Node, root) for root in roots if loop in root.loops], inside):
-        done[node] = values.get(node, node) if isinstance(node, Step | Carry) else rebuild(node, done)
+        done[node] = values[node] if node in values else rebuild(node, done)
     return [cast(N, done.get(root, root)) for root in roots]
 
 

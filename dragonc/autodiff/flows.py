@@ -1,0 +1,123 @@
+"""Carries a cotangent from the root of an expression down to its reads."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from dragonc.autodiff.guards import any_of, common_part, masked
+from dragonc.autodiff.rules import RULES, differentiable_operands
+from dragonc.ir.nodes import Apply, Axis, Const, Expr, Note, Read, Tensor
+from dragonc.ir.scalars import FALSE, TRUE, all_of, apply, guarded, is_const, sum_of
+from dragonc.ir.tensors import axes_of, note_of, outline, read, reduction
+from dragonc.ir.traverse import postorder
+
+
+@dataclass(frozen=True)
+class Flow:
+    """At every point of `axes` where `guard` holds, `value` is added to the cotangent of `target`.
+
+    Elsewhere `value` may be anything. `note` is that of the tensor in whose body `target` stands.
+    """
+
+    target: Expr
+    axes: tuple[Axis, ...]
+    guard: Expr
+    value: Expr
+    note: Note
+
+    @property
+    def read(self) -> Read:
+        assert isinstance(self.target, Read)
+        return self.target
+
+
+def seed(tensor: Tensor, cotangent: Tensor, *leading: Expr) -> Flow:
+    """The flow that hands `tensor` the whole of `cotangent[*leading]`."""
+    axes = axes_of(tensor)
+    return Flow(Read(tensor, axes), axes, TRUE, read(cotangent, [*leading, *axes]), note_of(tensor))
+
+
+def by_tensor(flows: Iterable[Flow]) -> dict[Tensor, list[Flow]]:
+    grouped: dict[Tensor, list[Flow]] = {}
+    for flow in flows:
+        grouped.setdefault(flow.read.tensor, []).append(flow)
+    return grouped
+
+
+def gradient_note(note: Note) -> Note:
+    return note.renamed(f"d_{note.name}")
+
+
+def summed(over: Sequence[Axis], guard: Expr, value: Expr, scope: Sequence[Axis], note: Note) -> Expr:
+    """The sum of `value` under `guard`. Along an axis that neither uses, that is a multiple."""
+    used = [axis for axis in over if axis in guard.free | value.free]
+    total = reduction("sum", used, masked(guard, value), scope, note)
+    for axis in over:
+        total = total if axis in used else total * apply("maximum", axis.size, 0)
+    return total
+
+
+def spread(flow: Flow, is_active: Callable[[Tensor], bool], result: Expr | None = None) -> list[Flow]:
+    """The flows that reach the reads of active tensors in `flow.target`.
+
+    `result` reads the target's value, if a tensor holds it. Otherwise the target is the body of a reduction.
+    """
+    live: dict[Expr, None] = {}
+    for node in postorder([flow.target], differentiable_operands):
+        if is_active(node.tensor) if isinstance(node, Read) else any(a in live for a in differentiable_operands(node)):
+            live[node] = None
+    arriving = {flow.target: [flow]}
+    reached: list[Flow] = []
+    for node in reversed(live):
+        flows = [flow for flow in arriving.pop(node, []) if flow.guard is not FALSE and not is_const(flow.value, 0)]
+        if isinstance(node, Apply):
+            for merged in _merged(map(_narrowed, _merged(flows))):
+                for onward in _through(node, merged, result if result and node is flow.target else node, live):
+                    arriving.setdefault(onward.target, []).append(onward)
+        else:
+            # The terms from a reduction stay apart, so that each is a plain product.
+            reached += _merged(flows) if result else flows
+    return reached
+
+
+def _merged(flows: Iterable[Flow]) -> Iterator[Flow]:
+    """One flow in place of all those over the same axes."""
+    groups: dict[tuple[Axis, ...], list[Flow]] = {}
+    for flow in flows:
+        groups.setdefault(flow.axes, []).append(flow)
+    for group in groups.values():
+        guards = [flow.guard for flow in group]
+        terms = (guarded(rest, flow.value) for rest, flow in zip(common_part(guards)[1], group, strict=True))
+        yield replace(group[0], guard=any_of(guards), value=sum_of(terms)) if group[1:] else group[0]
+
+
+def _narrowed(flow: Flow) -> Flow:
+    """Sums at once over the axes that the target lacks, which leaves a contraction that all its operands share.
+
+    The guard's axes wait, as the factors still to come must stay under it.
+    """
+    kept = tuple(axis for axis in flow.axes if axis in flow.target.free | flow.guard.free)
+    if kept == flow.axes:
+        return flow
+    over = [axis for axis in flow.axes if axis not in kept]
+    return replace(flow, axes=kept, value=summed(over, flow.guard, flow.value, kept, gradient_note(flow.note)))
+
+
+def _through(node: Apply, flow: Flow, result: Expr, live: dict[Expr, None]) -> Iterator[Flow]:
+    value, operands = flow.value, [operand for operand in differentiable_operands(node) if operand in live]
+    if operands[1:] and any(operand.free < node.free for operand in operands) and not _is_product_of_reads(value):
+        # It is about to be copied into a sum. As a tensor of its own, it can be computed once.
+        value = outline(masked(flow.guard, value), flow.axes, gradient_note(flow.note))
+    for position, (operand, rule) in enumerate(zip(node.args, RULES[node.op], strict=True)):
+        if rule and operand in live:
+            guard = flow.guard
+            if node.op == "where":
+                guard = all_of([guard, node.args[0] if position == 1 else apply("not", node.args[0])])
+            yield replace(flow, target=operand, guard=guard, value=rule(value, result, *node.args))
+
+
+def _factors(expr: Expr) -> tuple[Expr, ...]:
+    return expr.args if isinstance(expr, Apply) and expr.op in ("mul", "neg") else ()
+
+
+def _is_product_of_reads(expr: Expr) -> bool:
+    return all(isinstance(node, Read | Const) or _factors(node) for node in postorder([expr], _factors))

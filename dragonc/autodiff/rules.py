@@ -1,0 +1,82 @@
+"""The local derivative of each float primitive."""
+
+import math
+from collections.abc import Callable
+from typing import TypeAlias
+
+from dragonc.ir.nodes import Apply, Expr
+from dragonc.ir.primitives import CASTS, ROUNDINGS
+from dragonc.ir.scalars import all_of, apply, guarded, where
+from dragonc.ir.types import Kind
+
+# From (the result's cotangent, the result, *the operands) to one operand's cotangent.
+Rule: TypeAlias = Callable[..., Expr]
+
+
+def _same(d: Expr, *_: Expr) -> Expr:
+    return d
+
+
+def _negated(d: Expr, *_: Expr) -> Expr:
+    return -d
+
+
+def _if_greater(d: Expr, a: Expr, b: Expr) -> Expr:
+    return where(apply("lt", b, a), d, guarded(apply("eq", a, b), d * 0.5))
+
+
+def _power_base(d: Expr, y: Expr, base: Expr, exponent: Expr) -> Expr:
+    # 0 ** 0 has slope 0, not 0 * inf.
+    flat = apply("and", apply("eq", exponent, 0), apply("eq", base, 0))
+    return d * (exponent * apply("pow", where(flat, 1.0, base), exponent - 1))
+
+
+def _power_exponent(d: Expr, y: Expr, base: Expr, exponent: Expr) -> Expr:
+    return d * (y * apply("log", where(apply("eq", base, 0), 1.0, base)))
+
+
+_QUOTIENT = (lambda d, y, a, b: d / b, lambda d, y, a, b: -(d * y / b))
+
+# One entry for each operand. None sends it no gradient.
+RULES: dict[str, tuple[Rule | None, ...]] = {
+    **dict.fromkeys((*ROUNDINGS, "sign", "stop_grad", "to_float"), (None,)),
+    **{name: (_same,) for name, dtype in CASTS.items() if dtype.kind is Kind.FLOAT},
+    "neg": (_negated,),
+    "abs": (lambda d, y, x: d * apply("sign", x),),
+    "relu": (lambda d, y, x: guarded(apply("lt", 0, y), d),),
+    "exp": (lambda d, y, x: d * y,),
+    "log": (lambda d, y, x: d / x,),
+    "log1p": (lambda d, y, x: d / (1 + x),),
+    "sqrt": (lambda d, y, x: d * (0.5 / y),),
+    "rsqrt": (lambda d, y, x: d * (-0.5 * y * y * y),),
+    "sin": (lambda d, y, x: d * apply("cos", x),),
+    "cos": (lambda d, y, x: d * -apply("sin", x),),
+    "tanh": (lambda d, y, x: d * (1 - y * y),),
+    "sigmoid": (lambda d, y, x: d * (y * (1 - y)),),
+    "softplus": (lambda d, y, x: d * apply("sigmoid", x),),
+    "erf": (lambda d, y, x: d * (2 / math.sqrt(math.pi) * apply("exp", -(x * x))),),
+    "add": (_same, _same),
+    "sub": (_same, _negated),
+    "mul": (lambda d, y, a, b: d * b, lambda d, y, a, b: d * a),
+    "div": _QUOTIENT,
+    "div_exact": _QUOTIENT,
+    "floordiv": (None, None),
+    "mod": (_same, lambda d, y, a, b: d * -(a // b)),
+    "pow": (_power_base, _power_exponent),
+    "maximum": (lambda d, y, a, b: _if_greater(d, a, b), lambda d, y, a, b: _if_greater(d, b, a)),
+    "minimum": (lambda d, y, a, b: _if_greater(d, b, a), lambda d, y, a, b: _if_greater(d, a, b)),
+    "clamp": (
+        lambda d, y, x, low, high: guarded(all_of([apply("le", low, x), apply("le", x, high)]), d),
+        lambda d, y, x, low, high: guarded(all_of([apply("lt", x, low), apply("le", low, high)]), d),
+        lambda d, y, x, low, high: guarded(apply("or", apply("lt", high, x), apply("lt", high, low)), d),
+    ),
+    # The condition is not applied here: it joins the guard that travels with the cotangent.
+    "where": (None, _same, _same),
+    "ste": (None, _same),
+}
+
+
+def differentiable_operands(expr: Expr) -> list[Expr]:
+    if not isinstance(expr, Apply) or expr.kind is not Kind.FLOAT:
+        return []
+    return [operand for operand, rule in zip(expr.args, RULES[expr.op], strict=True) if rule]

@@ -1,0 +1,34 @@
+"""Cuts a scan into a scan over segments, each of which is a scan of a constant length."""
+
+from collections.abc import Sequence
+
+from dragonc.ir.dims import ceil_div
+from dragonc.ir.nodes import Carry, Final, Loop, Node, Scan, Stack, Step, Tensor
+from dragonc.ir.scalars import apply, where, zero
+from dragonc.ir.tensors import axes_of, compute, note_of, read
+from dragonc.ir.traverse import replace_in_body
+
+
+def segment(scan: Scan, length: int, stacked: Sequence[Tensor], form: str) -> tuple[Scan, list[Stack]]:
+    """The outer scan, which has the same Finals, and each of `stacked` by (segment, step within it).
+
+    It is valid for any number of steps: those past the end change no carry and stack zeros.
+    """
+    name = scan.loop.name
+    outer, inner = Loop.fresh(f"{name}_segment", ceil_div(scan.loop.length, length)), Loop.fresh(name, length)
+    starts, carries = (
+        tuple(Carry(loop, old.slot, old.dims, old.element, old.name) for old in scan.carries) for loop in (outer, inner)
+    )
+    step = Step(outer) * length + Step(inner)
+    moved: dict[Node, Node] = {Step(scan.loop): step, **dict(zip(scan.carries, carries, strict=True))}
+    body = replace_in_body([*scan.updates, *stacked], scan.loop, moved)
+
+    def padded(value: Tensor, old: Tensor | None) -> Tensor:
+        axes = axes_of(value)
+        otherwise = read(old, axes) if old else zero(value.kind)
+        return compute(axes, where(apply("lt", step, scan.loop.length), read(value, axes), otherwise), note_of(value))
+
+    steps = Scan(inner, scan.reverse, carries, starts, tuple(map(padded, body, carries)), scan.note, scan.form)
+    ends = tuple(Final(steps, position) for position in range(len(carries)))
+    segments = Scan(outer, scan.reverse, starts, scan.inits, ends, scan.note, form)
+    return segments, [Stack(segments, Stack(steps, padded(value, None))) for value in body[len(carries) :]]
