@@ -1,0 +1,93 @@
+"""Times dragonc beside its peers on a CUDA device, after checking every result: python -m examples.benchmarks"""
+
+import argparse
+import json
+import os
+from dataclasses import asdict
+from fnmatch import fnmatch
+from importlib.metadata import packages_distributions, version
+from pathlib import Path
+
+import torch
+
+from examples.benchmarks import report
+from examples.benchmarks.measure import Trial, measure
+from examples.benchmarks.rows import FORWARD, GROUPS, OURS, ROWS, TRAINING, Row
+from examples.benchmarks.warm_up import warm_up
+
+_GROUP_OF = {row.name: name for name, group in GROUPS.items() for row in group}
+
+
+def _options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m examples.benchmarks", epilog="rows: " + ", ".join(ROWS))
+    parser.add_argument("rows", nargs="*", default=["*"], help=f"names, glob patterns or groups: {', '.join(GROUPS)}")
+    parser.add_argument("--passes", nargs="+", choices=[FORWARD, TRAINING], default=[FORWARD, TRAINING])
+    parser.add_argument("--no-peers", action="store_true", help="time dragonc alone")
+    parser.add_argument("--kernels", action="store_true", help="also show the time of each of dragonc's kernels")
+    parser.add_argument("--workers", type=int, default=os.cpu_count(), help="processes that compile first; 0 for none")
+    parser.add_argument(
+        "-o", "--output", type=Path, default=Path("build/benchmarks.json"), help="with a .png beside it"
+    )
+    options = parser.parse_args()
+    matches = {
+        pattern: [name for name in ROWS if fnmatch(name, pattern) or _GROUP_OF[name] == pattern]
+        for pattern in options.rows
+    }
+    if unmatched := [pattern for pattern, names in matches.items() if not names]:
+        parser.error(f"no row matches {', '.join(unmatched)}; --help lists the rows")
+    if not torch.cuda.is_available():
+        parser.exit(1, "The benchmarks need a CUDA device, and torch finds none.\n")
+    options.rows = [ROWS[name] for name in dict.fromkeys(name for names in matches.values() for name in names)]
+    return options
+
+
+def _machine() -> dict[str, str]:
+    import triton
+
+    fla = {name: version(name) for name in packages_distributions().get("fla", [])}
+    return {"device": torch.cuda.get_device_name(), "torch": torch.__version__, "triton": triton.__version__, **fla}
+
+
+def _run_pass(row: Row, which: str, options: argparse.Namespace) -> report.Result:
+    trial = Trial.draw(row, which, "cuda")
+    reference = trial.reference()
+    measured = {
+        contender.name: asdict(measure(trial, contender, reference, options.kernels and contender.name == OURS))
+        for contender in row.contenders()[: 1 if options.no_peers else None]
+    }
+    return {
+        "row": row.name,
+        "group": _GROUP_OF[row.name],
+        "pass": which,
+        "sizes": row.sizes,
+        "work": row.work,
+        "neighbour": row.neighbour,
+        "target": dict(zip(row.passes, row.targets, strict=False)).get(which),
+        "contenders": measured,
+    }
+
+
+def main() -> None:
+    options = _options()
+    # Inductor would move Triton's cache when it first runs, and hide what the warm-up compiled.
+    os.environ.setdefault("TRITON_CACHE_DIR", str(Path.home() / ".triton" / "cache"))
+    if options.workers:
+        warm_up(options.rows, options.passes, not options.no_peers, options.workers)
+    results: list[report.Result] = []
+    run = {"machine": _machine(), "seed": torch.seed(), "results": results}
+    options.output.parent.mkdir(parents=True, exist_ok=True)
+    options.output.write_text(json.dumps(run))
+    for row in options.rows:
+        for which in row.passes:
+            if which in options.passes:
+                results.append(_run_pass(row, which, options))
+                print("\n".join(report.details(results[-1])), flush=True)
+                options.output.write_text(json.dumps(run, indent=1) + "\n")
+                torch.cuda.empty_cache()
+    print()
+    report.publish(options.output)
+    raise SystemExit(any(result["contenders"][OURS]["failure"] for result in results))
+
+
+if __name__ == "__main__":
+    main()

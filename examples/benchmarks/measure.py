@@ -1,0 +1,105 @@
+"""Checks one contender against the f32 formula, then times it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dragonc.cli.timing import kernel_milliseconds, median_milliseconds
+from examples.benchmarks.peers import Arguments, Contender
+from examples.benchmarks.rows import OURS, TRAINING, Row
+
+
+@dataclass
+class Measurement:
+    """`error` is the largest relative error in norm, over results and gradients. A wrong result is a `failure`."""
+
+    milliseconds: float | None = None
+    peak_mib: float | None = None
+    error: float | None = None
+    failure: str | None = None
+    kernels: list[tuple[str, float]] = field(default_factory=list)
+
+
+def _as_tuple(results: Any) -> tuple[Tensor, ...]:
+    return results if isinstance(results, tuple) else (results,)
+
+
+def _relative_error(actual: Tensor, expected: Tensor) -> float:
+    if actual.shape != expected.shape:
+        raise ValueError(f"a result has the shape {tuple(actual.shape)}, not {tuple(expected.shape)}")
+    return ((actual.double() - expected).norm() / expected.double().norm()).nan_to_num(torch.inf).item()
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One pass of one row on one set of arguments. Gradients flow from the first result."""
+
+    row: Row
+    arguments: Arguments
+    wrt: tuple[str, ...]
+
+    @staticmethod
+    def draw(row: Row, which: str, device: str) -> "Trial":
+        return Trial(row, row.arguments(device), row.wrt if which == TRAINING else ())
+
+    def _leaves(self) -> Arguments:
+        return self.arguments | {name: self.arguments[name].detach().requires_grad_() for name in self.wrt}
+
+    def outcome(self, contender: Contender, function: Callable[..., Any]) -> list[Tensor]:
+        """The results and gradients, in the op's own layout."""
+        leaves = self._leaves()
+        results = _as_tuple(contender.restore(function(**contender.arrange(**leaves)), leaves))
+        if self.wrt:
+            first = results[0]
+            same_for_all = torch.Generator(first.device).manual_seed(0)
+            cotangent = torch.randn(first.shape, generator=same_for_all, device=first.device).bfloat16()
+            results += torch.autograd.grad(first, [leaves[name] for name in self.wrt], cotangent.to(first.dtype))
+        return [result.detach() for result in results]
+
+    def reference(self) -> list[Tensor]:
+        narrow = [name for name, value in self.arguments.items() if getattr(value, "dtype", None) == torch.bfloat16]
+        wide = replace(self, arguments=self.arguments | {name: self.arguments[name].float() for name in narrow})
+        return wide.outcome(Contender("reference", self.row.formula), self.row.formula)
+
+    def step(self, contender: Contender, function: Callable[..., Any]) -> Callable[[], object]:
+        """What is timed."""
+        arranged = contender.arrange(**self._leaves())
+        if not self.wrt:
+            return lambda: function(**arranged)
+        tracked = [name for name, value in arranged.items() if getattr(value, "requires_grad", False)]
+        arranged |= {name: arranged[name].detach().requires_grad_() for name in tracked}
+        leaves = [arranged[name] for name in tracked]
+        cotangent = torch.randn_like(_as_tuple(function(**arranged))[0])
+        return lambda: torch.autograd.grad(_as_tuple(function(**arranged))[0], leaves, cotangent)
+
+    def error(self, contender: Contender, function: Callable[..., Any], reference: list[Tensor]) -> float:
+        return max(_relative_error(*pair) for pair in zip(self.outcome(contender, function), reference, strict=True))
+
+
+def peak_mib(step: Callable[[], object]) -> float:
+    """The most memory that one step holds beyond what was there before it."""
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    step()
+    return (torch.cuda.max_memory_allocated() - before) / 2**20
+
+
+def measure(trial: Trial, contender: Contender, reference: list[Tensor], kernels: bool) -> Measurement:
+    found = Measurement()
+    try:
+        function = contender.build()
+        found.error = trial.error(contender, function, reference)
+        # Peers round more often than the language allows, so they get more room.
+        tolerance = trial.row.tolerance * (1 if contender.name == OURS else 3)
+        if found.error > tolerance:
+            found.failure = f"wrong result: a relative error of {found.error:.2g}"
+        step = trial.step(contender, function)
+        found.milliseconds, found.peak_mib = median_milliseconds(step), peak_mib(step)
+        if kernels:
+            found.kernels = kernel_milliseconds(step)
+    except Exception as error:  # Whatever stops a contender belongs in the report.
+        found.failure = f"{type(error).__name__}: {' '.join(str(error).split())}"[:300]
+    return found

@@ -1,0 +1,92 @@
+"""The results as lines of text and as a chart. `python -m examples.benchmarks.report results.json` redraws both."""
+
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from examples.benchmarks.rows import FORWARD, OURS, TRAINING
+
+Result = dict[str, Any]
+
+
+def _valid_time(measurement: Result) -> float | None:
+    return None if measurement["failure"] else measurement["milliseconds"]
+
+
+def fastest_peer(result: Result) -> tuple[float, str] | None:
+    times = {name: _valid_time(found) for name, found in result["contenders"].items() if name != OURS}
+    return min(((time, name) for name, time in times.items() if time), default=None)
+
+
+def speedup(result: Result) -> float | None:
+    ours, peer = _valid_time(result["contenders"][OURS]), fastest_peer(result)
+    return peer[0] / ours if ours and peer else None
+
+
+def cost_beside_neighbour(result: Result, results: list[Result]) -> float | None:
+    """The time per unit of work of a ragged row, over that of the row with round sizes."""
+    for other in results:
+        if (other["row"], other["pass"]) == (result["neighbour"], result["pass"]):
+            ragged, regular = (_valid_time(entry["contenders"][OURS]) for entry in (result, other))
+            return ragged / result["work"] / (regular / other["work"]) if ragged and regular else None
+    return None
+
+
+def details(result: Result) -> Iterator[str]:
+    yield f"{result['row']} {result['pass']}  " + " ".join(f"{name}{size}" for name, size in result["sizes"].items())
+    for name, found in result["contenders"].items():
+        figures = "{milliseconds:8.4f} ms {peak_mib:6.0f} MiB  error {error:.1e}  "
+        timed = figures.format(**found) if found["milliseconds"] else ""
+        yield f"  {name:36}{timed}{'FAILED: ' + found['failure'] if found['failure'] else ''}".rstrip()
+        yield from (f"      {milliseconds:8.4f} ms  {kernel[:70]}" for kernel, milliseconds in found["kernels"])
+
+
+def summary(results: list[Result]) -> Iterator[str]:
+    for result in results:
+        ours, peer, gain = result["contenders"][OURS], fastest_peer(result), speedup(result)
+        parts = ["FAILED" if ours["failure"] else "{milliseconds:8.4f} ms {peak_mib:5.0f} MiB".format(**ours)]
+        if gain and peer:
+            parts.append(f"{gain:.2f}x {peer[1]} ({peer[0]:.4f} ms)")
+        if gain and result["target"]:
+            parts.append(f"target {result['target']:.2f}x {'met' if gain >= result['target'] else 'MISSED'}")
+        if cost := cost_beside_neighbour(result, results):
+            parts.append(f"{cost:.2f}x the time per unit of work")
+        parts += [f"{name} failed" for name, found in result["contenders"].items() if found["failure"] and name != OURS]
+        yield f"{result['row']:31}{result['pass']:8}" + ", ".join(parts)
+
+
+def draw_chart(run: Result, path: Path) -> None:
+    """Speed-ups of the rows that have a peer. It draws nothing if none has."""
+    from matplotlib.figure import Figure
+
+    shown = [(result, gain) for result in run["results"] if (gain := speedup(result))]
+    shown = [entry for entry in shown if entry[0]["group"] == "main"] or shown
+    if not shown:
+        return
+    figure = Figure(figsize=(9, 1.4 + 0.3 * len(shown)), layout="constrained")
+    axes = figure.subplots()
+    for which, label, colour in ((FORWARD, "forward", "#4c78a8"), (TRAINING, "forward and backward", "#f58518")):
+        bars = [(place, result, gain) for place, (result, gain) in enumerate(shown) if result["pass"] == which]
+        drawn = axes.barh([bar[0] for bar in bars], [bar[2] for bar in bars], color=colour, label=label, zorder=2)
+        texts = [f"{gain:.2f}x {peer[1]}" for _, result, gain in bars if (peer := fastest_peer(result))]
+        axes.bar_label(drawn, texts, padding=4, fontsize=8, bbox={"facecolor": "white", "linewidth": 0, "pad": 1})
+    axes.axvline(1, color="grey", linewidth=1, zorder=1)
+    axes.set_yticks(range(len(shown)), [result["row"] for result, _ in shown])
+    axes.set(xlabel="speed-up over the fastest peer", xlim=(0, 1.6 * max(1, *(gain for _, gain in shown))))
+    axes.set_title("dragonc on {device}, bf16, torch {torch}, Triton {triton}".format(**run["machine"]), fontsize=10)
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    figure.savefig(path, dpi=130)
+
+
+def publish(path: Path) -> None:
+    run = json.loads(path.read_text())
+    print("\n".join(summary(run["results"])), flush=True)
+    draw_chart(run, path.with_suffix(".png"))
+
+
+if __name__ == "__main__":
+    publish(Path(sys.argv[1]))

@@ -1,0 +1,135 @@
+"""The benchmark table. Importing it needs no GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import dragonc
+from dragonc.frontend import standard_definitions
+from examples.benchmarks import formulas, inputs, peers
+from examples.benchmarks.peers import Arguments, Contender
+
+FORWARD, TRAINING = "fwd", "fwd+bwd"
+OURS = "dragonc"
+
+
+@dataclass(frozen=True)
+class Row:
+    """`targets` are speed-ups over the fastest peer, forward and then with the gradients of `wrt`.
+
+    `op_name` is a standard op, or one in `file` under examples/. A ragged row is compared with its `neighbour`.
+    """
+
+    name: str
+    op_name: str
+    sizes: dict[str, int]
+    make: Callable[..., Arguments]
+    formula: Callable[..., Any]
+    peers: tuple[Contender, ...]
+    targets: tuple[float, ...] = ()
+    wrt: tuple[str, ...] = ()
+    file: str | None = None
+    tolerance: float = 2e-2
+    quadratic_in_time: bool = False
+    neighbour: str | None = None
+
+    @property
+    def op(self) -> dragonc.Op:
+        """A fresh op, which is compiled for this row's sizes, as the peers are."""
+        if self.file is None:
+            return dragonc.Op(standard_definitions()[self.op_name])
+        return dragonc.load(Path(__file__).parents[1] / self.file)[self.op_name]
+
+    @property
+    def passes(self) -> tuple[str, ...]:
+        return (FORWARD, TRAINING) if self.wrt else (FORWARD,)
+
+    @property
+    def work(self) -> int:
+        return prod(self.sizes.values()) * (self.sizes["T"] if self.quadratic_in_time else 1)
+
+    def arguments(self, device: str) -> Arguments:
+        with torch.device(device):
+            return self.make(**self.sizes)
+
+    def contenders(self) -> tuple[Contender, ...]:
+        return (Contender(OURS, self.op.compile("triton")), *self.peers)
+
+    def resized(self, suffix: str, **sizes: int) -> Row:
+        known = {name: size for name, size in sizes.items() if name in self.sizes}
+        return replace(self, name=f"{self.name}.{suffix}", sizes=self.sizes | known)
+
+
+def _row(name: str, sizes: dict[str, int], against: tuple[Contender, ...] = (), op: str = "", **rest: Any) -> Row:
+    formula = getattr(formulas, name)
+    return Row(name, op or name, sizes, getattr(inputs, name), formula, against or peers.pytorch(formula), **rest)
+
+
+def _ragged(row: Row, **sizes: int) -> Row:
+    return replace(row.resized("ragged", **sizes), peers=(), targets=(), neighbour=row.name)
+
+
+def _small(row: Row, suffix: str = "small", T: int = 128) -> Row:
+    return replace(row.resized(suffix, B=8, H=4, T=T, E=256, N=128, D=256), targets=(1.0,) * len(row.passes))
+
+
+_PROJECTION = {"B": 8, "H": 4, "T": 512, "E": 256, "N": 8192}
+_ATTENTION = {"B": 4, "H": 8, "T": 4096, "N": 64, "D": 64}
+_LONG = {"B": 4, "H": 16, "T": 8192, "N": 128, "D": 128}
+_WIDE = {"B": 8, "H": 4, "T": 512, "N": 8192, "D": 256}
+
+_relu = _row("relu_lowrank", _PROJECTION, peers.RELU_LOWRANK, targets=(1.9, 1.5), wrt=("x", "w"))
+_packed = _row("packed_lowrank", _PROJECTION, peers.INT_MM_LOWRANK, targets=(2.2,), tolerance=1e-5)
+_packed_tail = _row("packed_decoder_tail", _PROJECTION, peers.INT_MM_TAIL, targets=(2.2,), tolerance=1e-5)
+_row_l1 = _row("row_l1_attention", _ATTENTION, targets=(5.0, 3.0), wrt=("q", "v"), quadratic_in_time=True)
+_long = _row("recurrent_attention", _LONG, (peers.FLA_DECAYED,), targets=(2.0, 1.8), wrt=("q", "v"))
+_wide = _row(
+    "stateless_attention",
+    _WIDE,
+    targets=(1.0, 2.5),
+    wrt=("q", "v"),
+    file="benchmarks/stateless_attention.dragon",
+    quadratic_in_time=True,
+)
+_experts = _row("selected_pair_u4", {"M": 1, "K": 8, "X": 64, "O": 1536, "I": 4096}, targets=(1.8,))
+_gated = _row(
+    "gated_linear_attention",
+    _LONG,
+    (peers.FLA_GATED,),
+    targets=(1.0,),
+    wrt=("q", "k", "v", "gate"),
+    file="gated_linear_attention.dragon",
+)
+_causal = _row(
+    "causal_attention",
+    _ATTENTION,
+    peers.SDPA,
+    targets=(1 / 1.5, 1 / 1.5),
+    wrt=("q", "k", "v"),
+    file="softmax_attention.dragon",
+    quadratic_in_time=True,
+)
+_tail = _row("decoder_tail", _PROJECTION, wrt=("x", "w"))
+_quantize = _row("quantize_pack", {"B": 8, "H": 4, "T": 512, "E": 256}, tolerance=0.0)
+_step = _row("decode_step", _WIDE, op="recurrent_attention")
+
+GROUPS = {
+    "main": [_relu, _packed, _packed_tail, _row_l1, _long, _wide, _experts, _gated, _causal],
+    "ragged": [
+        *(_ragged(row, T=500, N=8000) for row in (_relu, _packed, _packed_tail, _wide)),
+        *(_ragged(row, T=4000) for row in (_row_l1, _long, _gated, _causal)),
+        _ragged(_experts, O=1500),
+    ],
+    "small": [
+        *(_small(row) for row in (_relu, _packed, _packed_tail, _tail, _quantize, _row_l1, _wide)),
+        *(_small(replace(row, wrt=()), "decode", T=1) for row in (_relu, _tail)),
+        replace(_small(_step, T=1), name="recurrent_attention.decode"),
+    ],
+}
+ROWS = {row.name: row for group in GROUPS.values() for row in group}
