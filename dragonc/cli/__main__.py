@@ -1,0 +1,3 @@
+from dragonc.cli import main
+
+main()

@@ -1,0 +1,55 @@
+"""`dragonc run`."""
+
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dragonc.cli.selection import Job
+from dragonc.cli.tensor_files import check_format, read_tensors, write_tensors
+from dragonc.errors import ArgumentError
+from dragonc.ir.signature import Parameter
+from dragonc.ir.types import Kind
+from dragonc.op import Op
+from dragonc.runtime.binding import STORAGE_NAMES
+from dragonc.runtime.stages import Runtime
+
+
+def call(job: Job, target: str, arguments: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """The results, by name."""
+    results = Op(Runtime(job.source), target)(**{**arguments, **job.consts})
+    names = [result.name for result in job.source.signature.results]
+    return dict(zip(names, results if isinstance(results, tuple) else (results,), strict=True))
+
+
+def run_on_file(job: Job, target: str, inputs: Path, output: Path, converts: bool) -> None:
+    job = job.gradient or job
+    check_format(output)
+    tensors = read_tensors(inputs)
+    parameters = {parameter.name: parameter for parameter in job.source.signature.parameters}
+    for name, parameter in parameters.items():
+        if name not in tensors and parameter.default is None and not parameter.is_const:
+            raise ArgumentError(
+                f"{inputs} lacks '{name}', which {job.name} needs; it holds {', '.join(tensors) or 'nothing'}"
+            )
+    if unused := [name for name in tensors if name not in parameters]:
+        print(f"warning: {job.name} has no parameter for {', '.join(unused)} in {inputs}", file=sys.stderr)
+    arguments = {name: _argument(job, p, tensors[name], converts) for name, p in parameters.items() if name in tensors}
+    try:
+        results = call(job, target, arguments)
+    except ArgumentError as error:
+        raise ArgumentError(f"{inputs}: {error}") from None
+    write_tensors(output, results)
+    for name, array in results.items():
+        print(f"{output}: {name} {array.dtype}{list(array.shape)}")
+
+
+def _argument(job: Job, parameter: Parameter, array: np.ndarray, converts: bool) -> Any:
+    # NumPy saves a Python float as float64, which would otherwise set the precision of the whole call.
+    if not parameter.shape and array.size == 1 and (parameter.is_const or array.dtype == np.float64):
+        return array.item()
+    if converts and parameter.dtype.kind is Kind.FLOAT and "float" in array.dtype.name:
+        return array.astype(STORAGE_NAMES[job.variant().concrete(parameter.dtype)])
+    return array

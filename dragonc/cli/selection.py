@@ -1,0 +1,166 @@
+"""From the command line's options to the ops that they name, and the variant of each."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import typer
+
+from dragonc import pipeline
+from dragonc.errors import ArgumentError, DragonError, UnknownOpError
+from dragonc.frontend import load_definitions, standard_definitions
+from dragonc.ir.signature import Definition, Parameter, Signature
+from dragonc.ir.types import I32_MAX, DType
+from dragonc.runtime.binding import const_value
+from dragonc.schedule.plan import Plan
+from dragonc.schedule.target import Target
+from dragonc.source import Source, floating, size_names
+from dragonc.variant import Variant
+
+
+@dataclass(frozen=True)
+class Choices:
+    """Each applies to those of the selected ops that have its name."""
+
+    precision: DType = DType.F32
+    dims: Mapping[str, int] = field(default_factory=dict)
+    consts: Mapping[str, int] = field(default_factory=dict)
+    shared: tuple[str, ...] = ()
+    without: tuple[str, ...] = ()
+    wrt: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Job:
+    """One op. `gradient` is its vjp op, where that was asked for and exists."""
+
+    source: Source
+    choices: Choices
+    gradient: Job | None = None
+
+    @property
+    def name(self) -> str:
+        return self.source.signature.name
+
+    @property
+    def consts(self) -> dict[str, int]:
+        """Those that were given a value."""
+        given = self.choices.consts
+        chosen = (p for p in self.source.signature.parameters if p.is_const and p.name in given)
+        return {const.name: const_value(self.name, const, given[const.name]) for const in chosen}
+
+    @property
+    def open_dims(self) -> list[str]:
+        return [name for name in _dimensions(self.source.signature) if name not in self.choices.dims]
+
+    def variant(self, every_size_known: bool = False) -> Variant:
+        """An `H|1` axis that is not shared stays a run-time choice, or has `H` entries if every size must be known."""
+        signature, choices = self.source.signature, self.choices
+        if every_size_known and self.open_dims:
+            example = ",".join(f"{name}=64" for name in self.open_dims)
+            problem = f"{self.name} needs a size for {', '.join(self.open_dims)}, as in --dim {example}"
+            raise typer.BadParameter(problem, param_hint="--dim")
+        fixed = {name: choices.dims[name] for name in _dimensions(signature) if name in choices.dims} | self.consts
+        fixed |= {own: 1 for p in signature.parameters if p.name in choices.shared for _, own in p.broadcast}
+        full = {own for p in signature.parameters for _, own in p.broadcast if every_size_known and own not in fixed}
+        absent = {p.name for p in signature.parameters if p.name in choices.without and _is_optional(p)}
+        return Variant(choices.precision, fixed, frozenset(full), frozenset(absent))
+
+    def plan(self, target: Target, every_size_known: bool = False) -> tuple[Plan, Signature]:
+        variant = self.variant(every_size_known)
+        return pipeline.plan(self.source, variant, target), variant.signature(self.source.signature)
+
+    def with_dims(self, dims: Mapping[str, int]) -> Job:
+        choices = replace(self.choices, dims={**self.choices.dims, **dims})
+        return Job(self.source, choices, self.gradient and self.gradient.with_dims(dims))
+
+
+def listed(values: list[str] | None) -> tuple[str, ...]:
+    """The items of an option that may be repeated, and may hold commas."""
+    return tuple(item.strip() for value in values or () for item in value.split(",") if item.strip())
+
+
+def assignments(option: str, values: list[str] | None) -> dict[str, int]:
+    found: dict[str, int] = {}
+    is_size = option == "--dim"
+    for item in listed(values):
+        name, _, text = (part.strip() for part in item.partition("="))
+        try:
+            value = text.lower() == "true" if not is_size and text.lower() in ("true", "false") else int(text)
+        except ValueError:
+            wanted = "NAME=SIZE, as in E=256" if is_size else "NAME=INTEGER, NAME=true or NAME=false"
+            raise typer.BadParameter(f"{item!r} is not {wanted}", param_hint=option) from None
+        if is_size and not 0 <= value <= I32_MAX:
+            raise typer.BadParameter(f"{name} must lie between 0 and {I32_MAX}", param_hint=option)
+        if found.setdefault(name, value) != value:
+            raise typer.BadParameter(f"{name} is given two values", param_hint=option)
+    return found
+
+
+def definitions_in(file: Path | None) -> Mapping[str, Definition]:
+    return standard_definitions() if file is None else load_definitions(file)
+
+
+def select(file: Path | None, op: str | None, choices: Choices, grad: bool | None) -> list[Job]:
+    """With `grad`, some op must have a gradient. With None, gradients are taken where there are any."""
+    definitions, origin = definitions_in(file), str(file or "the standard library")
+    if op is not None and op not in definitions:
+        raise UnknownOpError(f"{origin} has no op {op!r}; it has {', '.join(definitions) or 'none'}")
+    sources = [Source.of(definitions[name]) for name in (definitions if op is None else [op])]
+    if not sources:
+        raise DragonError(f"{origin} defines no op")
+    if choices.wrt and grad is False:
+        raise typer.BadParameter("it has no meaning without --grad", param_hint="--wrt")
+    jobs = [Job(source, choices, None if grad is False else _gradient(source, choices)) for source in sources]
+    _check_names(jobs, choices, op or origin)
+    if grad and not any(job.gradient for job in jobs):
+        raise ArgumentError(f"{op or origin} has no gradient: that needs a floating parameter and a floating result")
+    return jobs
+
+
+def kernel_target(target: str, arch: str) -> Target:
+    if target == "wgsl":
+        from dragonc.backends.wgsl import WEBGPU
+
+        return WEBGPU
+    from dragonc.backends.triton import TARGETS
+
+    if arch not in TARGETS:
+        raise typer.BadParameter(f"{arch!r} is not one of {', '.join(TARGETS)}", param_hint="--arch")
+    return TARGETS[arch]
+
+
+def _gradient(source: Source, choices: Choices) -> Job | None:
+    names = [parameter.name for parameter in floating(source.signature.parameters)]
+    wrt = [name for name in choices.wrt if name in names] if choices.wrt else names
+    wrt = [name for name in wrt if name in choices.wrt or name not in choices.without]
+    return Job(source.vjp(list(dict.fromkeys(wrt))), choices) if wrt and floating(source.signature.results) else None
+
+
+def _dimensions(signature: Signature) -> list[str]:
+    consts = {parameter.name for parameter in signature.parameters if parameter.is_const}
+    return [name for name in size_names(signature) if name not in consts]
+
+
+def _is_optional(parameter: Parameter) -> bool:
+    return parameter.default is not None and not parameter.is_const
+
+
+def _check_names(jobs: list[Job], choices: Choices, owner: str) -> None:
+    signatures = [job.source.signature for job in jobs]
+    own = [parameter for signature in signatures for parameter in signature.parameters]
+    derived = [p for job in jobs if job.gradient for p in job.gradient.source.signature.parameters]
+
+    def check(option: str, given: Iterable[str], what: str, known: Collection[str]) -> None:
+        for name in given:
+            if name not in known:
+                others = ", ".join(dict.fromkeys(known)) or "none"
+                raise ArgumentError(f"{option}: {owner} has no {what} {name!r}; it has {others}")
+
+    check("--dim", choices.dims, "dimension", [name for signature in signatures for name in _dimensions(signature)])
+    check("--set", choices.consts, "const", [p.name for p in own if p.is_const])
+    check("--shared", choices.shared, "H|1 parameter", [p.name for p in own if p.broadcast])
+    check("--without", choices.without, "optional parameter", [p.name for p in own + derived if _is_optional(p)])
+    check("--wrt", choices.wrt, "floating parameter", [p.name for p in floating(own)])
