@@ -9,7 +9,7 @@ from dragonc.ir.program import SizeFacts
 from dragonc.ir.scalars import all_of, apply, guarded, is_const, product_of, promote, where
 from dragonc.ir.tensors import compute, in_bounds, outline, read, reduction
 from dragonc.ir.traverse import substitute, transform
-from dragonc.ir.types import I32_MAX, Kind
+from dragonc.ir.types import I32_MAX
 from dragonc.rewrite.guards import holds_somewhere
 from dragonc.rewrite.products import SEARCH_BUDGET, flatten, is_inlinable, is_sum, points, reads_within
 

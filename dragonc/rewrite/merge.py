@@ -2,8 +2,9 @@
 
 from collections.abc import Hashable, Sequence
 
-from dragonc.ir.nodes import Apply, Axis, Compute, Expr, Node, Read, Reduce, Scatter, Tensor
-from dragonc.ir.traverse import all_tensors, postorder, rebuild, subexpressions
+from dragonc.ir.nodes import Apply, Axis, Compute, Expr, Read, Reduce, Scatter, Tensor
+from dragonc.ir.traverse import all_tensors, subexpressions
+from dragonc.rewrite.redirect import redirect
 
 _COMMUTING = ("add", "mul", "maximum", "minimum", "and", "or", "eq", "ne")
 
@@ -49,15 +50,9 @@ def merge_equal_tensors(roots: Sequence[Tensor]) -> list[Tensor]:
     classes: dict[int, list[Tensor]] = {}
     for tensor in all_tensors(roots):
         classes.setdefault(numbering.of_tensor(tensor), []).append(tensor)
-    chosen: dict[Node, Node] = {}
+    chosen: dict[Tensor, Tensor] = {}
     for members in classes.values():
         # The shortest name wins, not the first, so that a forward tensor stays itself in the backward program.
         best = min(members, key=lambda member: (len(member.label), member.label))
         chosen |= {member: best for member in members if member is not best}
-    if not chosen:
-        return list(roots)
-    done: dict = {}
-    start: Sequence[Node] = roots
-    for node in postorder(start, lambda node: (chosen[node],) if node in chosen else node.children):
-        done[node] = done[chosen[node]] if node in chosen else rebuild(node, done)
-    return [done[root] for root in roots]
+    return redirect(roots, chosen) if chosen else list(roots)

@@ -1,24 +1,66 @@
-"""The order of the passes."""
+"""The order of the passes.
 
+Each pass is deterministic, and decides from a tensor and what it reads. So a forward tensor comes out as the same node
+whether it is rewritten alone or inside its backward program, and the two can share it.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import TypeAlias
 
-from dragonc.ir.nodes import Note
+from dragonc.ir.nodes import Note, Tensor
 from dragonc.ir.program import Program, SizeFacts
+from dragonc.rewrite.contractions import order_sums, split_sums
+from dragonc.rewrite.groups import sum_by_groups
 from dragonc.rewrite.hoist import hoist_factors
+from dragonc.rewrite.masks import normalise_masks
 from dragonc.rewrite.merge import merge_equal_tensors
 from dragonc.rewrite.quotients import mark_exact_quotients
+from dragonc.rewrite.scans.forms import FormChooser, ScanForm
+from dragonc.rewrite.scans.trivial import simplify_scans
+from dragonc.rewrite.scatter import solve_equalities
+from dragonc.rewrite.shifts import detach_shifts
 from dragonc.rewrite.simplify import simplify
+from dragonc.rewrite.ties import share_compared_values
 
-ScanForm: TypeAlias = str | int | None
+Pass: TypeAlias = Callable[[Sequence[Tensor]], list[Tensor]]
+
+_CLEAN_UP: list[Pass] = [mark_exact_quotients, simplify, simplify_scans, merge_equal_tensors, share_compared_values]
+
+
+def _algebra(sizes: SizeFacts) -> list[Pass]:
+    return [
+        simplify,
+        solve_equalities,
+        normalise_masks,
+        partial(split_sums, sizes=sizes),
+        partial(sum_by_groups, sizes=sizes),
+        partial(order_sums, sizes=sizes),
+        simplify,
+        partial(hoist_factors, sizes=sizes),
+        simplify,
+        merge_equal_tensors,
+    ]
+
+
+def _run(passes: Sequence[Pass], program: Program) -> Program:
+    return program.with_roots(reduce(lambda roots, rewrite: rewrite(roots), passes, program.roots))
 
 
 def before_derivative(program: Program, sizes: SizeFacts, scan_form: ScanForm = None) -> Program:
-    roots = simplify(mark_exact_quotients(program.roots))
-    return program.with_roots(merge_equal_tensors(simplify(hoist_factors(roots, sizes))))
+    """The same values and gradients, in the form that gives the cheapest backward pass."""
+    chooser = FormChooser(sizes, program.precision, scan_form)
+    return _run([*_CLEAN_UP, detach_shifts, chooser.apply, *_algebra(sizes)], program)
 
 
-before_schedule = before_derivative
+def before_schedule(program: Program, sizes: SizeFacts, scan_form: ScanForm = None) -> Program:
+    """The same values, in the form that the scheduler does best with. The program has no gradient marks."""
+    chooser = FormChooser(sizes, program.precision, scan_form)
+    return _run([*_CLEAN_UP, chooser.apply, *_algebra(sizes)], program)
 
 
 def scan_forms(program: Program, sizes: SizeFacts, scan_form: ScanForm = None) -> list[tuple[Note, str]]:
-    return []
+    """The form that each scan of an unrewritten program takes. One whose carries go separate ways has several."""
+    chooser = FormChooser(sizes, program.precision, scan_form)
+    _run([*_CLEAN_UP, chooser.apply], program)
+    return chooser.chosen

@@ -1,0 +1,66 @@
+"""Applies a scale that is shared by a group, `scale[i // g]`, once for each group's sum and not once for each entry."""
+
+from collections.abc import Sequence
+
+from dragonc.ir.dims import ceil_div
+from dragonc.ir.nodes import Apply, Axis, Const, Expr, Node, Read, Reduce, Tensor
+from dragonc.ir.program import SizeFacts
+from dragonc.ir.scalars import apply, promote, sum_of
+from dragonc.ir.tensors import compute, fresh_axes, reduction, unfold
+from dragonc.ir.traverse import subexpressions, substitute, transform
+from dragonc.ir.types import Kind
+from dragonc.rewrite.products import Product, expand, flatten, is_float_sum, is_inlinable, is_matrix_product
+
+_SMALLEST_GROUP = 8
+_MOST_TERMS = 4
+_DEEPEST_SCALE = 3
+
+
+def sum_by_groups(roots: Sequence[Tensor], sizes: SizeFacts) -> list[Tensor]:
+    def rule(node: Node) -> Node | None:
+        # Weights that many rows reuse are better scaled once, as an operand of a matrix instruction.
+        if not is_float_sum(node) or is_matrix_product(flatten(node.body).parts, node.axes, node.over, sizes):
+            return None
+        return next(filter(None, (_grouped(node, axis) for axis in node.over)), None)
+
+    return transform(roots, rule)
+
+
+def _group_size(expr: Expr, axis: Axis, depth: int = _DEEPEST_SCALE) -> int | None:
+    """The g of a read at `axis // g`."""
+    for node in subexpressions(expr):
+        if not isinstance(node, Read) or axis not in node.free:
+            continue
+        for index in node.indices:
+            match index:
+                case Apply("floordiv", (dividend, Const(size))) if dividend is axis and size >= _SMALLEST_GROUP:
+                    return int(size)
+        if depth and is_inlinable(node) and (inner := _group_size(unfold(node), axis, depth - 1)):
+            return inner
+    return None
+
+
+def _grouped(total: Reduce, axis: Axis) -> Tensor | None:
+    size = _group_size(total.body, axis)
+    if size is None:
+        return None
+    wishes = [Axis(f"{axis.name}_group", ceil_div(axis.size, size), 0), Axis(axis.name, size, 0)]
+    group, member = fresh_axes(wishes, total.axes + total.over)
+    position = group * size + member
+    inside = Product(guards=(apply("lt", position, axis.size),))
+    terms = expand(total.body, lambda expr: _group_size(expr, axis))
+    scope = (*total.axes, *total.over, group)
+    sums = []
+    for term in terms:
+        grouped = term.at({axis: position}) * inside
+        members, shared = grouped.partition(lambda part: member in part.free)
+        if any(_group_size(part, axis) and member in substitute(part, {axis: position}).free for part in term.parts):
+            return None
+        partial = reduction(
+            "sum", [member], promote(members.value, Kind.FLOAT), scope, total.note.renamed(f"{total.label}_group")
+        )
+        sums.append((Product((partial,)) * shared).value)
+    if not 0 < len(terms) <= _MOST_TERMS:
+        return None
+    over = [group if other is axis else other for other in total.over]
+    return compute(total.axes, reduction("sum", over, sum_of(sums), total.axes, total.note), total.note)

@@ -1,0 +1,1 @@
+"""Rewrites of scans. Start with `forms`."""

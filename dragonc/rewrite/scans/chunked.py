@@ -1,0 +1,169 @@
+"""Builds the chunked and quadratic forms of a recurrence.
+
+Within a chunk, with `kept[i]` the decay since its start and `decay[i, j]` the decay since step j:
+
+    state[i] = kept[i] * state at the start + sum[j < i](decay[i, j] * write[j])
+
+A read-out's sum is moved inside, where it meets the write's key and becomes a matrix of scores.
+"""
+
+from dataclasses import dataclass
+
+from dragonc.ir.nodes import Axis, Const, Expr, Note, Reduce, Tensor
+from dragonc.ir.scalars import guarded, product_of, promote, sum_of
+from dragonc.ir.tensors import compute, fresh_axes, outline, read, reduction
+from dragonc.ir.traverse import substitute
+from dragonc.ir.types import Kind
+from dragonc.rewrite.products import Product, free_in
+from dragonc.rewrite.scans.chunks import Chunks, State, Sweep
+from dragonc.rewrite.scans.recurrence import Query, Readout, Recurrence, Write
+
+_ONE = Const(1.0)
+
+
+@dataclass(frozen=True)
+class Solution:
+    final: Tensor
+    replacements: dict[Tensor, Tensor]
+    """For the read-outs, or for the history."""
+
+
+def solve_by_contractions(recurrence: Recurrence, chunks: Chunks) -> Solution:
+    builder = _Builder(recurrence, chunks)
+    replacements: dict[Tensor, Tensor] = {r.tensor: builder.readout(r) for r in recurrence.readouts}
+    return Solution(compute(recurrence.axes, builder.end, chunks.note(builder.name)), replacements)
+
+
+def solve_by_sweeps(recurrence: Recurrence, chunks: Chunks) -> Solution:
+    """For a state that is read entry by entry: all chunks run side by side, from 0 and then from their true start."""
+    name, axes = recurrence.history.name, recurrence.axes
+    scope = (chunks.c, *axes)
+    terms = (
+        reduction("sum", w.over, product_of(w.sides), (chunks.t, *axes), chunks.note(name)) for w in recurrence.writes
+    )
+    added = promote(sum_of(terms), Kind.FLOAT)
+
+    def decayed(step: Expr, entry: Expr) -> Expr:
+        return entry * chunks.decay_at(recurrence.decay, step, axes, f"{name}_rate")
+
+    def advanced(step: Expr, entry: Expr) -> Expr:
+        return decayed(step, entry) + chunks.at_step(added, step, axes, f"{name}_write")
+
+    states = [State(f"{name}_written", scope, Const(0.0), advanced)]
+    if recurrence.decays:
+        kept_axes = tuple(axis for axis in scope if axis is chunks.c or axis in recurrence.decay.free)
+        states.append(State(f"{name}_kept", kept_axes, _ONE, decayed))
+    local = chunks.sweep(f"{name}_local", chunks.i, states, "each chunk on its own")
+    across = _across_chunks(recurrence, chunks, local.at_end(1) if recurrence.decays else _ONE, local.at_end(0))
+    true = chunks.sweep(
+        f"{name}_step", chunks.i, [State(name, scope, across.at_step(0), advanced)], "all chunks at once"
+    )
+    history = compute((chunks.t, *axes), chunks.at_time(true.at_step(0)), chunks.note(name))
+    return Solution(compute(axes, across.at_end(0), chunks.note(name)), {recurrence.history: history})
+
+
+def _across_chunks(recurrence: Recurrence, chunks: Chunks, kept: Expr, written: Expr) -> Sweep:
+    def update(step: Expr, entry: Expr) -> Expr:
+        return substitute(kept, {chunks.c: step}) * entry + substitute(written, {chunks.c: step})
+
+    name = recurrence.history.name
+    state = State(name, recurrence.axes, read(recurrence.init, recurrence.axes), update)
+    return chunks.sweep(f"{name}_chunk", chunks.c, [state], chunks.form)
+
+
+class _Builder:
+    def __init__(self, recurrence: Recurrence, chunks: Chunks) -> None:
+        self.recurrence, self.chunks = recurrence, chunks
+        self.name = recurrence.history.name
+        kept, since = self._decays_to_end()
+        written = promote(sum_of(self._written(write, since) for write in recurrence.writes), Kind.FLOAT)
+        if chunks.length:
+            across = _across_chunks(recurrence, chunks, kept, written)
+            self.start, self.end = across.at_step(0), across.at_end(0)
+        else:
+            self.start = read(recurrence.init, recurrence.axes)
+            self.end = kept * self.start + written
+
+    def _decay_products(self, padding_matters: bool) -> Sweep:
+        """A constant decay is the same in every chunk, unless the last one must be padded with identity steps."""
+        decay, axes = self.recurrence.decay, self.recurrence.axes
+        if padding_matters or self.chunks.t in decay.free:
+            decay = self.chunks.decay_at(decay, self.chunks.i, axes, f"{self.name}_rate")
+        return self.chunks.decay_products(decay, axes, f"{self.name}_padded" if padding_matters else self.name)
+
+    @property
+    def _padding_decays_init(self) -> bool:
+        return self.chunks.scan.reverse and not self.recurrence.starts_from_zero
+
+    def _decays_to_end(self) -> tuple[Expr, Expr]:
+        """From the start of a chunk, and from step `j`."""
+        if not self.recurrence.decays:
+            return _ONE, _ONE
+        decays_final = self.recurrence.wants_final and not self.chunks.scan.reverse
+        self._decay_products(False)  # Gives the plain name to a scan that serves both purposes.
+        products = self._decay_products(decays_final or self._padding_decays_init)
+        return products.at_end(0), products.at_end(1)
+
+    def _decays_to_step(self, after: bool) -> tuple[Expr, Expr]:
+        """To step `i` from the start of its chunk, and from step `j`."""
+        if not self.recurrence.decays:
+            return _ONE, _ONE
+        kept = self._decay_products(self._padding_decays_init).at_step(0, after)
+        return kept, self._decay_products(False).at_step(1, after)
+
+    def _sides(self, write: Write) -> list[Expr]:
+        scope = (*write.over, *self.recurrence.axes)
+        return [self.chunks.at_step(side, self.chunks.j, scope, f"{self.name}_write") for side in write.sides]
+
+    def _written(self, write: Write, since: Expr) -> Expr:
+        chunks = self.chunks
+        first, *others = self._sides(write)
+        scope = (*chunks.outer, *self.recurrence.axes)
+        body = product_of([first * since, *others])
+        return reduction("sum", (chunks.j, *write.over), body, scope, chunks.note(f"{self.name}_written"))
+
+    def readout(self, readout: Readout) -> Tensor:
+        total = readout.tensor
+        terms = [self._answer(query, total) for query in readout.queries]
+        if readout.rest is not Const(0):
+            terms.append(reduction("sum", total.over, readout.rest, total.axes, total.note))
+        return compute(total.axes, sum_of(terms), total.note)
+
+    def _answer(self, query: Query, total: Reduce) -> Expr:
+        chunks, note = self.chunks, total.note
+        inside, outside = query.weight.partition(lambda part: not part.free.isdisjoint(total.over))
+        weight = (inside * Product(guards=outside.guards)).value
+        asked = chunks.at_step(weight, chunks.i, (*total.axes, *total.over), f"{note.name}_query")
+        batch = [axis for axis in total.axes[1:] if axis in asked.free]
+        scope = (*batch, *chunks.outer, chunks.i, *(axis for axis in total.axes[1:] if axis not in batch))
+        kept, since = (substitute(decay, query.at) for decay in self._decays_to_step(query.after))
+        start = substitute(self.start, {axis: query.at.get(axis, Const(0)) for axis in self.recurrence.axes})
+        inner, outer = _by_dependence([asked, start, kept], total.over)
+        terms = [reduction("sum", total.over, product_of(inner), scope, _suffixed(note, "carried")) * product_of(outer)]
+        terms += [self._within_chunk(write, query, total, asked, since, scope) for write in self.recurrence.writes]
+        return (Product((chunks.at_time(outline(sum_of(terms), scope, note)),)) * outside).value
+
+    def _within_chunk(
+        self, write: Write, query: Query, total: Reduce, asked: Expr, since: Expr, scope: tuple[Axis, ...]
+    ) -> Expr:
+        chunks, note = self.chunks, total.note
+        repeats = fresh_axes(write.over, [*scope, *total.axes, *total.over, chunks.j])
+        at = {**query.at, **dict(zip(write.over, repeats, strict=True))}
+        keys, others = _by_dependence([substitute(side, at) for side in self._sides(write)] + [since], total.over)
+        pairs = (*scope, *repeats, chunks.j)
+        scores = reduction("sum", total.over, product_of([asked, *keys]), pairs, _suffixed(note, "scores"))
+        spanned = free_in([scores, since])
+        gates = [factor for factor in others if factor.free <= spanned]
+        weights = guarded(chunks.precedes(query.after), product_of([scores, *gates]))
+        values = [factor for factor in others if not factor.free <= spanned]
+        body = product_of([outline(weights, pairs, _suffixed(note, "weights")), *values])
+        return reduction("sum", (*repeats, chunks.j), body, scope, _suffixed(note, "within"))
+
+
+def _by_dependence(factors: list[Expr], axes: tuple[Axis, ...]) -> tuple[tuple[Expr, ...], tuple[Expr, ...]]:
+    varying, fixed = Product(tuple(factors)).partition(lambda factor: not factor.free.isdisjoint(axes))
+    return varying.factors or (_ONE,), fixed.factors
+
+
+def _suffixed(note: Note, role: str) -> Note:
+    return note.renamed(f"{note.name}_{role}")

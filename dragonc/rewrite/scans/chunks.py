@@ -1,0 +1,113 @@
+"""Time cut into chunks, and the short scans that run within and across them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from dragonc.ir.dims import Dim, ceil_div
+from dragonc.ir.nodes import Axis, Const, Expr, Final, Loop, Note, Read, Scan, Stack, Step, Tensor
+from dragonc.ir.scalars import apply, promote, where
+from dragonc.ir.tensors import carry_like, compute, fresh_axes, read
+from dragonc.ir.traverse import substitute
+from dragonc.ir.types import Kind
+
+
+@dataclass(frozen=True)
+class State:
+    """A carry over `axes`. `update` takes the step and the state's entry."""
+
+    name: str
+    axes: tuple[Axis, ...]
+    init: Expr
+    update: Callable[[Expr, Expr], Expr]
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """A scan over `along`, with its results as expressions."""
+
+    scan: Scan
+    along: Axis
+    states: Sequence[State]
+
+    def at_step(self, position: int, after: bool = False) -> Expr:
+        value: Tensor = (self.scan.updates if after else self.scan.carries)[position]
+        return read(Stack(self.scan, value), (self.along, *self.states[position].axes))
+
+    def at_end(self, position: int) -> Expr:
+        return read(Final(self.scan, position), self.states[position].axes)
+
+
+class Chunks:
+    """Step `t` is step `i`, or `j`, of chunk `c`. With no `length` there is one chunk, and no axis for it."""
+
+    def __init__(self, scan: Scan, t: Axis, length: int | None, taken: Sequence[Axis]) -> None:
+        self.scan, self.t, self.length = scan, t, length
+        steps: Dim = length or t.size
+        wishes = [Axis("chunk", ceil_div(t.size, length or 1), 0), Axis("i", steps, 0), Axis("j", steps, 0)]
+        self.c, self.i, self.j = fresh_axes(wishes, [t, *taken])
+        self.outer = (self.c,) if length else ()
+        self.form = f"chunked, {length} steps a chunk" if length else "quadratic"
+        self._decay_sweeps: dict[Expr, Sweep] = {}
+
+    def note(self, name: str) -> Note:
+        return self.scan.note.renamed(name)
+
+    def time(self, step: Expr) -> Expr:
+        return self.c * self.length + step if self.length else step
+
+    def at_time(self, expr: Expr) -> Expr:
+        """An expression over `c` and `i` as one over `t`."""
+        t = self.t
+        return substitute(expr, {self.c: t // self.length, self.i: t % self.length} if self.length else {self.i: t})
+
+    def precedes(self, inclusive: bool) -> Expr:
+        """Whether step `j` runs before step `i`."""
+        first, second = (self.i, self.j) if self.scan.reverse else (self.j, self.i)
+        return apply("le" if inclusive else "lt", first, second)
+
+    def at_step(self, expr: Expr, step: Expr, scope: Sequence[Axis], name: str) -> Expr:
+        """An expression over `t` at a step of chunk `c`, and 0 past the last `t`."""
+        t = self.t
+        if not (isinstance(expr, Read) and (t, t.size) in zip(expr.indices, expr.tensor.shape, strict=True)):
+            others = [axis for axis in scope if axis in expr.free and axis is not t]
+            axes = (*others[:-1], t, *others[-1:])
+            tensor = compute(axes, promote(expr, Kind.FLOAT), self.note(name))
+            return read(tensor, [self.time(step) if axis is t else axis for axis in axes])
+        return substitute(expr, {t: self.time(step)})
+
+    def decay_at(self, decay: Expr, step: Expr, scope: Sequence[Axis], name: str) -> Expr:
+        """The decay at a step of chunk `c`, and 1 past the last `t`."""
+        value = self.at_step(decay, step, scope, name) if self.t in decay.free else decay
+        return where(apply("lt", self.time(step), self.t.size), value, 1.0)
+
+    def sweep(self, name: str, along: Axis, states: Sequence[State], form: str) -> Sweep:
+        # Reusing the serial number gives the same nodes each time the same scan is rewritten.
+        loop = Loop(name, along.size, self.scan.loop.serial)
+        inits = tuple(compute(state.axes, state.init, self.note(state.name)) for state in states)
+        carries = tuple(carry_like(init, loop, slot, states[slot].name) for slot, init in enumerate(inits))
+        updates = tuple(
+            compute(state.axes, state.update(Step(loop), read(carry, state.axes)), self.note(state.name))
+            for state, carry in zip(states, carries, strict=True)
+        )
+        return Sweep(Scan(loop, self.scan.reverse, carries, inits, updates, self.scan.note, form), along, states)
+
+    def decay_products(self, decay: Expr, scope: Sequence[Axis], name: str) -> Sweep:
+        """Running products of `decay`, an expression over `i`: since the chunk began, and since step `j`.
+
+        Nothing is divided or subtracted, so a decay of 0 or e^-30 is exact, and so is its gradient.
+        """
+        if decay not in self._decay_sweeps:
+            axes = tuple(axis for axis in (*scope, self.c) if axis in decay.free)
+
+            def decayed(step: Expr, entry: Expr) -> Expr:
+                return entry * substitute(decay, {self.i: step})
+
+            def restarted(step: Expr, entry: Expr) -> Expr:
+                return where(apply("eq", step, self.j), 1.0, decayed(step, entry))
+
+            states = [
+                State(f"{name}_kept", axes, Const(1.0), decayed),
+                State(f"{name}_decay", (*axes, self.j), Const(0.0), restarted),
+            ]
+            self._decay_sweeps[decay] = self.sweep(f"{name}_step", self.i, states, "the decays within a chunk")
+        return self._decay_sweeps[decay]

@@ -1,0 +1,141 @@
+"""Gives each of the user's scans its form: sequential, chunked or quadratic."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from dragonc.errors import ArgumentError
+from dragonc.ir.nodes import Axis, Carry, Final, Note, Scan, Stack, Tensor
+from dragonc.ir.program import SizeFacts
+from dragonc.ir.types import DType
+from dragonc.rewrite.redirect import redirect
+from dragonc.rewrite.scans.body import (
+    Result,
+    carries_in,
+    moved,
+    over_all_steps,
+    restricted,
+    rewrite_scans,
+    stacked_values,
+    time_axis,
+)
+from dragonc.rewrite.scans.chunked import solve_by_contractions, solve_by_sweeps
+from dragonc.rewrite.scans.chunks import Chunks
+from dragonc.rewrite.scans.cost import DEFAULT_CHUNK, Form, cheapest_form
+from dragonc.rewrite.scans.recurrence import NotAffine, Recurrence, recognise, stand_in
+from dragonc.rewrite.scans.sequential import keep_sequential
+
+ScanForm: TypeAlias = str | int | None
+
+_CHUNK_OF_FORM = {"chunked": DEFAULT_CHUNK, "quadratic": None}
+# A carry that stays sequential beside a chunked one is stored at every step, so it must be this much smaller.
+_SMALL_CARRY_RATIO = 4
+
+
+@dataclass
+class FormChooser:
+    sizes: SizeFacts
+    precision: DType
+    requested: ScanForm
+    chosen: list[tuple[Note, str]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        form = self.requested
+        if form not in (None, "sequential", *_CHUNK_OF_FORM) and not (isinstance(form, int) and form > 0):
+            raise ArgumentError(f"a scan's form is sequential, chunked, quadratic or a chunk length, not {form!r}")
+
+    def apply(self, roots: Sequence[Tensor]) -> list[Tensor]:
+        return rewrite_scans(roots, self._rewritten)
+
+    def _rewritten(self, scan: Scan, results: list[Result]) -> list[Tensor]:
+        body = _UnrolledBody(scan, results)
+        solved, reason = self._solvable_carries(body)
+        rest = [carry for carry in scan.carries if carry not in solved]
+        sequential = f"sequential: {reason}"
+        if not solved or not self._are_small(rest, list(solved)):
+            self.chosen.append((scan.note, sequential))
+            return keep_sequential(scan, results, sequential, self.sizes)
+        tensors, forms = body.solve(solved, restricted(scan, rest, sequential))
+        self.chosen += [(scan.note, form) for form in forms + [sequential] * bool(rest)]
+        return tensors
+
+    def _solvable_carries(self, body: "_UnrolledBody") -> tuple[dict[Carry, tuple[Recurrence, Form]], str]:
+        """Those that can leave the scan, and why the others cannot. A carry leaves after all that read it."""
+        scan = body.scan
+        needs = {c: carries_in(scan.loop, [update]) for c, update in zip(scan.carries, scan.updates, strict=True)}
+        solved: dict[Carry, tuple[Recurrence, Form]] = {}
+        reasons: dict[Carry, str] = {}
+        while ready := [
+            carry
+            for carry in needs
+            if carry not in reasons and not any(carry in needs[other] for other in needs if other is not carry)
+        ]:
+            for carry in ready:
+                try:
+                    recurrence = body.recurrence(carry)
+                    solved[carry] = recurrence, self._form_of(recurrence)
+                    del needs[carry]
+                except NotAffine as obstacle:
+                    reasons[carry] = str(obstacle)
+        if not reasons:
+            return solved, f"{' and '.join(carry.name for carry in needs)} depend on each other"
+        return solved, reasons[max(reasons, key=lambda carry: self.sizes.elements(carry.shape))]
+
+    def _form_of(self, recurrence: Recurrence) -> Form:
+        requested = self.requested
+        if requested == "sequential":
+            raise NotAffine("as requested")
+        if requested is not None:
+            length = requested if isinstance(requested, int) else _CHUNK_OF_FORM[requested]
+            return Form(length or DEFAULT_CHUNK, sweeps=True) if recurrence.read_entrywise else Form(length)
+        form = cheapest_form(recurrence, self.sizes, self.precision)
+        if form is None:
+            raise NotAffine(f"at these sizes, chunking {recurrence.history.name} would cost more than it saves")
+        return form
+
+    def _are_small(self, rest: Sequence[Carry], solved: Sequence[Carry]) -> bool:
+        largest = max(self.sizes.elements(carry.shape) for carry in solved)
+        return all(self.sizes.elements(carry.shape) * _SMALL_CARRY_RATIO <= largest for carry in rest)
+
+
+class _UnrolledBody:
+    """A scan's updates and stacked values for all steps at once, in terms of stand-ins for its carries."""
+
+    def __init__(self, scan: Scan, results: list[Result]) -> None:
+        self.scan, self.results = scan, results
+        values = [*scan.updates, *stacked_values(results)]
+        self.t = time_axis(scan.loop, values)
+        self.history = {carry: stand_in(carry) for carry in scan.carries}
+        self.unrolled = dict(zip(values, over_all_steps(values, scan.loop, self.t, self.history), strict=True))
+
+    def recurrence(self, carry: Carry) -> Recurrence:
+        scan = self.scan
+        position = scan.carries.index(carry)
+        users = [*stacked_values(self.results), *scan.updates[:position], *scan.updates[position + 1 :]]
+        update, init = self.unrolled[scan.updates[position]], scan.inits[position]
+        wants_final = Final(scan, position) in self.results
+        return recognise(self.history[carry], update, init, self.t, [self.unrolled[u] for u in users], wants_final)
+
+    def solve(self, solved: dict[Carry, tuple[Recurrence, Form]], rest: Scan) -> tuple[list[Tensor], list[str]]:
+        """The scan's results, and the forms they took."""
+        targets: dict[Tensor, Tensor] = {self.history[carry]: Stack(rest, carry) for carry in rest.carries}
+        taken = [axis for recurrence, _ in solved.values() for axis in _axes_in(recurrence)]
+        chunkings = {form.length: Chunks(self.scan, self.t, form.length, taken) for _, form in solved.values()}
+        finals: dict[Carry, Tensor] = {}
+        for carry, (recurrence, form) in solved.items():
+            solution = (solve_by_sweeps if form.sweeps else solve_by_contractions)(recurrence, chunkings[form.length])
+            finals[carry] = solution.final
+            targets |= solution.replacements
+        tensors = [
+            self.unrolled[r.value]
+            if isinstance(r, Stack)
+            else finals.get(self.scan.carries[r.position]) or moved(r, rest)
+            for r in self.results
+        ]
+        return redirect(tensors, targets, lambda node: node.loops), [chunks.form for chunks in chunkings.values()]
+
+
+def _axes_in(recurrence: Recurrence) -> list[Axis]:
+    sums = [readout.tensor for readout in recurrence.readouts]
+    repeats = [axis for write in recurrence.writes for axis in write.over]
+    return [*recurrence.axes, *repeats, *(axis for total in sums for axis in total.axes + total.over)]

@@ -1,0 +1,62 @@
+"""A sum under an equality of integers is a gather or a scatter, in linear time."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from dragonc.ir.nodes import Apply, Axis, Compute, Expr, Node, Scatter, Tensor
+from dragonc.ir.scalars import conjuncts, in_range, promote
+from dragonc.ir.tensors import compute, reduction, unfold
+from dragonc.ir.traverse import subexpressions, substitute, transform
+from dragonc.ir.types import Kind
+from dragonc.rewrite.guards import solve_for
+from dragonc.rewrite.products import Product, as_condition, flatten, is_inlinable, is_sum, reads_within
+
+
+def solve_equalities(roots: Sequence[Tensor]) -> list[Tensor]:
+    return transform(roots, _solved)
+
+
+def _is_equality(expr: Expr) -> bool:
+    return isinstance(expr, Apply) and expr.op == "eq" and expr.args[0].kind is Kind.INT
+
+
+def _mentions_equality(expr: Expr) -> bool:
+    bodies = [node.tensor.body for node in reads_within(expr, depth=1) if isinstance(node.tensor, Compute)]
+    return any(map(_is_equality, subexpressions(expr, *bodies)))
+
+
+def _with_masks_as_guards(product: Product) -> Product:
+    masks = {factor: as_condition(factor) for factor in product.factors}
+    conditions = [*product.guards, *filter(None, masks.values())]
+    guards = [part for c in conditions for part in conjuncts(unfold(c) if is_inlinable(c) else c)]
+    return Product(tuple(factor for factor in product.factors if not masks[factor]), product.divisors, tuple(guards))
+
+
+def _solved(node: Node) -> Node | None:
+    if not is_sum(node) or not _mentions_equality(node.body):
+        return None
+    product = _with_masks_as_guards(flatten(node.body, _mentions_equality))
+    product, gathered = _eliminate(product, node.over, ())
+    over = tuple(axis for axis in node.over if axis not in gathered)
+    product, scattered = _eliminate(product, node.axes if over else (), over)
+    body = promote(product.value, node.kind)
+    if scattered:
+        rest = tuple(axis for axis in node.axes if axis not in scattered)
+        return Scatter(node.shape, (*rest, *over), tuple(scattered.get(a, a) for a in node.axes), body, node.note)
+    return compute(node.axes, reduction("sum", over, body, node.axes, node.note), node.note) if gathered else None
+
+
+def _eliminate(product: Product, axes: Sequence[Axis], sources: Sequence[Axis]) -> tuple[Product, dict[Axis, Expr]]:
+    """Substitutes for each of `axes` that a guard pins to one value, dependent on `sources` if there are any."""
+    values: dict[Axis, Expr] = {}
+    for axis in axes:
+        for guard in filter(_is_equality, product.guards):
+            solved = solve_for(axis, *guard.operands)
+            if solved is None or (sources and solved[1].free.isdisjoint(sources)):
+                continue
+            at = {axis: solved[1]}
+            others = replace(product, guards=tuple(other for other in product.guards if other is not guard))
+            product = others.at(at) * Product(guards=(in_range(solved[1], axis.size),))
+            values = {**{known: substitute(value, at) for known, value in values.items()}, **at}
+            break
+    return product, values

@@ -1,0 +1,142 @@
+"""Stops the gradient of a maximum that is subtracted only for the sake of range, as in a softmax.
+
+Move the maximum by a small amount and follow the effect: a value stays put, shifts by a multiple of the amount, or is
+scaled by the exponential of one. If every result stays put, the maximum's gradient is exactly 0, and computing it
+would take a comparison with every score.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from dragonc.ir.nodes import Apply, Compute, Const, Expr, Node, Read, Reduce, Tensor
+from dragonc.ir.scalars import TRUE, apply
+from dragonc.ir.tensors import in_bounds
+from dragonc.ir.traverse import all_nodes, rebuild, substitute
+from dragonc.ir.types import Kind
+
+
+@dataclass(frozen=True)
+class _Effect:
+    """The value gains `rate * amount`, or with `scales` is multiplied by exp of that.
+
+    In `amount`, a read of the maximum stands for how far that entry moved.
+    """
+
+    scales: bool
+    rate: float
+    amount: Expr
+
+    def times(self, rate: float) -> "_Effect":
+        return replace(self, rate=self.rate * rate)
+
+
+class _Matters(Exception):
+    """The effect is of no kind that could cancel later."""
+
+
+def detach_shifts(roots: Sequence[Tensor]) -> list[Tensor]:
+    nodes = all_nodes(roots)
+    shifts = _idle_shifts(nodes, roots)
+    if not shifts:
+        return list(roots)
+    done: dict = {}
+    for node in nodes:
+        done[node] = rebuild(node, done)
+        if isinstance(node, Read) and node.tensor in shifts:
+            done[node] = apply("stop_grad", done[node])
+    return [done[root] for root in roots]
+
+
+def _is_candidate(node: Node) -> bool:
+    """A maximum, or one that is clamped or made finite."""
+    match node:
+        case Reduce("max" | "min") if node.kind is Kind.FLOAT:
+            return True
+        case Compute(axes, Apply("maximum" | "minimum" | "where", args)):
+            tensors = [arg.tensor for arg in args if isinstance(arg, Read) and len(arg.free) == len(axes)]
+            return any(isinstance(tensor, Reduce) and _is_candidate(tensor) for tensor in tensors)
+    return False
+
+
+def _idle_shifts(nodes: Sequence[Node], roots: Sequence[Tensor]) -> set[Tensor]:
+    """All the candidates are followed in one walk. Each is dropped where its effect cancels."""
+    idle: set[Tensor] = set()
+    effects: dict[Node, dict[Tensor, _Effect]] = {}
+    for node in nodes:
+        own: dict[Tensor, _Effect] = {}
+        for shift in {shift for child in node.children for shift in effects.get(child, ()) if shift in idle}:
+            try:
+                if effect := _effect_on(node, [effects.get(child, {}).get(shift) for child in node.children]):
+                    own[shift] = effect
+            except _Matters:
+                idle.remove(shift)
+        if isinstance(node, Compute | Reduce) and _is_candidate(node):
+            idle.add(node)
+            own[node] = _Effect(False, 1.0, Read(node, node.axes))
+        if own:
+            effects[node] = own
+    return idle.difference(*(effects.get(root, ()) for root in roots))
+
+
+def _effect_on(node: Node, children: list[_Effect | None]) -> _Effect | None:
+    first = children[0]
+    match node:
+        case Apply(op, args):
+            return _effect_on_primitive(op, args, children)
+        case Compute():
+            return first
+        case Reduce(op, _, over) if first and first.amount.free.isdisjoint(over) and (first.scales or op != "sum"):
+            return first
+        case Read(Compute(axes=axes) | Reduce(axes=axes) as tensor, indices) if first and not any(children[1:]):
+            if first.scales or in_bounds(indices, tensor.shape) is TRUE:
+                return replace(first, amount=substitute(first.amount, dict(zip(axes, indices, strict=True))))
+    raise _Matters
+
+
+def _effect_on_primitive(op: str, args: Sequence[Expr], effects: list[_Effect | None]) -> _Effect | None:
+    a, b = effects[0], effects[-1]
+    present = [effect for effect in effects if effect]
+    scales = present[0].scales
+    if op == "stop_grad":
+        return None
+    if any(effect.scales != scales for effect in present):
+        raise _Matters
+    match op, scales:
+        case ("add", False) | ("mul", True):
+            return _combined(a, b)
+        case ("sub", False) | ("div", True):
+            return _combined(a, b and b.times(-1))
+        case ("exp", False) | ("log", True):
+            return replace(present[0], scales=not scales)
+        case ("neg", False):
+            return present[0].times(-1)
+        case ("neg" | "abs" | "relu", True):
+            return a
+        case ("sqrt" | "rsqrt", True):
+            return present[0].times(0.5 if op == "sqrt" else -0.5)
+        case ("mul" | "div", False) if len(present) == 1 and (a or op == "mul"):
+            return replace(present[0], amount=apply(op, present[0].amount, args[1] if a else args[0]))
+        case ("add" | "sub", True) | ("maximum" | "minimum", _):
+            return _common(args, effects)
+        case ("where", _) if not a:
+            return _common(args[1:], effects[1:])
+    raise _Matters
+
+
+def _combined(a: _Effect | None, b: _Effect | None) -> _Effect | None:
+    if a is None or b is None:
+        return a or b
+    if a.amount is not b.amount:
+        raise _Matters
+    return replace(a, rate=a.rate + b.rate) if a.rate + b.rate else None
+
+
+def _common(args: Sequence[Expr], effects: list[_Effect | None]) -> _Effect:
+    """The effect that all the operands share. Scaling leaves 0 as it is, and shifting leaves an infinity."""
+    shared = next(effect for effect in effects if effect)
+    for arg, effect in zip(args, effects, strict=True):
+        is_fixed_point = isinstance(arg, Const) and (arg.value == 0 if shared.scales else math.isinf(arg.value))
+        if effect != shared and not is_fixed_point:
+            raise _Matters
+    return shared
