@@ -71,6 +71,8 @@ def declare_result(output: Output) -> tuple[Tensor, Buffer]:
         return stored, replace(dense_buffer(output.name, Role.RESULT, dtype, stored.shape), in_words=True)
     word = fresh_axis(axes[axis].name, count, axes)
     fields = [element([*axes[:axis], word * dtype.lanes + lane, *axes[axis + 1 :]]) for lane in range(dtype.lanes)]
-    shifted = (apply("shift_left", apply("bit_and", f, 2**dtype.bits - 1), n * dtype.bits) for n, f in enumerate(fields))
+    shifted = (
+        apply("shift_left", apply("bit_and", f, 2**dtype.bits - 1), n * dtype.bits) for n, f in enumerate(fields)
+    )
     stored = compute((*axes[:axis], word, *axes[axis + 1 :]), sum_of(shifted), note)
     return stored, dense_buffer(output.name, Role.RESULT, DType.I32, stored.shape)

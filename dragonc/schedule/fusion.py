@@ -1,22 +1,18 @@
 """Decides which tensors go to memory, and which of those one kernel stores together."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from itertools import combinations
-from math import inf
 
-from dragonc.ir.nodes import Axis, Compute, Expr, Final, Reduce, Scatter, Stack, Tensor
-from dragonc.ir.scalars import fresh_axis
+from dragonc.ir.nodes import Compute, Reduce, Scatter, Tensor
 from dragonc.ir.traverse import postorder, reads
 from dragonc.schedule.graph import Graph
 from dragonc.schedule.group import Group, lone_root, merged_roots
-from dragonc.schedule.inline import Inlining, Root, build_nests, root_axes
-from dragonc.schedule.nest import Nest
+from dragonc.schedule.inline import Inlining, Root, build_nests
 from dragonc.schedule.pattern import Outline, Setting
 from dragonc.schedule.splitting import split_reduction
 from dragonc.schedule.storage import Storage
-from dragonc.schedule.tiling import TileSearch, Tiling
+from dragonc.schedule.tiling import TileSearch
 
 # What a byte of scratch costs beyond its traffic, in seconds. It settles near ties in favour of less memory.
 _RENT = 0.1e-12
@@ -34,7 +30,12 @@ class Fusion:
     """
 
     def __init__(
-        self, graph: Graph, setting: Setting, storage: Storage, required: Sequence[Tensor], external: Sequence[Tensor] = (),
+        self,
+        graph: Graph,
+        setting: Setting,
+        storage: Storage,
+        required: Sequence[Tensor],
+        external: Sequence[Tensor] = (),
         phase: Callable[[Tensor], object] = lambda tensor: None,
     ) -> None:
         self.graph, self.setting, self.storage, self.phase = graph, setting, storage, phase
@@ -62,8 +63,15 @@ class Fusion:
             if isinstance(definition, Scatter) or (isinstance(definition, Compute) and definition.keep):
                 self.required[tensor] = None
             length = 1 + sum(chain[read.tensor] for read in reads(definition))
-            shared = readers[tensor] > 1 and any(operand not in self.external for operand in self.graph.operands(tensor))
-            if tensor in self.required or shared or length > _LONGEST_FIRST_CHAIN or not isinstance(definition, Compute):
+            shared = readers[tensor] > 1 and any(
+                operand not in self.external for operand in self.graph.operands(tensor)
+            )
+            if (
+                tensor in self.required
+                or shared
+                or length > _LONGEST_FIRST_CHAIN
+                or not isinstance(definition, Compute)
+            ):
                 self.stored.add(tensor)
             else:
                 chain[tensor] = length
@@ -124,7 +132,9 @@ class Fusion:
     def _cost(self, groups: Sequence[Group]) -> float:
         return sum(group.seconds + _RENT * sum(self.bytes_of(root.tensor) for root in group.roots) for group in groups)
 
-    def _replace_if_cheaper(self, old: Sequence[Group], new_roots: Sequence[tuple[Root, ...]], margin: float = 1.0) -> bool:
+    def _replace_if_cheaper(
+        self, old: Sequence[Group], new_roots: Sequence[tuple[Root, ...]], margin: float = 1.0
+    ) -> bool:
         budget, new = self._cost(old) * margin, []
         for roots in new_roots:
             new.append(self.evaluate(roots))
@@ -178,7 +188,9 @@ class Fusion:
             group, definition = self.group_of[root], self.graph.definition(tensor)
             if group.tiling is None or group.seconds < 3 * target.launch_seconds:
                 return
-            if not isinstance(definition, Reduce) or list(self._users[tensor]) not in ([], [group]) and tensor is not root:
+            if not isinstance(definition, Reduce) or (
+                list(self._users[tensor]) not in ([], [group]) and tensor is not root
+            ):
                 continue
             best: tuple[float, Tensor, Tensor] | None = None
             for partial, total in split_reduction(definition, self.setting.sizes, target.processors):

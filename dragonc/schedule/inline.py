@@ -6,10 +6,33 @@ from dataclasses import dataclass
 
 from dragonc.ir.dims import Dim, ceil_div, is_multiple
 from dragonc.ir.nodes import (
-    Apply, Axis, Carry, Compute, Const, Expr, Final, Loop, Read, Reduce, Scan, Scatter, Stack, Step, Tensor,
+    Apply,
+    Axis,
+    Carry,
+    Compute,
+    Const,
+    Expr,
+    Final,
+    Loop,
+    Read,
+    Reduce,
+    Scan,
+    Scatter,
+    Stack,
+    Step,
+    Tensor,
 )
 from dragonc.ir.scalars import (
-    all_of, apply, fresh_axis, guarded, identity, in_range, linear_form, promote, truth, where,
+    all_of,
+    apply,
+    fresh_axis,
+    guarded,
+    identity,
+    in_range,
+    linear_form,
+    promote,
+    truth,
+    where,
 )
 from dragonc.ir.tensors import axes_of, in_bounds
 from dragonc.ir.traverse import rebuild, subexpressions, substitute

@@ -2,12 +2,16 @@
 
 from collections.abc import Callable, Sequence
 
+from dragonc.ir.dims import product
 from dragonc.ir.nodes import Tensor
+from dragonc.ir.program import SizeFacts
 from dragonc.ir.tensors import note_of
+from dragonc.ir.types import I32_MAX
 from dragonc.schedule.graph import Place
 from dragonc.schedule.group import Group
 from dragonc.schedule.lowering import lower_kernel
-from dragonc.schedule.plan import Allocate, Launch, PlanStep, Release, Repeat, Report, all_steps
+from dragonc.schedule.plan import Allocate, Launch, Plan, PlanStep, Release, Report, all_steps
+from dragonc.schedule.target import Layouts
 from dragonc.schedule.tile import Buffer, Role
 from dragonc.schedule.tiling import Tiling
 
@@ -36,6 +40,17 @@ def _report(tiling: Tiling, host_forms: Sequence[str]) -> Report:
         seconds=tiling.price.seconds,
         scans=(*host_forms, *(f"{scan.note.name}: {scan.form}" for scan in nest.scans)),
     )
+
+
+def wide_buffers(plan: Plan, sizes: SizeFacts, layouts: Layouts) -> frozenset[Buffer]:
+    def is_wide(buffer: Buffer) -> bool:
+        if buffer.name in layouts.strides:
+            return layouts.far or buffer.in_words
+        elements = sizes.upper_bound(product(buffer.shape))
+        return elements is None or elements > I32_MAX
+
+    used = (buffer for launch in plan.launches for buffer in launch.kernel.reads + launch.kernel.writes)
+    return frozenset(filter(is_wide, used))
 
 
 def _scratch_of(step: PlanStep) -> list[Buffer]:

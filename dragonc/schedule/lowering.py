@@ -11,7 +11,18 @@ from dragonc.ir.bounds import UNBOUNDED, Bounds
 from dragonc.ir.dims import Dim, ceil_div, symbols
 from dragonc.ir.nodes import Apply, Axis, Expr, Size, Tensor
 from dragonc.ir.scalars import (
-    FALSE, TRUE, all_of, apply, as_expr, conjuncts, identity, in_range, is_const, promote, where, zero,
+    FALSE,
+    TRUE,
+    all_of,
+    apply,
+    as_expr,
+    conjuncts,
+    identity,
+    in_range,
+    is_const,
+    promote,
+    where,
+    zero,
 )
 from dragonc.ir.traverse import rebuild, subexpressions
 from dragonc.ir.types import Kind
@@ -21,7 +32,18 @@ from dragonc.schedule.masks import Inequality, inequalities, limits_on, selectio
 from dragonc.schedule.nest import Fetch, Fold, Renamed, Running, State, Swapped, Write
 from dragonc.schedule.products import Contraction
 from dragonc.schedule.tile import (
-    Carried, For, Kernel, LaneReduce, Load, MatMul, Relabel, Statement, Store, SwapPairs, Value, all_statements,
+    Carried,
+    For,
+    Kernel,
+    LaneReduce,
+    Load,
+    MatMul,
+    Relabel,
+    Statement,
+    Store,
+    SwapPairs,
+    Value,
+    all_statements,
     expressions_of,
 )
 from dragonc.schedule.tiling import Tiling
@@ -212,13 +234,17 @@ class _Lowering:
                 for _ in range(2)
             )
             before: Totals = dict(inside)
-            updated = self.iterate(loop, inner, before, body, deferred) if inner else self.accumulate(before, body, deferred)
+            updated = (
+                self.iterate(loop, inner, before, body, deferred) if inner else self.accumulate(before, body, deferred)
+            )
             carried = tuple(Carried(inside[fold], totals[fold], updated[fold], final[fold]) for fold in totals)
             scope.statements.append(For(counter, start, stop, carried, tuple(body.statements)))
             totals = dict(final)
         return totals
 
-    def ranges(self, loop: SharedLoop, variable: Axis, inner: list[Axis], scope: _Scope) -> list[tuple[Expr, Expr, list[Expr]]]:
+    def ranges(
+        self, loop: SharedLoop, variable: Axis, inner: list[Axis], scope: _Scope
+    ) -> list[tuple[Expr, Expr, list[Expr]]]:
         """The stretches of tiles that a mask does not rule out, each with the conditions that hold throughout it."""
         block = self.block(variable)
         first = start = as_expr(0)
@@ -227,7 +253,10 @@ class _Lowering:
         for limit in limits:
             low, high = limit.extremes(lambda term: self.span(term, scope), skip=variable)
             if limit.terms[variable] > 0:
-                start, first = apply("maximum", start, -high // block), apply("maximum", first, (block - 1 - low) // block)
+                start, first = (
+                    apply("maximum", start, -high // block),
+                    apply("maximum", first, (block - 1 - low) // block),
+                )
             else:
                 stop, last = apply("minimum", stop, high // block + 1), apply("minimum", last, (low + 1) // block)
         if scope.variable in (None, self.nest.serial):

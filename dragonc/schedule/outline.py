@@ -107,7 +107,7 @@ def with_summed_axis_last(tensor: Tensor) -> Tensor | None:
     if not isinstance(tensor, Reduce) or tensor.kind is not Kind.INT or tensor.loops:
         return None
     copies: dict[Expr, Expr] = {}
-    for (operand, *others) in operand_factors(tensor):
+    for operand, *others in operand_factors(tensor):
         if isinstance(operand, Read) and not others and operand.indices[-1].free.isdisjoint(tensor.over):
             layout = [axis for axis in _layout(operand, tensor.axes + tensor.over) if axis in operand.free]
             last = next(axis for axis in reversed(layout) if axis in tensor.over)

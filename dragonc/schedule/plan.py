@@ -69,12 +69,16 @@ def buffer_bytes(buffer: Buffer, sizes: Mapping[str, int]) -> int:
 
 @dataclass(frozen=True)
 class Plan:
-    """`arguments` and `results` follow the program's inputs and outputs, under the same names."""
+    """`arguments` and `results` follow the program's inputs and outputs, under the same names.
+
+    An offset into a buffer in `wide` may not fit i32.
+    """
 
     name: str
     arguments: tuple[Buffer, ...]
     results: tuple[Buffer, ...]
     steps: tuple[PlanStep, ...]
+    wide: frozenset[Buffer] = frozenset()
 
     @property
     def launches(self) -> list[Launch]:

@@ -2,11 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from dragonc.errors import TargetError
 from dragonc.ir.dims import symbol
-from dragonc.ir.nodes import Carry, Compute, Final, Input, Node, Note, Read, Scan, Scatter, Stack, Step, Tensor
+from dragonc.ir.nodes import Carry, Compute, Final, Input, Node, Read, Scan, Scatter, Stack, Step, Tensor
 from dragonc.ir.program import Program, SizeFacts
 from dragonc.ir.scalars import apply, as_expr, zero
 from dragonc.ir.tensors import axes_of, filled, note_of
@@ -16,8 +16,8 @@ from dragonc.naming import Names
 from dragonc.schedule.boundary import declare_argument, declare_result
 from dragonc.schedule.fusion import Fusion
 from dragonc.schedule.graph import Graph, Place, scan_body
-from dragonc.schedule.group import Group, lone_root
-from dragonc.schedule.launches import build_launch, with_lifetimes
+from dragonc.schedule.group import Group
+from dragonc.schedule.launches import build_launch, wide_buffers, with_lifetimes
 from dragonc.schedule.outline import outline_candidates, with_summed_axis_last
 from dragonc.schedule.pattern import Setting
 from dragonc.schedule.plan import Plan, PlanStep, Repeat
@@ -36,7 +36,8 @@ def schedule(
     planner = Planner(program, name, target, sizes, layouts, alternatives)
     steps = planner.region(planner.jobs, planner.graph)
     results = tuple(place.buffer for _, place in planner.jobs)
-    return Plan(name, planner.arguments, results, with_lifetimes(steps))
+    plan = Plan(name, planner.arguments, results, with_lifetimes(steps))
+    return replace(plan, wide=wide_buffers(plan, sizes, layouts))
 
 
 @dataclass
@@ -62,7 +63,9 @@ class Planner:
         self.kernel_names = Names()
         self.host_forms: list[str] = []
 
-    def decide(self, jobs: Sequence[Job], graph: Graph, phase: Callable[[Tensor], object] = lambda tensor: None) -> Region:
+    def decide(
+        self, jobs: Sequence[Job], graph: Graph, phase: Callable[[Tensor], object] = lambda tensor: None
+    ) -> Region:
         roots = [tensor for tensor, _ in jobs]
         for tensor in graph.computed(roots):
             if transposing := with_summed_axis_last(tensor):
@@ -122,7 +125,12 @@ class Planner:
         return steps
 
     def host_loop(
-        self, scan: Scan, wanted: list[Final | Stack], graph: Graph, place: Callable[[Tensor], Place], places: dict[Tensor, Place]
+        self,
+        scan: Scan,
+        wanted: list[Final | Stack],
+        graph: Graph,
+        place: Callable[[Tensor], Place],
+        places: dict[Tensor, Place],
     ) -> list[PlanStep]:
         """Each state has two copies in memory: a step reads one and writes the other."""
         loop = scan.loop
@@ -169,7 +177,13 @@ def _sinks(jobs: Sequence[Job], graph: Graph, storage: Storage) -> dict[Tensor, 
         dtype = place.buffer.dtype
         lossless = tensor.kind is not Kind.FLOAT or dtype.bits == 32 or dtype is storage.dtype(tensor)
         adds_narrow = isinstance(tensor, Scatter) and dtype.bits < 32
-        if isinstance(tensor, Input) or tensor in graph.given or tensor in sinks or adds_narrow or (readers[tensor] and not lossless):
+        if (
+            isinstance(tensor, Input)
+            or tensor in graph.given
+            or tensor in sinks
+            or adds_narrow
+            or (readers[tensor] and not lossless)
+        ):
             tensor = _copy(tensor, number)
         sinks[tensor] = place
     return sinks

@@ -84,7 +84,9 @@ def _split_product(term: Expr, m: Axis, n: Axis, k: Axis) -> Contraction | None:
     return _assign_sides(factors, guards, (m, n, k), term.kind)
 
 
-def _assign_sides(factors: list[Expr], guards: list[Expr], axes: tuple[Axis, Axis, Axis], kind: Kind) -> Contraction | None:
+def _assign_sides(
+    factors: list[Expr], guards: list[Expr], axes: tuple[Axis, Axis, Axis], kind: Kind
+) -> Contraction | None:
     m, n, k = axes
     sides = [[f for f in factors if {own, k} <= f.free] for own in (m, n)]
     masks = [[g for g in guards if k in g.free and other not in g.free] for other in (n, m)]
@@ -99,7 +101,9 @@ def _assign_sides(factors: list[Expr], guards: list[Expr], axes: tuple[Axis, Axi
             (computed or fitting)[0].append(factor)
         else:
             outside.append(factor)
-    left, right = (guarded(all_of(mask), promote(product_of(side), kind)) for side, mask in zip(sides, masks, strict=True))
+    left, right = (
+        guarded(all_of(mask), promote(product_of(side), kind)) for side, mask in zip(sides, masks, strict=True)
+    )
     if not ({m, k} <= left.free and {n, k} <= right.free):
         return None
     if kind is Kind.INT and not all(side.bounds.within(*DType.I8.limits) for side in (left, right)):

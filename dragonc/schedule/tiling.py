@@ -60,13 +60,17 @@ class TileSearch:
             return None
         starts = [tiling for blocks, flipped in self._seeds() if (tiling := self._shrunk_to_fit(blocks, flipped))]
         starts.sort(key=_seconds)
-        return min((self._descend(start, thorough) for start in starts[: 3 if thorough else 1]), key=_seconds, default=None)
+        return min(
+            (self._descend(start, thorough) for start in starts[: 3 if thorough else 1]), key=_seconds, default=None
+        )
 
     def ranked(self) -> list[Tiling]:
         return sorted(filter(None, self.tried.values()), key=_seconds)
 
     def evaluate(self, blocks: Blocks, flipped: bool) -> Tiling | None:
-        blocks = {v: size for v, block in (self.least | blocks).items() if (size := max(block, self.least.get(v, 1))) > 1}
+        blocks = {
+            v: size for v, block in (self.least | blocks).items() if (size := max(block, self.least.get(v, 1))) > 1
+        }
         workload = self._workload(frozenset(blocks), flipped)
         target = self.outline.setting.target
         for _, term, dtype, _ in workload.multiplications:
@@ -172,7 +176,9 @@ class TileSearch:
     def _contiguous_variables(self) -> list[Axis]:
         """The variables that run along memory, those of the largest tensors first."""
         outline = self.outline
-        accesses = [(f.tensor, f.indices) for f in outline.fetches] + [(w.tensor, w.indices) for w in outline.nest.writes]
+        accesses = [(f.tensor, f.indices) for f in outline.fetches] + [
+            (w.tensor, w.indices) for w in outline.nest.writes
+        ]
         found = []
         for tensor, indices in sorted(accesses, key=lambda access: -outline.setting.sizes.elements(access[0].shape)):
             strides = outline.setting.buffer(tensor).strides

@@ -11,13 +11,17 @@ from dragonc.schedule.planner import Planner
 from dragonc.schedule.target import Layouts, Target
 
 
-def split_for_training(forward: Program, backward: Program, target: Target, sizes: SizeFacts) -> tuple[Program, Program]:
+def split_for_training(
+    forward: Program, backward: Program, target: Target, sizes: SizeFacts
+) -> tuple[Program, Program]:
     """The forward program with saved tensors as more outputs, and the backward one with them as more inputs.
 
     The backward program may also read the forward one's results, under their own names.
     """
     inputs = tuple(dict.fromkeys(forward.inputs + backward.inputs))
-    planner = Planner(Program(inputs, forward.outputs + backward.outputs, forward.precision), "", target, sizes, Layouts())
+    planner = Planner(
+        Program(inputs, forward.outputs + backward.outputs, forward.precision), "", target, sizes, Layouts()
+    )
     roots, count = planner.program.roots, len(forward.outputs)
     forward, backward = forward.with_roots(roots[:count]), backward.with_roots(roots[count:])
     graph = planner.graph
@@ -55,7 +59,9 @@ def split_for_training(forward: Program, backward: Program, target: Target, size
     )
 
 
-def _choose(candidates: list[Tensor], free: list[Tensor], backward: Program, fusion: Fusion, budget: int) -> list[Tensor]:
+def _choose(
+    candidates: list[Tensor], free: list[Tensor], backward: Program, fusion: Fusion, budget: int
+) -> list[Tensor]:
     """Saves what costs most to compute again for its size, within the op's own size plus one more activation."""
     budget += max(map(fusion.bytes_of, candidates), default=0)
 

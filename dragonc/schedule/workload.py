@@ -146,7 +146,12 @@ class Workload:
         return tuple(entry for entry in ordered if entry[0] in self.pattern.tiled and entry[1] <= 256)
 
     def _transfer(
-        self, tensor: Tensor, indices: tuple[Expr, ...], place: _Place, is_store: bool = False, feeds_product: bool = False
+        self,
+        tensor: Tensor,
+        indices: tuple[Expr, ...],
+        place: _Place,
+        is_store: bool = False,
+        feeds_product: bool = False,
     ) -> None:
         buffer = self.outline.setting.buffer(tensor)
         if buffer.role is not Role.NUMBER:
@@ -207,7 +212,8 @@ class Workload:
             accesses=accesses,
             operations=sum(elements * cost for elements, cost in sizes),
             lane_reductions=sum(count(*place) for place in self.lane_reductions),
-            iterations=steps + sum(count(inside) for (_, chain), inside in self.loops.items() if count(inside) > count(chain)),
+            iterations=steps
+            + sum(count(inside) for (_, chain), inside in self.loops.items() if count(inside) > count(chain)),
             serial_steps=steps,
             held=held,
             largest_tile=max([1, *moved, *(elements for elements, _ in sizes)]),

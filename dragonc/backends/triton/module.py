@@ -1,0 +1,148 @@
+"""Writes a plan as a Python module that needs only torch and triton."""
+
+import keyword
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from dragonc.backends.triton.cards import H100, Card
+from dragonc.backends.triton.entry import describe_entry
+from dragonc.backends.triton.kernel import KernelWriter
+from dragonc.backends.triton.operations import FUNCTIONS, TYPES
+from dragonc.ir.dims import Dim, format_dim, never_negative, product, symbols
+from dragonc.ir.primitives import MIX_STEPS
+from dragonc.ir.signature import Signature
+from dragonc.ir.types import DType
+from dragonc.naming import Names
+from dragonc.resources import TEMPLATES
+from dragonc.schedule.plan import Allocate, Launch, Plan, PlanStep, Release, Repeat, all_steps
+from dragonc.schedule.tile import Buffer, Kernel, Role
+
+_RESERVED = (
+    *keyword.kwlist, *FUNCTIONS, "torch", "triton", "tl", "device", "launch", "INTERPRETED",
+    "range", "max", "min", "float", "int", "bool", "len", "list", "isinstance", "next", "ValueError", "TypeError",
+    "quotient", "size_from", "first", "broadcast_size", "checked", "devices", "anywhere",
+)  # fmt: skip
+
+
+@cache
+def _templates() -> Environment:
+    loader = FileSystemLoader(TEMPLATES / "triton")
+    return Environment(
+        loader=loader, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True
+    )
+
+
+def emit_module(plan: Plan, signature: Signature | None = None, card: Card = H100) -> str:
+    """The kernels and `launch(device, *arguments, *launch_sizes(plan))`, which checks nothing.
+
+    With a signature, also a function of the op's name that checks its arguments and finds the sizes.
+    """
+    return _ModuleWriter(plan, card).text(signature)
+
+
+def launch_sizes(plan: Plan) -> list[str]:
+    """The run-time sizes and strides that a plan needs."""
+    steps = list(all_steps(plan.steps))
+    buffers = [*plan.results, *(step.buffer for step in steps if isinstance(step, Allocate))]
+    dims = [dim for buffer in buffers for dim in buffer.shape] + [
+        step.count for step in steps if isinstance(step, Repeat)
+    ]
+    needed = [*symbols(*dims), *(size for launch in plan.launches for size in launch.kernel.sizes)]
+    counters = {step.counter for step in steps if isinstance(step, Repeat)}
+    return sorted(set(needed) - counters)
+
+
+def torch_type(dtype: DType) -> str:
+    return f"torch.{TYPES.get(dtype, 'bool')}"
+
+
+class _ModuleWriter:
+    def __init__(self, plan: Plan, card: Card) -> None:
+        self.plan, self.card = plan, card
+        self.macros: Any = _templates().get_template("constructs.j2").module
+        self.functions: set[str] = set()
+        self.names = Names(_RESERVED)
+        self.entry = self.names.fresh(plan.name)
+        self.kernels = {id(launch): self.names.fresh(f"{launch.kernel.name}_kernel") for launch in plan.launches}
+        self.counters = [step.counter for step in all_steps(plan.steps) if isinstance(step, Repeat)]
+
+    def text(self, signature: Signature | None) -> str:
+        plan = self.plan
+        arguments = [self.name(buffer) for buffer in plan.arguments]
+        sizes = [self.names.of(size, size) for size in launch_sizes(plan)]
+        kernels = [self.kernel(self.kernels[id(launch)], launch.kernel) for launch in plan.launches]
+        views = [(self.name(b), torch_type(b.dtype)) for b in plan.arguments if b.in_words]
+        body = [self.allocation(buffer) for buffer in plan.results] + self.steps(plan.steps)
+        return (
+            _templates()
+            .get_template("module.py.j2")
+            .render(
+                name=self.entry,
+                functions=self.functions,
+                mix_steps=MIX_STEPS,
+                kernels=kernels,
+                parameters=arguments + sizes,
+                views=views,
+                body="\n".join(body),
+                results=[(self.name(buffer), buffer.in_words) for buffer in plan.results],
+                entry=signature and describe_entry(signature, arguments, self.names, self.dim, torch_type),
+                divides=self.divides,
+            )
+        )
+
+    divides = False
+
+    def name(self, buffer: Buffer) -> str:
+        return self.names.of(buffer, buffer.name)
+
+    def dim(self, dim: Dim) -> str:
+        """On the host, where a negative size is an empty axis."""
+
+        def quotient(numerator: str, denominator: str) -> str:
+            if denominator.isdigit():
+                return f"({numerator} // {denominator})"
+            self.divides = True
+            return f"quotient({numerator}, {denominator})"
+
+        text = format_dim(dim, lambda name: self.names.of(name, name), quotient)
+        return text if never_negative(dim) else f"max({text}, 0)"
+
+    def kernel(self, name: str, kernel: Kernel) -> str:
+        writer = KernelWriter(kernel, self.macros, Names(_RESERVED), lambda b: b in self.plan.wide, self.functions)
+        body = writer.body()
+        # Triton would compile again for each value of these that is 1 or a multiple of 16.
+        changing = [b for b in writer.buffers if b.role is Role.NUMBER] + [
+            s for s in kernel.sizes if s in self.counters
+        ]
+        return str(self.macros.kernel(name, writer.parameters, [writer.names.of(key, "") for key in changing], body))
+
+    def allocation(self, buffer: Buffer) -> str:
+        return str(self.macros.allocate(self.name(buffer), list(map(self.dim, buffer.shape)), torch_type(buffer.dtype)))
+
+    def steps(self, steps: Sequence[PlanStep]) -> list[str]:
+        return list(map(self.step, steps))
+
+    def step(self, step: PlanStep) -> str:
+        match step:
+            case Allocate(buffer):
+                return self.allocation(buffer)
+            case Release(buffer):
+                return f"del {self.name(buffer)}"
+            case Repeat(counter, count, steps):
+                name = self.names.of(counter, counter)
+                return str(self.macros.loop(name, "0", self.dim(count), "\n".join(self.steps(steps)), []))
+        assert isinstance(step, Launch)
+        kernel = step.kernel
+        arguments = [self.name(buffer) for buffer in dict.fromkeys(kernel.reads + kernel.writes)]
+        arguments += [self.names.of(size, size) for size in kernel.sizes]
+        counts = tuple(count for _, count in kernel.grid)
+        programs = (
+            self.dim(product(counts))
+            if all(map(never_negative, counts))
+            else " * ".join(f"({self.dim(c)})" for c in counts)
+        )
+        warps = kernel.threads // self.card.warp
+        return str(self.macros.launch(self.kernels[id(step)], programs, arguments, warps, kernel.stages))

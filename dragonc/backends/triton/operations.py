@@ -1,0 +1,102 @@
+"""How each primitive is spelled in Triton."""
+
+import math
+import struct
+
+from dragonc.ir.bounds import at_most
+from dragonc.ir.nodes import Apply, Const
+from dragonc.ir.primitives import CASTS
+from dragonc.ir.types import DType, Kind
+
+TYPES = {
+    DType.F32: "float32",
+    DType.F16: "float16",
+    DType.BF16: "bfloat16",
+    DType.I32: "int32",
+    DType.I8: "int8",
+    DType.U8: "uint8",
+}
+KIND_TYPES = {Kind.BOOL: "tl.int1", Kind.INT: "tl.int32", Kind.FLOAT: "tl.float32"}
+
+# Python's precedence, from loose to tight.
+COMPARISON, BIT_OR, BIT_XOR, BIT_AND, SHIFT, SUM, PRODUCT, UNARY, ATOM = range(9)
+
+_INFIX = {
+    "add": ("+", SUM), "sub": ("-", SUM), "mul": ("*", PRODUCT), "div": ("/", PRODUCT),
+    "lt": ("<", COMPARISON), "le": ("<=", COMPARISON), "eq": ("==", COMPARISON), "ne": ("!=", COMPARISON),
+    "and": ("&", BIT_AND), "or": ("|", BIT_OR), "bit_and": ("&", BIT_AND), "bit_xor": ("^", BIT_XOR),
+    "shift_left": ("<<", SHIFT),
+}  # fmt: skip
+_BUILT_IN = {
+    **{name: f"tl.{name}({{}})" for name in ("abs", "exp", "log", "rsqrt", "sin", "cos", "erf", "floor", "ceil")},
+    "sqrt": "tl.sqrt_rn({})",
+    "div_exact": "tl.div_rn({}, {})",
+    "where": "tl.where({}, {}, {})",
+    "to_int": "tl.cast({}, tl.int32)",
+    "to_float": "tl.cast({}, tl.float32)",
+    "f16": "tl.cast({}, tl.float16).to(tl.float32)",
+    "f32": "({})",
+    "float": "({})",
+}
+_ON_INTEGERS = {
+    "maximum": "tl.maximum({}, {})",
+    "minimum": "tl.minimum({}, {})",
+    "relu": "tl.maximum({}, 0)",
+    "clamp": "tl.minimum(tl.maximum({}, {}), {})",
+}
+# Defined in the template of the same name.
+FUNCTIONS = (
+    "maximum", "minimum", "relu", "clamp", "sign", "is_nan", "trunc", "round_even", "round_away", "log1p", "tanh",
+    "sigmoid", "softplus", "power", "floordiv", "mod", "float_floordiv", "float_mod", "saturate", "float_to_i32",
+    "round_to_bf16", "shift_right", "mix", "reduce_max", "reduce_min", "swap_pairs",
+)  # fmt: skip
+_RENAMED = {"round": "round_even", "pow": "power", "bf16": "round_to_bf16", "i32": "float_to_i32"}
+
+
+def infix(node: Apply) -> tuple[str, int] | None:
+    """The operator and its precedence. Triton's `//` and `%` truncate, which is right only without negatives."""
+    if node.op in ("floordiv", "mod") and node.kind is Kind.INT:
+        if at_most(0, node.args[0].bounds.low) and at_most(1, node.args[1].bounds.low):
+            return ("//" if node.op == "floordiv" else "%"), PRODUCT
+    return _INFIX.get(node.op)
+
+
+def call(node: Apply) -> tuple[str, str | None]:
+    """A format for the operands, and the function that the module must define for it."""
+    op, kind = node.op, node.args[-1].kind
+    if op in _BUILT_IN:
+        return _BUILT_IN[op], None
+    if kind is Kind.INT and op in _ON_INTEGERS:
+        return _ON_INTEGERS[op], None
+    if op in CASTS and node.kind is Kind.INT and op != "i32":
+        low, high = CASTS[op].limits
+        if kind is Kind.INT:
+            return _ON_INTEGERS["clamp"].format("{}", low, high), None
+        return f"saturate({{}}, {low}.0, {high}.0)", "saturate"
+    if op in ("floordiv", "mod") and kind is Kind.INT and isinstance(divisor := node.args[1], Const):
+        if divisor.value > 0 and int(divisor.value).bit_count() == 1:
+            size = int(divisor.value)
+            return (f"(({{0}}) >> {size.bit_length() - 1})" if op == "floordiv" else f"(({{0}}) & {size - 1})"), None
+    if op == "shift_right" and at_most(0, node.args[0].bounds.low):
+        return "(({}) >> ({}))", None
+    name = f"float_{op}" if op in ("floordiv", "mod") and kind is Kind.FLOAT else _RENAMED.get(op, op)
+    return f"{name}({', '.join(['{}'] * len(node.args))})", name
+
+
+def literal(value: float) -> str:
+    """Triton takes a float outside the normal range of f32 for an f64, so those are given their type."""
+    if not isinstance(value, float):
+        return str(value)
+    try:
+        single = struct.unpack("f", struct.pack("f", value))[0]
+    except OverflowError:
+        single = math.copysign(math.inf, value)
+    if not math.isfinite(single):
+        return f'float("{single}")'
+    shortest = next(text for digits in range(1, 18) if _same_f32(text := f"{single:.{digits}g}", single))
+    text = repr(float(shortest))
+    return text if single == 0 or 1e-37 < abs(single) < 1e38 else f"tl.full((), {text}, tl.float32)"
+
+
+def _same_f32(text: str, single: float) -> bool:
+    return abs(float(text)) <= 3.4028234663852886e38 and struct.unpack("f", struct.pack("f", float(text)))[0] == single

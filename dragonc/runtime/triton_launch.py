@@ -1,0 +1,68 @@
+"""Runs a plan through the Triton module that is generated for it."""
+
+import hashlib
+import linecache
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+
+from dragonc.backends.triton import H100, TARGETS, Card, emit_module
+from dragonc.backends.triton.module import launch_sizes
+from dragonc.schedule.plan import Plan
+from dragonc.schedule.target import Target
+
+Launcher = Callable[..., tuple[torch.Tensor, ...]]
+
+
+@cache
+def target_for(device: torch.device) -> Card:
+    """The nearest known card, with this device's own limits. The CPU interpreter runs what an H100 would."""
+    if device.type != "cuda":
+        return H100
+    found = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        nearest = TARGETS["gfx942"]
+    else:
+        nearest = H100 if found.major == 9 else TARGETS["sm_80" if (found.major, found.minor) == (8, 0) else "sm_89"]
+    index = torch.cuda.current_device() if device.index is None else device.index
+    limits = triton.runtime.driver.active.utils.get_device_properties(index)
+    return replace(
+        nearest, processors=found.multi_processor_count, shared_bytes=limits["max_shared_mem"], warp=found.warp_size
+    )
+
+
+def import_source(source: str) -> ModuleType:
+    """Triton reads a kernel's source through `inspect`, which finds it in the line cache."""
+    name = f"dragonc_generated_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
+    if name not in sys.modules:
+        module = ModuleType(name)
+        module.__file__ = filename = f"{name}.py"
+        linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+        exec(compile(source, filename, "exec"), module.__dict__)
+        sys.modules[name] = module
+    return sys.modules[name]
+
+
+def load_plan(plan: Plan, target: Target) -> Launcher:
+    """A function of (device, *arguments, sizes)."""
+    assert isinstance(target, Card)
+    launch, needed = import_source(emit_module(plan, card=target)).launch, launch_sizes(plan)
+
+    def run(device: torch.device, *arguments: Any, sizes: Mapping[str, int]) -> tuple[torch.Tensor, ...]:
+        values = [sizes[name] for name in needed]
+        if device.type != "cuda":
+            with np.errstate(all="ignore"):  # The interpreter computes padding lanes with NumPy.
+                return launch(device, *arguments, *values)
+        if device.index == torch.cuda.current_device():
+            return launch(device, *arguments, *values)
+        with torch.cuda.device(device):
+            return launch(device, *arguments, *values)
+
+    return run
