@@ -5,7 +5,15 @@ from dragonc.frontend import syntax
 from dragonc.frontend.diagnostics import SourceError
 from dragonc.frontend.expressions import lower_expression, match_arguments
 from dragonc.frontend.scope import Scope
-from dragonc.frontend.sizes import const_value, format_shape, is_compile_time, require_multiple, same_shape, size_of
+from dragonc.frontend.sizes import (
+    const_value,
+    format_shape,
+    is_compile_time,
+    manageable,
+    require_multiple,
+    same_shape,
+    size_of,
+)
 from dragonc.frontend.storing import KIND_NAMES, check_fits, conform, convert
 from dragonc.ir.dims import Dim, Shape, substitute_dim, symbol_name, symbols
 from dragonc.ir.nodes import Axis, Const, Expr, Loop, Node, Tensor
@@ -118,7 +126,7 @@ class _Inliner:
             if name not in self.sizes:
                 fix = "pass a tensor that has it, or a const made with `+ - * //` only"
                 raise SourceError(self.call.at, f"the size `{name}` of `{self.call.name}` is unknown here", fix)
-        return substitute_dim(size, self.sizes)
+        return manageable(substitute_dim(size, self.sizes), self.call.at)
 
     def _pass_on_requirements(self) -> None:
         for requirement in self.callee.signature.requirements:

@@ -71,14 +71,10 @@ class Declared:
         return size
 
     def _lower(self) -> None:
-        try:
-            if isinstance(self.item, syntax.Op):
-                self._definition = lower_op(self.item, Scope(self.module))
-            else:
-                _check_function(self.item, self.module)
-        except RecursionError:  # Only sizes recurse: hundreds of nested `//` on an index or a dimension.
-            message = f"the index arithmetic of `{self.item.name}` is nested too deeply"
-            raise SourceError(self.item.at, message, "merge repeated divisions into one") from None
+        if isinstance(self.item, syntax.Op):
+            self._definition = lower_op(self.item, Scope(self.module))
+        else:
+            _check_function(self.item, self.module)
 
 
 def _check_function(function: syntax.Function, module: Module) -> None:

@@ -3,9 +3,8 @@
 import operator
 from collections.abc import Callable, Iterable
 
-from dragonc.frontend import limits
 from dragonc.frontend.diagnostics import Position, SourceError
-from dragonc.ir.dims import Dim, Poly, Quotient, Shape, floor_div, symbol
+from dragonc.ir.dims import MOST_ATOMS, Dim, Poly, Quotient, Shape, floor_div, is_unwieldy, symbol
 from dragonc.ir.nodes import Apply, Const, Expr, Size
 from dragonc.ir.scalars import apply, as_dim, truth
 from dragonc.ir.signature import Requirement
@@ -49,17 +48,14 @@ def size_of(expr: Expr, at: Position) -> Dim | None:
             size = _ARITHMETIC[part.op](*(found[operand] for operand in part.args))
         if size is None:
             return None
-        if _term_count(size) > limits.DIMENSION_TERMS:
-            raise SourceError(at, f"this size has more than the limit of {limits.DIMENSION_TERMS} terms")
-        found[part] = size
+        found[part] = manageable(size, at)
     return found[expr]
 
 
-def _term_count(size: Dim) -> int:
-    if isinstance(size, int):
-        return 0
-    atoms = [atom for monomial, _ in size.terms for atom in monomial]
-    return sum(1 if isinstance(a, str) else 1 + _term_count(a.numerator) + _term_count(a.denominator) for a in atoms)
+def manageable(size: Dim, at: Position) -> Dim:
+    if is_unwieldy(size):
+        raise SourceError(at, f"a size has more than the limit of {MOST_ATOMS} terms", "pass it in as a const")
+    return size
 
 
 def same_size(a: Dim, b: Dim, exact: Iterable[Requirement]) -> bool:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dragonc.ir.dims import Dim, evaluate_dim, floor_div, never_negative
+from dragonc.ir.dims import Dim, evaluate_dim, floor_div, is_unwieldy, never_negative
 from dragonc.ir.primitives import CASTS
 from dragonc.ir.types import I32_MAX, I32_MIN
 
@@ -76,6 +76,11 @@ def _arithmetic(op: str, a: Bounds, b: Bounds) -> Bounds:
 
 def primitive_bounds(op: str, operands: Sequence[Bounds]) -> Bounds:
     """The bounds of an integer primitive's result. Float operands are unbounded."""
+    bounds = _primitive_bounds(op, operands)
+    return UNBOUNDED if any(map(is_unwieldy, bounds)) else bounds
+
+
+def _primitive_bounds(op: str, operands: Sequence[Bounds]) -> Bounds:
     a, b = operands[0], operands[-1]
     constant = b.low if isinstance(b.low, int) and b.low == b.high else None
     if op in ("add", "sub", "mul"):

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from math import prod
 from typing import TypeAlias
 
+MOST_ATOMS = 64
+
 
 @dataclass(frozen=True)
 class Quotient:
@@ -183,6 +185,16 @@ def never_negative(dim: Dim) -> bool:
         and all(isinstance(a, str) or (never_negative(a.numerator) and never_negative(a.denominator)) for a in monomial)
         for monomial, coefficient in dim.terms
     )
+
+
+def is_unwieldy(dim: Dim | None) -> bool:
+    """Whether the size is too long to reason about. Nested quotients can double its length at every step."""
+    return dim is not None and _atom_count(dim) > MOST_ATOMS
+
+
+def _atom_count(dim: Dim) -> int:
+    atoms = [atom for monomial, _ in _terms(dim) for atom in monomial]
+    return sum(1 if isinstance(a, str) else 1 + _atom_count(a.numerator) + _atom_count(a.denominator) for a in atoms)
 
 
 def is_multiple(dim: Dim, factor: int) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from dragonc.errors import ArgumentError
 from dragonc.ir.bounds import at_most
-from dragonc.ir.dims import Dim, Poly, floor_div
+from dragonc.ir.dims import Dim, Poly, floor_div, is_unwieldy
 from dragonc.ir.nodes import Apply, Axis, Const, Expr, Size
 from dragonc.ir.primitives import CASTS, COMPARISONS, PRIMITIVES
 from dragonc.ir.types import I32_MAX, I32_MIN, Kind, wrap_i32
@@ -181,7 +181,7 @@ def _fold_constants(op: str, args: list[Expr], kind: Kind) -> Expr | None:
             return None
         folded = _DIM_RULES[op](*dims)
         # A size is never taken to wrap, so arithmetic that might stays an operation.
-        return as_expr(folded) if Apply(op, tuple(args)).bounds.low is not None else None
+        return as_expr(folded) if Apply(op, tuple(args)).bounds.low is not None and not is_unwieldy(folded) else None
     if op not in _CONSTANT_RULES or any(map(math.isnan, values)):
         return None
     try:
