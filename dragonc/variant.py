@@ -13,6 +13,7 @@ from dragonc.ir.program import SizeFacts
 from dragonc.ir.signature import Parameter, Requirement, Signature
 from dragonc.ir.types import DType, Kind
 from dragonc.schedule.target import Layouts
+from dragonc.source import size_names
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Variant:
                 if const.default is None:
                     raise ArgumentError(f"{signature.name}: the const '{const.name}' has no default and needs a value")
                 sizes[const.name] = int(const.default)
+        check_not_negative(signature, sizes)
         for parameter in signature.parameters:
             for axis, own in parameter.broadcast:
                 declared = substitute_dim(parameter.shape[axis], sizes)
@@ -89,6 +91,14 @@ def open_requirements(signature: Signature, sizes: Mapping[str, Dim]) -> tuple[R
             assert isinstance(dividend, int) and isinstance(divisor, int)
             check_division(signature, requirement, dividend, divisor)
     return tuple(remaining)
+
+
+def check_not_negative(signature: Signature, fixed: Mapping[str, Dim]) -> None:
+    for name in size_names(signature):
+        if isinstance(value := fixed.get(name), int) and value < 0:
+            raise ArgumentError(
+                f"{signature.name}: '{name}' is {value}, but it is part of a shape and cannot be negative"
+            )
 
 
 def check_division(signature: Signature, requirement: Requirement, dividend: int, divisor: int) -> None:

@@ -11,7 +11,7 @@ from dragonc.ir.nodes import Input
 from dragonc.ir.signature import Parameter, Signature
 from dragonc.ir.types import DType, Kind
 from dragonc.source import size_names
-from dragonc.variant import check_division, round_float
+from dragonc.variant import check_division, check_not_negative, round_float
 
 # NumPy and torch agree on these names.
 STORAGE_NAMES = {
@@ -118,6 +118,7 @@ def bind(
             numbers.add(parameter.name)
     precision = _precision(signature, arrays, precision)
     fixed = dict(zip((p.name for p in signature.parameters if p.is_const), consts, strict=True))
+    check_not_negative(signature, fixed)
     solver = _Sizes(signature, arrays, fixed)
     single, full = solver.broadcasts()
     sizes = {name: size for name, size in solver.sizes.items() if name not in fixed}
