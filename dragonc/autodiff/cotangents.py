@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dragonc.autodiff.flows import Flow, gradient_note, summed
+from dragonc.autodiff.flows import Flow, axes_in, gradient_note, summed
 from dragonc.autodiff.guards import any_of, is_mask, masked, same_statement, somewhere
 from dragonc.autodiff.inversion import Inverse, invert
-from dragonc.ir.nodes import Axis, Compute, Const, Expr, Note, Reduce, Scatter, Tensor
+from dragonc.ir.nodes import Apply, Axis, Compute, Const, Expr, Note, Reduce, Scatter, Tensor
 from dragonc.ir.program import SizeFacts
 from dragonc.ir.scalars import TRUE, all_of, conjuncts
 from dragonc.ir.tensors import axes_of, compute, fresh_axes, note_of, read
-from dragonc.ir.traverse import substitute
+from dragonc.ir.traverse import subexpressions, substitute
 
 # How many masks travel beyond their own statement. The earliest are kept: a scan's padding is among them.
 _MOST_MASKS = 6
@@ -47,10 +47,11 @@ def _named_axes(tensor: Tensor, flows: Sequence[Flow]) -> tuple[Axis, ...]:
     axes = axes_of(tensor)
     if isinstance(tensor, Compute | Reduce) or not flows:
         return axes
-    pairs = zip(flows[0].read.indices, axes, strict=True)
-    return fresh_axes(
-        [Axis(index.name, axis.size, 0) if isinstance(index, Axis) else axis for index, axis in pairs], ()
-    )
+    named = []
+    for axis, *indices in zip(axes, *(flow.read.indices for flow in flows), strict=True):
+        names = (index.name for index in indices if isinstance(index, Axis) and index is not axis)
+        named.append(Axis(next(names, axis.name), axis.size, 0))
+    return fresh_axes(named, ())
 
 
 def _split(condition: Expr, over: Sequence[Axis]) -> tuple[Expr, Expr]:
@@ -60,17 +61,26 @@ def _split(condition: Expr, over: Sequence[Axis]) -> tuple[Expr, Expr]:
     return all_of(part for part in parts if part not in outer), all_of(outer)
 
 
+def _only_reshapes(flow: Flow, inverse: Inverse) -> bool:
+    """Whether the indices merge or swap axes, as `c * C + i` does, and each position is read from one point of them."""
+    values = [inverse.values[axis] for axis in flow.axes if axis in flow.target.free]
+    divides = any(isinstance(node, Apply) and node.op in ("floordiv", "mod") for node in subexpressions(*values))
+    return divides and all(expr.free.isdisjoint(inverse.over) for expr in [*values, inverse.condition])
+
+
 def _inverted(flow: Flow, inverse: Inverse, axes: tuple[Axis, ...], note: Note) -> Expr:
     guard, value = substitute(flow.guard, inverse.values), substitute(flow.value, inverse.values)
     if not inverse.over:
         return masked(all_of([guard, inverse.condition]), value)
+    if _only_reshapes(flow, inverse):  # The contraction keeps the reader's axes, along which its factors are tiles.
+        return masked(inverse.condition, substitute(at_index_axes(flow, note)[1], inverse.values))
     inner, outer = _split(inverse.condition, inverse.over)
     return masked(outer, summed(inverse.over, all_of([guard, inner]), value, axes, note))
 
 
 def at_index_axes(flow: Flow, note: Note) -> tuple[tuple[Axis, ...], Expr]:
-    """The axes that the read's indices use, and the flow summed over the others."""
-    kept = tuple(axis for axis in flow.axes if axis in flow.target.free)
+    """The axes that the read's indices use, in that order, and the flow summed over the others."""
+    kept = axes_in(flow.read)
     return kept, summed([axis for axis in flow.axes if axis not in kept], flow.guard, flow.value, kept, note)
 
 

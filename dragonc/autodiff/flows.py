@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from dragonc.autodiff.guards import any_of, common_part, masked
 from dragonc.autodiff.rules import RULES, differentiable_operands
 from dragonc.ir.nodes import Apply, Axis, Const, Expr, Note, Read, Tensor
-from dragonc.ir.scalars import FALSE, TRUE, all_of, apply, guarded, is_const, sum_of
+from dragonc.ir.scalars import FALSE, TRUE, all_of, apply, conjuncts, guarded, is_const, sum_of
 from dragonc.ir.tensors import axes_of, note_of, outline, read, reduction
-from dragonc.ir.traverse import postorder
+from dragonc.ir.traverse import postorder, subexpressions
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,11 @@ def by_tensor(flows: Iterable[Flow]) -> dict[Tensor, list[Flow]]:
     for flow in flows:
         grouped.setdefault(flow.read.tensor, []).append(flow)
     return grouped
+
+
+def axes_in(node: Read) -> tuple[Axis, ...]:
+    """The axes that the read uses, in the order of its indices."""
+    return tuple(part for part in subexpressions(*node.indices) if isinstance(part, Axis))
 
 
 def gradient_note(note: Note) -> Note:
@@ -99,14 +104,19 @@ def _narrowed(flow: Flow) -> Flow:
     if kept == flow.axes:
         return flow
     over = [axis for axis in flow.axes if axis not in kept]
-    return replace(flow, axes=kept, value=summed(over, flow.guard, flow.value, kept, gradient_note(flow.note)))
+    # Should the sum be stored, it is laid out like the widest tensor that it will meet.
+    reads = [node for node in subexpressions(flow.target) if isinstance(node, Read)]
+    leading = axes_in(max(reads, key=lambda node: len(node.free)))
+    layout = (*(axis for axis in kept if axis not in leading), *leading)
+    return replace(flow, axes=kept, value=summed(over, flow.guard, flow.value, layout, gradient_note(flow.note)))
 
 
 def _through(node: Apply, flow: Flow, result: Expr, live: dict[Expr, None]) -> Iterator[Flow]:
     value, operands = flow.value, [operand for operand in differentiable_operands(node) if operand in live]
     if operands[1:] and any(operand.free < node.free for operand in operands) and not _is_product_of_reads(value):
         # It is about to be copied into a sum. As a tensor of its own, it can be computed once.
-        value = outline(masked(flow.guard, value), flow.axes, gradient_note(flow.note))
+        own_guard = all_of(part for part in conjuncts(flow.guard) if part.free <= value.free)
+        value = outline(masked(own_guard, value), flow.axes, gradient_note(flow.note))
     for position, (operand, rule) in enumerate(zip(node.args, RULES[node.op], strict=True)):
         if rule and operand in live:
             guard = flow.guard

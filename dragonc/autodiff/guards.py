@@ -35,7 +35,7 @@ def is_mask(condition: Expr) -> bool:
     """Whether it is a short comparison of positions, which costs nothing to repeat and lets loops be trimmed."""
     nodes = subexpressions(condition)
     costly = any(isinstance(node, Read) or (isinstance(node, Apply) and node.op in ("mix", "or")) for node in nodes)
-    return not costly and len(nodes) <= _LARGEST_MASK
+    return bool(condition.free or condition.loops) and not costly and len(nodes) <= _LARGEST_MASK
 
 
 def same_statement(a: Note, b: Note) -> bool:

@@ -19,7 +19,8 @@ def differentiate(
     """
     seeds = [seed(output.tensor, cotangents[output.name]) for output in program.outputs if output.name in cotangents]
     wanted = {tensor for _, tensor in wrt}
-    flows = by_tensor(ReverseWalk(sizes).pull(seeds, lambda tensor: not isinstance(tensor, Input), wanted.__contains__))
+    walk = ReverseWalk(program, sizes)
+    flows = by_tensor(walk.pull(seeds, lambda tensor: not isinstance(tensor, Input), wanted.__contains__))
     outputs = (Output(name, collect(x, flows.get(x, []), sizes).tensor, x.dtype) for name, x in wrt)
     return Program((*program.inputs, *cotangents.values()), tuple(outputs), program.precision)
 

@@ -65,7 +65,7 @@ def pull_through_scan(walk: ReverseWalk, results: Results, is_active: Predicate)
     adjoint = _ScanAdjoint(walk, results, is_active)
     if any(isinstance(tensor, Final | Stack) for tensor in adjoint.body):
         return adjoint.by_recomputing(set())
-    if length := segment_length(adjoint.scan, results, walk.scopes, walk.sizes):
+    if length := segment_length(adjoint.scan, results, walk.largest_argument, walk.sizes):
         # A reduction that is written in the body but is the same at every step lies outside it. Guards must reach it.
         lines = {line for tensor in adjoint.body for line in note_of(tensor).lines}
         return _ScanAdjoint(walk, segmented(adjoint.scan, results, length), is_active).by_recomputing(lines)

@@ -8,14 +8,15 @@ from dragonc.autodiff.scans import Predicate, pull_through_scan
 from dragonc.autodiff.sources import Sources
 from dragonc.autodiff.tensors import pull_through
 from dragonc.ir.nodes import Final, Stack, Tensor
-from dragonc.ir.program import SizeFacts
+from dragonc.ir.program import Program, SizeFacts
 from dragonc.ir.scopes import Scopes
 from dragonc.ir.traverse import postorder
 
 
 class ReverseWalk:
-    def __init__(self, sizes: SizeFacts) -> None:
+    def __init__(self, program: Program, sizes: SizeFacts) -> None:
         self.sizes = sizes
+        self.largest_argument = max((sizes.elements(t.shape) for t in (*program.inputs, *program.roots)), default=0)
         self.scopes = Scopes()
         self.sources = Sources()
 
