@@ -17,7 +17,7 @@ from dragonc.source import Source
 
 
 class Op:
-    """A checked op. Calling it runs CUDA tensors on Triton, and anything else on the interpreter."""
+    """A checked op. Calling it runs CUDA tensors on Triton, DeviceArrays on WGSL, and anything else on the interpreter."""
 
     def __init__(self, definition: Definition | Runtime, target: str | None = None) -> None:
         self._runtime = definition if isinstance(definition, Runtime) else Runtime(Source.of(definition))
@@ -120,7 +120,7 @@ def _call(runtime: Runtime, target: str | None, values: list[Any]) -> Sequence[A
         return call_on_arrays(runtime, values)
     from dragonc.runtime import arrays
 
-    return arrays.call(runtime, target or "interp", values)
+    return arrays.call(runtime, target, values)
 
 
 def _is_collection(wrt: Any) -> bool:

@@ -14,15 +14,21 @@ from dragonc.ir.types import I32_MAX, I32_MIN
 from dragonc.packing import pack, unpack
 from dragonc.runtime.binding import Array, Description, bind, storage_name
 from dragonc.runtime.stages import Request, Runtime, Stage
+from dragonc.runtime.wgsl_array import DeviceArray
+
+_ARRAYS = (np.ndarray, DeviceArray)
 
 
-def call(runtime: Runtime, target: str, values: Sequence[Any]) -> Sequence[Any]:
+def call(runtime: Runtime, target: str | None, values: Sequence[Any]) -> Sequence[Any]:
+    target = target or ("wgsl" if any(isinstance(value, DeviceArray) for value in values) else "interp")
+    if target != "wgsl":
+        values = [value.numpy() if isinstance(value, DeviceArray) else value for value in values]
     values = [plain_number(value) for value in values]
     return runtime.prepared(_prepare, target, describe(values), runtime.consts(values))(values)
 
 
 def describe(values: Sequence[Any]) -> tuple[Description, ...]:
-    return tuple([Array(v.shape, v.dtype.name) if isinstance(v, np.ndarray) else type(v) for v in values])
+    return tuple([Array(v.shape, v.dtype.name) if isinstance(v, _ARRAYS) else type(v) for v in values])
 
 
 def plain_number(value: Any) -> Any:

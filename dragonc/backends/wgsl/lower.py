@@ -1,0 +1,165 @@
+"""Lowers a kernel's tile program to the program of one thread."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from dragonc.backends.wgsl.address import contiguous_lane
+from dragonc.backends.wgsl.builder import Builder, Tile
+from dragonc.backends.wgsl.evaluate import Evaluator, flat_address, values_in
+from dragonc.backends.wgsl.homes import Homes, lanes_of, loads_in
+from dragonc.backends.wgsl.layout import VECTOR, Layout, coalesced_layout
+from dragonc.backends.wgsl.product import lower_product
+from dragonc.backends.wgsl.reduce import lower_reduction
+from dragonc.backends.wgsl.thread_ir import Call, Declare, Instruction, Put, ThreadProgram, Write
+from dragonc.ir.dims import Dim
+from dragonc.ir.nodes import Const, Expr
+from dragonc.ir.scalars import all_of, as_expr, promote
+from dragonc.ir.types import I32_MAX, Kind
+from dragonc.schedule.tile import (
+    For,
+    Kernel,
+    LaneReduce,
+    MatMul,
+    Relabel,
+    Statement,
+    Store,
+    SwapPairs,
+    Value,
+    all_statements,
+    expressions_of,
+)
+
+_SCALAR = Layout(())
+
+
+def lower(kernel: Kernel) -> ThreadProgram:
+    return _Lowering(kernel).run()
+
+
+class _Lowering:
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
+        self._builder = Builder(kernel.threads)
+        self._evaluator = Evaluator(self._builder, Homes(kernel))
+        self._tiles = self._evaluator.tiles
+        exprs = (expr for statement in all_statements(kernel.body) for expr in expressions_of(statement))
+        self._uses = Counter(value for expr in exprs for value in values_in(expr))
+
+    def run(self) -> ThreadProgram:
+        builder = self._builder
+        program = builder.index("program", I32_MAX)
+        self._unravel(program, self._kernel.grid)
+        self._statements(self._kernel.body, None)
+        return ThreadProgram(
+            builder.thread,
+            program,
+            tuple(builder.body),
+            builder.wishes,
+            builder.slots,
+            min(builder.slot_kinds, default=Kind.FLOAT),
+            tuple(builder.fetches),
+            tuple(builder.writes),
+            builder.has_loops,
+        )
+
+    def _unravel(self, number: Expr, grid: Sequence[tuple[Value, Dim]]) -> None:
+        def divide(op: str, count: Dim) -> Expr:
+            if isinstance(count, int):
+                return number // count if op == "quotient" else number % count
+            return Call(op, (number, as_expr(count)), Kind.INT)
+
+        for remaining, (coordinate, count) in reversed(list(enumerate(grid))):
+            self._builder.emit(Declare(coordinate, (divide("remainder", count) if remaining else number,)))
+            number = divide("quotient", count)
+
+    def _statements(self, body: Sequence[Statement], loop: For | None) -> None:
+        for statement in body:
+            match statement:
+                case MatMul(result=result):
+                    self._tiles[result] = lower_product(self._evaluator, statement, self._spare_sums(statement, loop))
+                case LaneReduce(result=result):
+                    self._tiles[result] = lower_reduction(self._evaluator, statement)
+                case Relabel(result=result):
+                    self._tiles[result] = self._relabel(statement)
+                case SwapPairs(result=result):
+                    self._tiles[result] = self._swap_pairs(statement)
+                case Store():
+                    self._store(statement)
+                case For():
+                    self._loop(statement)
+
+    def _spare_sums(self, product: MatMul, loop: For | None) -> Tile | None:
+        """A product that only adds to a carried tile does so in that tile's registers."""
+        for entry in loop.carried if loop else ():
+            alone = self._uses[entry.inside] == 1 and entry.inside.free == product.result.free
+            if alone and entry.inside is product.addend and entry.updated is product.result:
+                return self._tiles[entry.inside]
+        return None
+
+    def _relabel(self, statement: Relabel) -> Tile:
+        result, source = statement.result, statement.source
+        forward = dict(zip(statement.lanes, result.lanes, strict=True))
+        home = self._evaluator.homes.of(result.free).renamed({new: old for old, new in forward.items()})
+        layout = self._evaluator.held_layout([source], statement.lanes) or home
+        tile = self._builder.hold(result.name, self._evaluator.tile(source, layout))
+        return Tile(layout.renamed(forward), tile.elements)
+
+    def _swap_pairs(self, statement: SwapPairs) -> Tile:
+        lane, lanes = statement.lane, statement.result.free
+        layout = self._evaluator.layout_for([statement.source], lanes)
+        if layout.spread(lane).run == 1:
+            order = sorted(layout.lanes, key=lambda other: other is not lane)
+            layout = coalesced_layout(order, {lane: VECTOR}, self._builder.threads)
+        tile = self._builder.hold(statement.result.name, self._evaluator.tile(statement.source, layout))
+        return Tile.of(layout, lambda place: tile.at({**place, lane: place[lane] ^ 1}))
+
+    def _store(self, store: Store) -> None:
+        builder, buffer = self._builder, store.buffer
+        exprs = [promote(store.value, buffer.dtype.kind), store.mask, *store.indices]
+        layout = self._evaluator.layout_for(exprs, lanes_of(exprs))
+        values, masks, *indices = self._evaluator.all(exprs, layout)
+        contiguous = contiguous_lane(buffer, store.indices)
+        along = contiguous if contiguous is not None and layout.spread(contiguous).width > 1 else None
+        owns = builder.owns(layout)
+        with builder.section("store", name=buffer.name):
+            writes: list[tuple[Expr, Instruction]] = []
+            for points in layout.packs(along):
+                addresses = tuple(flat_address(buffer, [index.elements[p] for index in indices]) for p in points)
+                pack, conditions = values.pack(points), masks.pack(points)
+                if len(set(conditions)) == 1:
+                    parts = [(conditions[0], addresses, pack)]
+                else:
+                    pack = builder.declare(f"{buffer.name}_value", pack)
+                    parts = [(c, (a,), (v,)) for c, a, v in zip(conditions, addresses, pack, strict=True)]
+                for condition, where, what in parts:
+                    builder.writes.append(Write(buffer, where, what, store.accumulate))
+                    writes.append((all_of([owns, condition]), builder.writes[-1]))
+            builder.emit_guarded(writes)
+
+    def _loop(self, loop: For) -> None:
+        builder, evaluator = self._builder, self._evaluator
+        start, stop = self._uniform(loop.start), self._uniform(loop.stop)
+        for entry in loop.carried:
+            initial = evaluator.tile(promote(entry.initial, entry.inside.kind), evaluator.homes.of(entry.inside.free))
+            self._tiles[entry.inside] = self._tiles[entry.final] = builder.hold(entry.final.name, initial, mutable=True)
+        with evaluator.scope(), builder.loop(loop.counter, start, stop):
+            self._statements(loop.body, loop)
+            changes = []
+            for entry in loop.carried:
+                variables = self._tiles[entry.inside]
+                updated = evaluator.tile(promote(entry.updated, entry.inside.kind), variables.layout)
+                if updated.elements != variables.elements:
+                    changes.append((variables, builder.hold(f"next_{entry.final.name}", updated)))
+            for variables, updated in changes:
+                builder.assign(variables, updated)
+
+    def _uniform(self, bound: Expr) -> Expr:
+        """A loop that holds barriers needs bounds that WGSL's own analysis sees to be the same for all threads."""
+        builder = self._builder
+        scalar = self._evaluator.tile(bound, _SCALAR).elements[()]
+        from_registers = any(value in self._tiles for value in values_in(bound))
+        if not from_registers and not any(load.buffer in self._kernel.writes for load in loads_in(bound)):
+            return scalar
+        builder.reserve(1, Kind.INT)
+        builder.exchange([(builder.owns(_SCALAR), Put(Const(0), (scalar,)))])
+        return builder.declare("bound", (Call("agreed", (Const(builder.serial()),), Kind.INT),))[0]

@@ -1,0 +1,106 @@
+"""The cost model, for a large desktop GPU that is held to WebGPU's default limits."""
+
+from dataclasses import dataclass
+from types import MappingProxyType
+
+from dragonc.backends.wgsl.address import WORD_BYTES
+from dragonc.backends.wgsl.exchange import SLOTS
+from dragonc.backends.wgsl.layout import VECTOR, register_block
+from dragonc.ir.types import DType
+from dragonc.schedule.target import Access, Price, Product, Target, Work
+
+MOST_THREADS = 256
+_LONGEST_PRODUCT_SIDE = 256
+# A thread's share of a tile is written out element by element, so this also bounds the length of a shader.
+_MOST_TILE_REGISTERS, _MOST_LIVE_REGISTERS = 64, 160
+
+_CLOCK, _MEMORY_BYTES_PER_SECOND = 1.7e9, 2.8e12
+# Of one processor.
+_WARP, _SCHEDULERS, _REGISTER_FILE, _RESIDENT_THREADS, _RESIDENT_GROUPS = 32, 4, 65536, 2048, 14
+_CACHE_BYTES_PER_CYCLE, _SECTOR_BYTES = 32, 32
+# In cycles.
+_LOAD_LATENCY, _EXCHANGE_LATENCY, _VECTOR_READ, _GROUP_START = 600, 100, 2.5, 40
+# Settles near ties in favour of the shorter shader, which compiles sooner.
+_SECONDS_PER_REGISTER = 1e-8
+
+
+@dataclass
+class _Cycles:
+    """What one workgroup takes of a processor's arithmetic and of its path to memory, and how long it waits."""
+
+    arithmetic: float = 0
+    transfers: float = 0
+    waits: float = 0
+
+
+@dataclass(frozen=True)
+class WebGpu(Target):
+    """Tiles live in registers and pass through workgroup memory in slices, so only registers limit their size."""
+
+    name: str = "webgpu"
+    processors: int = 132
+    launch_seconds: float = 4e-6
+    least_product = MappingProxyType({**dict.fromkeys((DType.F32, DType.F16, DType.BF16), (4, 4)), DType.I8: (4, 16)})
+    swaps_pairs = True
+    narrow_scratch = False
+
+    def price(self, work: Work) -> Price | None:
+        if any(max(product.m, product.n) > _LONGEST_PRODUCT_SIDE for product in work.products):
+            return None
+        largest = max([work.largest_tile, *(product.m * product.n for product in work.products)])
+        shares = (VECTOR, 16, 32, 64) if work.products else (VECTOR, 16)
+        choices = dict.fromkeys(
+            min(max(largest // share, min(largest // VECTOR, _WARP), 1), MOST_THREADS) for share in shares
+        )
+        return min(filter(None, (self._price(work, largest, threads) for threads in choices)), default=None)
+
+    def _price(self, work: Work, largest: int, threads: int) -> Price | None:
+        tile = largest // threads
+        live = max(tile, (work.held + work.temporaries) // threads)
+        if largest > 1 and (tile > _MOST_TILE_REGISTERS or live > _MOST_LIVE_REGISTERS):
+            return None
+        warps = -(-threads // _WARP)
+        cycles = _Cycles(
+            arithmetic=(work.operations / threads + 8 * work.iterations + _GROUP_START) * warps / _SCHEDULERS
+        )
+        cycles.transfers = sum(map(_access_cycles, work.accesses)) + work.lane_reductions * warps * 12
+        cycles.waits = _LOAD_LATENCY * (2 + work.iterations) + 2 * _EXCHANGE_LATENCY * work.lane_reductions
+        for product in work.products:
+            _add_product(cycles, product, threads)
+        registers = min(32 + live * (1.5 if work.products else 2), 255)
+        resident = max(
+            min(int(_REGISTER_FILE / registers) // (warps * _WARP), _RESIDENT_THREADS // threads, _RESIDENT_GROUPS), 1
+        )
+        each = -(-work.programs // self.processors)
+        busy = _overlapped(cycles.arithmetic, cycles.transfers)
+        alone = cycles.waits + max(busy, cycles.arithmetic * 2 * _SCHEDULERS / warps)
+        seconds = _overlapped(each * busy, -(-each // resident) * alone) / _CLOCK
+        seconds = _overlapped(seconds, work.memory_bytes / _MEMORY_BYTES_PER_SECOND)
+        return Price(self.launch_seconds + seconds + tile * _SECONDS_PER_REGISTER, threads, 1)
+
+
+def _overlapped(a: float, b: float) -> float:
+    return max(a, b) + 0.2 * min(a, b)
+
+
+def _access_cycles(access: Access) -> float:
+    sectors = access.elements / access.run * -(-access.run * access.element_bytes // _SECTOR_BYTES)
+    return access.count * sectors * _SECTOR_BYTES / _CACHE_BYTES_PER_CYCLE
+
+
+def _add_product(cycles: _Cycles, product: Product, threads: int) -> None:
+    tall, wide = register_block(product.m, product.n, threads)
+    in_words = product.dtype is DType.I8
+    terms = product.k // WORD_BYTES if in_words else product.k
+    warps = -(-threads // _WARP)
+    staged = (product.m + product.n) * terms
+    slices = -(-staged // (SLOTS * VECTOR))
+    reads = (tall + wide) * terms / VECTOR
+    # A packed dot product issues at half the rate of a multiplication.
+    instructions = tall * wide * terms * (2 if in_words else 1) + 2 * reads + 2 * terms + 30 * slices
+    cycles.arithmetic += product.count * instructions * warps / _SCHEDULERS
+    cycles.transfers += product.count * (reads * warps * _VECTOR_READ + staged / _WARP)
+    cycles.waits += product.count * (slices * _EXCHANGE_LATENCY + (slices - 1) * _LOAD_LATENCY * any(product.loaded))
+
+
+WEBGPU = WebGpu()

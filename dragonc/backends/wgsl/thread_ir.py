@@ -1,0 +1,194 @@
+"""The level below tiles: what one thread does.
+
+Expressions are scalar, and have no lanes. A *pack* of up to four of them is printed as one vector. Barriers stand only
+in statements that all threads of a workgroup reach.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from dragonc.backends.wgsl.address import Address
+from dragonc.ir.nodes import Expr
+from dragonc.ir.types import Kind
+from dragonc.schedule.tile import Buffer
+
+Pack: TypeAlias = tuple[Expr, ...]
+
+
+class Variable(Expr):
+    """A scalar or a vector in registers. `name` is only a wish."""
+
+    name: str
+    serial: int
+    element: Kind
+    width: int
+    mutable: bool
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.kind = self.element
+
+
+class Slot(Expr):
+    """A vector of workgroup memory. `epoch` tells apart the tiles that lie there at different times."""
+
+    epoch: tuple[int, int]
+    element: Kind
+    index: Expr
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.kind = self.element
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return (self.index,)
+
+
+class Words(Expr):
+    """An entry of the storage array with this number: one word, or a vector of them."""
+
+    array: int
+    element: Kind
+    width: int
+    index: Expr
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.kind = self.element
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return (self.index,)
+
+
+class Component(Expr):
+    vector: Expr
+    index: Expr
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.kind = self.vector.kind
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return self.vector, self.index
+
+
+class Fetch(Expr):
+    """An element of a buffer, or with `whole_word` the word that starts there. Outside the buffer it is any value."""
+
+    buffer: Buffer
+    address: Address
+    whole_word: bool
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.kind = self.buffer.dtype.kind
+
+
+class Call(Expr):
+    """A function of the shader library or of WGSL that the tensor IR has no primitive for."""
+
+    op: str
+    args: tuple[Expr, ...]
+    result: Kind
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.kind = self.result
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return self.args
+
+
+@dataclass(frozen=True)
+class Declare:
+    """Evaluates `values` here and now. A scalar Value of the tile IR can stand for the variable."""
+
+    variable: Expr
+    values: Pack
+
+
+@dataclass(frozen=True)
+class Assign:
+    variable: Variable
+    values: Pack
+
+
+@dataclass(frozen=True)
+class Put:
+    """Fills a slot of workgroup memory."""
+
+    index: Expr
+    values: Pack
+
+
+@dataclass(frozen=True)
+class Write:
+    buffer: Buffer
+    addresses: tuple[Address, ...]
+    values: Pack
+    accumulate: bool
+
+
+@dataclass(frozen=True)
+class SetWords:
+    """What a Write becomes once arrays are chosen. `mode` is "set", "add_f32", "add_i32", or "part" with a bit `field`."""
+
+    target: Words
+    mode: str
+    values: Pack
+    field: tuple[Expr, ...] = ()
+
+
+@dataclass(frozen=True)
+class Branch:
+    condition: Expr
+    body: tuple[Instruction, ...]
+
+
+@dataclass(frozen=True)
+class Loop:
+    counter: Expr
+    start: Expr
+    stop: Expr
+    body: tuple[Instruction, ...]
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """Runs `body`, which fills workgroup memory, between barriers. The first is needed only if it was `in_use`."""
+
+    in_use: bool
+    body: tuple[Instruction, ...]
+
+
+@dataclass(frozen=True)
+class Section:
+    """The instructions that a tile construct became. `construct` names its template macro."""
+
+    construct: str
+    facts: tuple[tuple[str, str | int], ...]
+    body: tuple[Instruction, ...]
+
+
+Instruction: TypeAlias = Declare | Assign | Put | Write | SetWords | Branch | Loop | Exchange | Section
+
+
+@dataclass(frozen=True)
+class ThreadProgram:
+    """`wishes` names some of its expressions. `slots` is how many vectors of workgroup memory it needs."""
+
+    thread: Expr
+    program: Expr
+    body: tuple[Instruction, ...]
+    wishes: dict[Expr, str]
+    slots: int
+    slot_kind: Kind
+    fetches: tuple[Fetch, ...]
+    writes: tuple[Write, ...]
+    has_loops: bool

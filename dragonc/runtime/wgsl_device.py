@@ -1,0 +1,207 @@
+"""WebGPU adapters, and one device with its pipelines and its pool of buffers."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+import wgpu
+
+from dragonc.backends.wgsl.exchange import WORKGROUP_BYTES
+from dragonc.backends.wgsl.manifest import Json
+from dragonc.backends.wgsl.shader import MOST_WORKGROUPS
+from dragonc.backends.wgsl.storage import VECTOR_BYTES, Limits
+from dragonc.backends.wgsl.target import MOST_THREADS
+from dragonc.errors import TargetError
+
+ADAPTER_VARIABLE = "DRAGONC_WGSL_ADAPTER"
+UNIFORM_STRIDE = 256
+
+_PREFERRED_TYPES = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU")
+_USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
+_MOST_IDLE_BYTES = 2**29
+_PIPELINES_KEPT = _BIND_GROUPS_KEPT = 2048
+# The host waits this often, or a loop of calls could queue commands faster than they run, without bound.
+_MOST_QUEUED_CALLS = 256
+
+
+@cache
+def usable_adapters() -> list[wgpu.GPUAdapter]:
+    """The fastest kind first. wgpu's OpenGL fallback is left out, since it gets integer arithmetic wrong."""
+    # Without a desktop session, Mesa complains on standard error that this is unset.
+    os.environ.setdefault("XDG_RUNTIME_DIR", "/tmp")
+    found = [adapter for adapter in wgpu.gpu.enumerate_adapters_sync() if "GL" not in adapter.info["backend_type"]]
+    order = {kind: rank for rank, kind in enumerate(_PREFERRED_TYPES)}
+    return sorted(found, key=lambda adapter: order.get(adapter.info["adapter_type"], order["Unknown"]))
+
+
+def adapter_name(adapter: wgpu.GPUAdapter) -> str:
+    return f"{adapter.info['device']} on {adapter.info['backend_type']}"
+
+
+def find_adapter(wish: str) -> wgpu.GPUAdapter:
+    adapters = usable_adapters()
+    if not adapters:
+        raise TargetError(
+            "the target 'wgsl' found no Vulkan, Metal or Direct3D 12 driver (OpenGL gives wrong results, so it is not "
+            "used); for a software driver on Debian or Ubuntu, run `sudo apt-get install mesa-vulkan-drivers libvulkan1`"
+        )
+    for adapter in adapters:
+        if wish.lower() in adapter_name(adapter).lower():
+            return adapter
+    raise TargetError(f"no WebGPU adapter matches {wish!r}; there are: {'; '.join(map(adapter_name, adapters))}")
+
+
+class Pool:
+    """Idle buffers, by size. The queue runs in order, so a buffer is free as soon as its last use has been recorded."""
+
+    def __init__(self, device: wgpu.GPUDevice) -> None:
+        self._device = device
+        self._idle: dict[int, list[wgpu.GPUBuffer]] = {}
+        # The garbage collector may give a buffer back at any moment, so that only appends to this.
+        self._returned: deque[wgpu.GPUBuffer] = deque()
+        self._wanted: set[int] = set()
+        self.bytes = 0
+
+    def take(self, size: int) -> wgpu.GPUBuffer:
+        self._collect()
+        most = self._device.limits["max-buffer-size"] // VECTOR_BYTES * VECTOR_BYTES
+        if size > most:
+            raise TargetError(f"a tensor of {size >> 20} MiB exceeds this adapter's largest buffer, {most >> 20} MiB")
+        # Sizes come in eight steps to a doubling, so that calls of varying length share buffers.
+        grain = max(1 << size.bit_length() >> 4, UNIFORM_STRIDE)
+        size = min(max(-(-size // grain), 1) * grain, most)
+        self._wanted.add(size)
+        if idle := self._idle.get(size):
+            return idle.pop()
+        try:
+            buffer = self._device.create_buffer(size=size, usage=_USAGE)
+        except wgpu.GPUError as error:
+            raise TargetError(f"the WebGPU device has no room for another {size >> 20} MiB") from error
+        self.bytes += size
+        return buffer
+
+    def give_back(self, buffer: wgpu.GPUBuffer) -> None:
+        self._returned.append(buffer)
+
+    def _collect(self) -> None:
+        while self._returned:
+            buffer = self._returned.popleft()
+            self._idle.setdefault(buffer.size, []).append(buffer)
+
+    def trim(self) -> bool:
+        """If too much lies idle, frees the sizes that nothing has asked for since the last trim."""
+        self._collect()
+        wanted, self._wanted = self._wanted, set()
+        if sum(size * len(idle) for size, idle in self._idle.items()) <= _MOST_IDLE_BYTES:
+            return False
+        stale = [buffer for size in list(self._idle) if size not in wanted for buffer in self._idle.pop(size)]
+        for buffer in stale:
+            self.bytes -= buffer.size
+            buffer.destroy()
+        return bool(stale)
+
+
+class Device:
+    """It asks for WebGPU's default limits, but for as large buffers as the adapter has. Hold `lock` to use it."""
+
+    def __init__(self, adapter: wgpu.GPUAdapter) -> None:
+        self.name = adapter_name(adapter)
+        # Mesa's software driver, up to some version, ends a thread's loops after 65,535 iterations in all.
+        binding_bytes = 1 << min(adapter.limits["max-storage-buffer-binding-size"], 2**31).bit_length() - 1
+        self.limits = Limits(binding_bytes, caps_loops="llvmpipe" in self.name)
+        required = {
+            "max-storage-buffer-binding-size": binding_bytes,
+            "max-storage-buffers-per-shader-stage": self.limits.storage_buffers + self.limits.caps_loops,
+            "max-compute-workgroup-storage-size": WORKGROUP_BYTES,
+            "max-compute-invocations-per-workgroup": MOST_THREADS,
+            "max-compute-workgroups-per-dimension": MOST_WORKGROUPS,
+        }
+        self._device = adapter.request_device_sync(required_limits=required)
+        self.pool = Pool(self._device)
+        self.lock = threading.RLock()
+        self.submissions = 0
+        self._pipeline = lru_cache(_PIPELINES_KEPT)(self._create_pipeline)
+        self.bind_group = lru_cache(_BIND_GROUPS_KEPT)(self._create_bind_group)
+
+    def pipeline(self, kernel: Json, source: str) -> tuple[wgpu.GPUComputePipeline, wgpu.GPUBindGroupLayout]:
+        types = tuple((entry["binding"], entry["type"]) for entry in kernel["bindings"])
+        return self._pipeline(source, kernel["name"], ((0, "uniform"), *types) if kernel["uniforms"] else types)
+
+    def _create_pipeline(
+        self, source: str, entry_point: str, types: tuple[tuple[int, str], ...]
+    ) -> tuple[wgpu.GPUComputePipeline, wgpu.GPUBindGroupLayout]:
+        entries: list[Any] = [
+            {
+                "binding": binding,
+                "visibility": wgpu.ShaderStage.COMPUTE,
+                "buffer": {"type": kind, "has_dynamic_offset": kind == "uniform"},
+            }
+            for binding, kind in types
+        ]
+        layout = self._device.create_bind_group_layout(entries=entries)
+        stage: Any = {"module": self._device.create_shader_module(code=source), "entry_point": entry_point}
+        pipeline_layout = self._device.create_pipeline_layout(bind_group_layouts=[layout])
+        return self._device.create_compute_pipeline(layout=pipeline_layout, compute=stage), layout
+
+    def _create_bind_group(
+        self, layout: wgpu.GPUBindGroupLayout, views: tuple[tuple[int, wgpu.GPUBuffer, int, int], ...]
+    ) -> wgpu.GPUBindGroup:
+        entries: list[Any] = [
+            {"binding": binding, "resource": {"buffer": buffer, "offset": offset, "size": size}}
+            for binding, buffer, offset, size in views
+        ]
+        return self._device.create_bind_group(layout=layout, entries=entries)
+
+    def upload(self, array: np.ndarray) -> wgpu.GPUBuffer:
+        data = np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1).view(np.uint8)
+        buffer = self.pool.take(data.size)
+        if data.size:
+            self._device.queue.write_buffer(buffer, 0, np.pad(data, (0, -data.size % 4)) if data.size % 4 else data)
+        return buffer
+
+    def encoder(self) -> wgpu.GPUCommandEncoder:
+        return self._device.create_command_encoder()
+
+    def submit(self, encoder: wgpu.GPUCommandEncoder, wanted: Sequence[tuple[wgpu.GPUBuffer, int]] = ()) -> list[Any]:
+        """Runs the commands, and returns the first bytes of each buffer in `wanted`."""
+        usage = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
+        copies = [self._device.create_buffer(size=max(size + -size % 4, 4), usage=usage) for _, size in wanted]
+        for (buffer, _), copy in zip(wanted, copies, strict=True):
+            encoder.copy_buffer_to_buffer(buffer, 0, copy, 0, copy.size)
+        self._device.queue.submit([encoder.finish()])
+        self.submissions += 1
+        if self.submissions % _MOST_QUEUED_CALLS == 0:
+            self.wait()
+        return [_read(copy) for copy in copies]
+
+    def wait(self) -> None:
+        self._device.queue.on_submitted_work_done_sync()
+
+    def trim(self) -> None:
+        if self.pool.trim():
+            self.bind_group.cache_clear()
+
+
+def _read(copy: wgpu.GPUBuffer) -> Any:
+    copy.map_sync(wgpu.MapMode.READ)
+    data = copy.read_mapped()
+    copy.destroy()
+    return data
+
+
+_open = cache(Device)
+_chosen: Device | None = None
+
+
+def choose_device(wish: str) -> Device:
+    global _chosen
+    _chosen = _open(find_adapter(wish))
+    return _chosen
+
+
+def current_device() -> Device:
+    return _chosen or choose_device(os.environ.get(ADAPTER_VARIABLE, ""))
