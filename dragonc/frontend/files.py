@@ -1,14 +1,15 @@
 """Reads source files and follows their imports."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from dragonc.errors import DragonError
 from dragonc.frontend import limits, syntax
 from dragonc.frontend.diagnostics import Position, SourceError, did_you_mean
-from dragonc.frontend.modules import Module
+from dragonc.frontend.modules import Declared, Module
 from dragonc.frontend.parser import parse, split_lines
 from dragonc.ir.signature import Definition
 
@@ -39,11 +40,18 @@ def standard_definitions() -> Mapping[str, Definition]:
 
 @cache
 def _standard_module() -> Module:
-    module = Module(standard=None)
-    for item in parse(_read(_STANDARD_OPS), _STANDARD_OPS.name):
-        assert not isinstance(item, syntax.Import)
-        module.add(item)
+    """Cut into its definitions, so that a command parses only those that it uses."""
+    module, text = Module(standard=None), _read(_STANDARD_OPS)
+    for found in re.finditer(r"(?ms)^(op|fn) (\w+).*?(?=^(?:op|fn) |\Z)", text):
+        at_its_line = "\n" * text.count("\n", 0, found.start()) + found[0]
+        module.definitions[found[2]] = Declared(module, found[1] == "op", partial(_parse_standard, at_its_line))
     return module
+
+
+def _parse_standard(text: str) -> syntax.Op | syntax.Function:
+    (item,) = parse(text, _STANDARD_OPS.name)
+    assert not isinstance(item, syntax.Import)
+    return item
 
 
 class _Importer:

@@ -22,12 +22,16 @@ _USUAL_NAMES = {"pow": "write `x ** y`", "clip": "did you mean `clamp`?", "int":
 class Declared:
     """An op or a `fn`, with the module in which its names resolve."""
 
-    def __init__(self, item: syntax.Op | syntax.Function, module: Module) -> None:
-        self.item, self.module = item, module
+    def __init__(self, module: Module, is_op: bool, parse: Callable[[], syntax.Op | syntax.Function]) -> None:
+        self.module, self.is_op, self._parse = module, is_op, parse
         self._inlined_size: int | None = None
         self._callees: list[Declared] = []
         self._is_checked = False
         self._definition: Definition | None = None
+
+    @cached_property
+    def item(self) -> syntax.Op | syntax.Function:
+        return self._parse()
 
     @property
     def definition(self) -> Definition:
@@ -99,12 +103,11 @@ class Module(Mapping[str, Definition]):
         self._imported: dict[str, list[Declared]] = {}
         self._load_standard = standard
 
-    def add(self, item: syntax.Op | syntax.Function) -> Declared:
+    def add(self, item: syntax.Op | syntax.Function) -> None:
         if earlier := self.definitions.get(item.name):
             message = f"`{item.name}` is already defined on line {earlier.item.at.line}"
             raise SourceError(item.at, message, "rename one of them")
-        declared = self.definitions[item.name] = Declared(item, self)
-        return declared
+        self.definitions[item.name] = Declared(self, isinstance(item, syntax.Op), lambda: item)
 
     def include(self, other: Module) -> None:
         visible = other._imported | {name: [declared] for name, declared in other.definitions.items()}
@@ -149,7 +152,7 @@ class Module(Mapping[str, Definition]):
         )
 
     def _ops(self) -> dict[str, Declared]:
-        return {name: declared for name, declared in self.definitions.items() if isinstance(declared.item, syntax.Op)}
+        return {name: declared for name, declared in self.definitions.items() if declared.is_op}
 
     def __getitem__(self, name: str) -> Definition:
         if name not in self:
@@ -157,7 +160,7 @@ class Module(Mapping[str, Definition]):
         return self.definitions[name].definition
 
     def __contains__(self, name: object) -> bool:
-        return name in self.definitions and isinstance(self.definitions[name].item, syntax.Op)
+        return name in self.definitions and self.definitions[name].is_op
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._ops())

@@ -1,11 +1,13 @@
 """Text to syntax tree."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
 from lark import Lark, Token, Tree, UnexpectedCharacters, UnexpectedToken
 from lark.lark import PostLex
+from platformdirs import user_cache_path
 
 from dragonc.frontend import limits, syntax
 from dragonc.frontend.diagnostics import Position, SourceError
@@ -30,7 +32,11 @@ class _LineEnds(PostLex):
 @cache
 def _lark() -> Lark:
     grammar = (GRAMMAR / "dragon.lark").read_text(encoding="utf-8")
-    return Lark(grammar, parser="lalr", lexer="basic", postlex=_LineEnds())
+    # The tables take longer to build than a file to parse. Lark rebuilds a cache that is stale, damaged or absent.
+    folder = user_cache_path("dragonc")
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return Lark(grammar, parser="lalr", lexer="basic", postlex=_LineEnds(), cache=str(folder / "parser-tables"))
 
 
 def split_lines(text: str) -> list[str]:

@@ -93,7 +93,7 @@ class _Body:
         value = node.value
         if isinstance(value, syntax.Call) and not any(target.binders for target in node.targets):
             callee = self.scope.module.resolve(value)
-            if callee is not None and isinstance(callee.item, syntax.Op):
+            if callee is not None and callee.is_op:
                 return value, callee.definition
         if len(node.targets) > 1:
             message = "several names can be assigned at once only by the call of an op, and without indices"

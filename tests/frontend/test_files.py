@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -106,9 +107,20 @@ def test_faulty_imports_are_named(tmp_path, files, words):
         load_definitions(write(tmp_path, **files))
 
 
-def test_parsing_imports_no_array_library():
+def lower_in_new_process(cache_home):
     script = (
         "import sys; from dragonc.frontend import standard_definitions; standard_definitions()['quantize'];"
-        "sys.exit(any(name in sys.modules for name in ('numpy', 'torch', 'triton', 'wgpu')))"
+        "print([name for name in ('numpy', 'torch', 'triton', 'wgpu') if name in sys.modules])"
     )
-    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+    environment = {**os.environ, "XDG_CACHE_HOME": str(cache_home)}
+    finished = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    return finished.stdout + finished.stderr
+
+
+def test_parsing_needs_no_array_library_and_no_sound_cache(tmp_path):
+    tables = tmp_path / "dragonc" / "parser-tables"
+    assert lower_in_new_process(tmp_path) == "[]\n"
+    assert lower_in_new_process(tmp_path) == "[]\n"
+    tables.write_bytes(tables.read_bytes()[:1000])
+    assert lower_in_new_process(tmp_path) == "[]\n"
+    assert lower_in_new_process(tables / "cannot be a folder") == "[]\n"

@@ -1,9 +1,13 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import dragonc
-from dragonc.frontend import parse_definitions, standard_definitions
+from dragonc.frontend import load_definitions, parse_definitions, standard_definitions
 from dragonc.ir.nodes import Reduce
+from dragonc.ir.printer import format_program
+from dragonc.ir.tensors import note_of
 from dragonc.ir.verify import verify
 
 X = np.array([1.0, 2.0, 3.0, 4.0])
@@ -123,3 +127,11 @@ def test_standard_ops_lower_to_valid_ir(name):
     verify(definition.program)
     declared = [result.shape for result in definition.signature.results]
     assert [root.shape for root in definition.program.roots] == declared
+
+
+def test_standard_ops_parsed_one_by_one_match_the_whole_file():
+    whole = load_definitions(Path(dragonc.frontend.__file__).with_name("standard_ops.dragon"))
+    assert list(whole) == list(standard_definitions())
+    for name, definition in standard_definitions().items():
+        assert format_program(definition.program) == format_program(whole[name].program)
+        assert note_of(definition.program.roots[0]).lines[0][1] == note_of(whole[name].program.roots[0]).lines[0][1]
