@@ -6,6 +6,7 @@ from itertools import combinations
 
 from dragonc.ir.nodes import Compute, Reduce, Scatter, Tensor
 from dragonc.ir.traverse import postorder, reads
+from dragonc.ir.types import Kind
 from dragonc.schedule.graph import Graph
 from dragonc.schedule.group import Group, lone_root, merged_roots
 from dragonc.schedule.inline import Inlining, Root, build_nests
@@ -88,7 +89,7 @@ class Fusion:
     def improve(self) -> list[Group]:
         """The kernels, each after those that it needs."""
         for _ in range(3):
-            changed = [self._toggle(tensor) for tensor in self.tensors()]
+            changed = [self._reconsider(tensor) for tensor in self.tensors()]
             if not any(changed):
                 break
         for tensor in self.tensors():
@@ -97,7 +98,7 @@ class Fusion:
         while self._merge_once():
             pass
         for tensor in self.tensors():
-            if tensor in self.stored:
+            if tensor in self.stored and tensor not in self.required:
                 self._toggle(tensor)
         return self.groups()
 
@@ -109,20 +110,22 @@ class Fusion:
 
     # --- Prices
 
-    def evaluate(self, roots: tuple[Root, ...]) -> Group:
-        own = [root.tensor for root in roots]
+    def _reach(self, own: tuple[Tensor, ...]) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+        """What a kernel that stores `own` loads, and what it inlines."""
 
         def is_loaded(tensor: Tensor) -> bool:
             return tensor not in own and (tensor in self.stored or tensor in self.external)
 
         reached = postorder(own, lambda tensor: () if is_loaded(tensor) else self.graph.operands(tensor))
-        loads = tuple(filter(is_loaded, reached))
+        return tuple(filter(is_loaded, reached)), tuple(t for t in reached if t not in own and not is_loaded(t))
+
+    def evaluate(self, roots: tuple[Root, ...]) -> Group:
+        loads, inlines = self._reach(tuple(root.tensor for root in roots))
         if (roots, loads) not in self._evaluated:
             inlining = Inlining(self.graph, set(loads), self.storage.is_coarse, self.setting.target.swaps_pairs)
             searches = tuple(TileSearch(Outline(nest, self.setting)) for nest in build_nests(roots, inlining))
             tilings = filter(None, (search.best(thorough=False) for search in searches))
             best = min(tilings, key=lambda tiling: tiling.price.seconds, default=None)
-            inlines = tuple(tensor for tensor in reached if tensor not in loads and tensor not in own)
             self._evaluated[roots, loads] = Group(roots, loads, inlines, searches, best)
         return self._evaluated[roots, loads]
 
@@ -156,24 +159,31 @@ class Fusion:
 
     # --- Changes
 
-    def _toggle(self, tensor: Tensor) -> bool:
-        """Stores a tensor that is inlined, or the reverse."""
+    def _reconsider(self, tensor: Tensor) -> bool:
+        """Stores the tensor if it is inlined, or the reverse. Failing that, moves a store to or from an operand."""
         if tensor in self.required:
             return False
-        old = list(self._users[tensor])
-        new = [group.roots for group in old]
         if tensor in self.stored:
-            own = self.group_of[tensor]
-            rest = tuple(root for root in own.roots if root.tensor is not tensor)
-            old, new = [*old, own], [*new, rest] if rest else new
-        elif self._may_pay_to_store(tensor, old):
-            new.insert(0, lone_root(tensor))
-        else:
-            return False
-        self.stored ^= {tensor}
-        if self._replace_if_cheaper(old, new):
+            masks = [other for other in self.group_of[tensor].inlines if other.kind is Kind.BOOL]
+            return self._toggle(tensor) or any(self._toggle(tensor, mask) for mask in masks)
+        users = list(self._users[tensor])
+        if self._may_pay_to_store(tensor, users) and self._toggle(tensor):
             return True
-        self.stored ^= {tensor}
+        operands = [other for other in self._reach((tensor,))[0] if other in self.stored and other not in self.required]
+        worthwhile = [other for other in operands if self._may_pay_to_store(tensor, [*users, self.group_of[other]])]
+        return any(self._toggle(tensor, other) for other in worthwhile)
+
+    def _toggle(self, *tensors: Tensor) -> bool:
+        added = [tensor for tensor in tensors if tensor not in self.stored]
+        owners = [self.group_of[tensor] for tensor in tensors if tensor in self.stored]
+        old = list(dict.fromkeys([*owners, *(group for tensor in tensors for group in self._users[tensor])]))
+        if added and any(len(group.roots) > 1 for group in old):
+            return False  # The new kernel might have to run both before and after a merged one.
+        kept = (tuple(root for root in group.roots if root.tensor not in tensors) for group in old)
+        self.stored ^= set(tensors)
+        if self._replace_if_cheaper(old, [*map(lone_root, added), *filter(None, kept)]):
+            return True
+        self.stored ^= set(tensors)
         return False
 
     def _may_pay_to_store(self, tensor: Tensor, users: list[Group]) -> bool:

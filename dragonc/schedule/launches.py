@@ -1,6 +1,7 @@
 """Finishes each kernel of a plan, and gives scratch buffers their lifetimes."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from dragonc.ir.dims import product
 from dragonc.ir.nodes import Tensor
@@ -15,6 +16,8 @@ from dragonc.schedule.target import Layouts
 from dragonc.schedule.tile import Buffer, Role
 from dragonc.schedule.tiling import Tiling
 
+_HANDICAP = 1.05
+
 
 def build_launch(
     name: str, group: Group, place: Callable[[Tensor], Place], host_forms: Sequence[str], alternatives: int
@@ -24,8 +27,19 @@ def build_launch(
 
     for search in group.searches:
         search.best(thorough=True)
-    best, *rest = sorted((t for search in group.searches for t in search.ranked()), key=lambda t: t.price.seconds)
-    return launch(best, tuple(map(launch, rest[:alternatives])))
+    tilings = [tiling for search in group.searches for tiling in search.ranked()]
+    best = min(tilings, key=lambda tiling: tiling.price.seconds)
+    if not alternatives:
+        return launch(best)
+    # Each further setting of one tiling is handicapped, so that the alternatives differ in their tiles too.
+    target = best.pattern.outline.setting.target
+    options = [
+        (price.seconds * _HANDICAP**rank, replace(tiling, price=price))
+        for tiling in tilings
+        for rank, price in enumerate(target.prices(tiling.work))
+    ]
+    options.sort(key=lambda option: option[0])
+    return launch(best, tuple(launch(tiling) for _, tiling in options[1 : 1 + alternatives]))
 
 
 def _report(tiling: Tiling, host_forms: Sequence[str]) -> Report:

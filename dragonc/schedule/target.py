@@ -76,6 +76,10 @@ class Target(ABC):
     def price(self, work: Work) -> Price | None:
         """The time of the launch, or None if it does not fit. Tiles of one element must always fit."""
 
+    def prices(self, work: Work) -> list[Price]:
+        """Every way to run this tiling, cheapest first, for tuning to try."""
+        return [price] if (price := self.price(work)) else []
+
 
 @dataclass(frozen=True)
 class Layouts:

@@ -36,8 +36,10 @@ class Card(Target):
     )
 
     def price(self, work: Work) -> Price | None:
-        prices = [price for warps in self._warp_counts(work) for price in self._prices(work, warps)]
-        return min(prices, default=None)
+        return min(self.prices(work), default=None)
+
+    def prices(self, work: Work) -> list[Price]:
+        return sorted(price for warps in self._warp_counts(work) for price in self._prices(work, warps))
 
     def _warp_counts(self, work: Work) -> tuple[int, ...]:
         elements = max(work.largest_tile, work.held, work.temporaries)
@@ -118,6 +120,7 @@ class Card(Target):
         overlap = 0.2 if together > 1 else 0.35 if warps > 4 else 0.55
         busy = max(parts) + overlap * (sum(parts) - max(parts))
         waiting = _MEMORY_LATENCY if stages == 1 else max(_MEMORY_LATENCY / (stages - 1) - busy / work.iterations, 0)
+        waiting *= any(access.in_loop and not access.is_store for access in work.accesses)
         latency = 2 * _MEMORY_LATENCY + work.iterations * (_ROUND_LATENCY + waiting)
         latency += _PRODUCT_LATENCY * sum(p.count for p in work.products) + _REDUCTION_LATENCY * work.lane_reductions
         alone = latency + busy * max(4 / warps, 1)

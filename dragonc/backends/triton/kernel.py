@@ -194,6 +194,9 @@ class KernelWriter:
     def broadcast(self, expr: Expr, order: Order) -> Code:
         """The tile, ready to combine with tiles over all of `order`."""
         code = self.tile(expr, order)
+        if order and not expr.free and expr.kind is Kind.BOOL and not isinstance(expr, Const):
+            # Triton's interpreter would spread a scalar comparison in the type of its operands.
+            return Code(f"tl.where({code.text}, True, False)")
         if not expr.free or len(expr.free) == len(order):
             return code
         return Code(f"{code.inside(ATOM)}[{', '.join(':' if lane in expr.free else 'None' for lane in order)}]")
