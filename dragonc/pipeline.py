@@ -9,6 +9,9 @@ from dragonc.ir.nodes import Input, Note, Tensor
 from dragonc.ir.program import Program, SizeFacts
 from dragonc.ir.signature import Parameter
 from dragonc.ir.tensors import filled
+from dragonc.rewrite import before_derivative, before_schedule
+from dragonc.schedule import schedule, split_for_training
+from dragonc.schedule.outline import outline_candidates
 from dragonc.schedule.plan import Plan
 from dragonc.schedule.target import Target
 from dragonc.source import Derivative, Source
@@ -28,8 +31,6 @@ def optimised(source: Source, variant: Variant) -> Program:
 
 
 def plan(source: Source, variant: Variant, target: Target) -> Plan:
-    from dragonc.schedule import schedule
-
     return schedule(optimised(source, variant), source.signature.name, target, variant.facts, variant.layouts)
 
 
@@ -62,7 +63,8 @@ class Training:
         # The cut was made for all cotangents. Whatever this program shares with that one is read, not recomputed.
         program = self._uncut_backward(used)
         saved = {self.forward.outputs[position].tensor: stored for position, stored in self._saved.items()}
-        program = program.with_roots(traverse.replace(program.roots, saved))
+        if saved:  # Saved tensors are in the scheduler's form, so only that form of this program holds them.
+            program = program.with_roots(traverse.replace(outline_candidates(program.roots), saved))
         return replace(program, inputs=(*program.inputs, *self._saved.values()))
 
     def _uncut_backward(self, used: Collection[str]) -> Program:
@@ -71,8 +73,6 @@ class Training:
         return _finish(program, self._facts, self._rewrite)
 
     def _cut(self, target: Target) -> None:
-        from dragonc.schedule import split_for_training
-
         uncut = self._uncut_backward(self._outputs)
         self.forward, self._whole_backward = split_for_training(self.forward, uncut, target, self._facts)
         positions = {output.name: position for position, output in enumerate(self.forward.outputs)}
@@ -133,17 +133,9 @@ def _differentiate(
 
 
 def _before_derivative(program: Program, facts: SizeFacts, rewrite: bool) -> Program:
-    if not rewrite:
-        return program
-    from dragonc.rewrite import before_derivative
-
-    return before_derivative(program, facts)
+    return before_derivative(program, facts) if rewrite else program
 
 
 def _finish(program: Program, facts: SizeFacts, rewrite: bool) -> Program:
     program = drop_gradient_marks(program)
-    if not rewrite:
-        return program
-    from dragonc.rewrite import before_schedule
-
-    return before_schedule(program, facts)
+    return before_schedule(program, facts) if rewrite else program
