@@ -40,7 +40,18 @@ def emit_module(plan: Plan, signature: Signature | None = None, card: Card = H10
 
     With a signature, also a function of the op's name that checks its arguments and finds the sizes.
     """
-    return _ModuleWriter(plan, card).text(signature)
+    return emit_library([(plan, signature)], card)
+
+
+def emit_library(ops: Sequence[tuple[Plan, Signature | None]], card: Card = H100) -> str:
+    """Several ops in one module. Each then has a `launch_<name>` of its own."""
+    shared = Names(_RESERVED)
+    entries = [shared.fresh(plan.name) for plan, _ in ops]
+    launches = [shared.fresh(f"launch_{entry}") for entry in entries] if len(ops) > 1 else ["launch"]
+    writers = [_OpWriter(plan, card, shared, *names) for (plan, _), *names in zip(ops, entries, launches, strict=True)]
+    parts = [writer.parts(signature) for writer, (_, signature) in zip(writers, ops, strict=True)]
+    functions = {function for writer in writers for function in writer.functions}
+    return _templates().get_template("module.py.j2").render(ops=parts, functions=functions, mix_steps=MIX_STEPS)
 
 
 def launch_sizes(plan: Plan) -> list[str]:
@@ -59,39 +70,33 @@ def torch_type(dtype: DType) -> str:
     return f"torch.{TYPES.get(dtype, 'bool')}"
 
 
-class _ModuleWriter:
-    def __init__(self, plan: Plan, card: Card) -> None:
-        self.plan, self.card = plan, card
+class _OpWriter:
+    def __init__(self, plan: Plan, card: Card, shared: Names, entry: str, launch: str) -> None:
+        self.plan, self.card, self.entry, self.launch = plan, card, entry, launch
         self.macros: Any = _templates().get_template("constructs.j2").module
         self.functions: set[str] = set()
-        self.names = Names(_RESERVED)
-        self.entry = self.names.fresh(plan.name)
-        self.kernels = {id(launch): self.names.fresh(f"{launch.kernel.name}_kernel") for launch in plan.launches}
+        self.kernels = {id(step): shared.fresh(f"{step.kernel.name}_kernel") for step in plan.launches}
+        self.names = Names((*_RESERVED, launch, *self.kernels.values()))
         self.counters = [step.counter for step in all_steps(plan.steps) if isinstance(step, Repeat)]
 
-    def text(self, signature: Signature | None) -> str:
+    def parts(self, signature: Signature | None) -> dict[str, Any]:
         plan = self.plan
         arguments = [self.name(buffer) for buffer in plan.arguments]
         sizes = [self.names.of(size, size) for size in launch_sizes(plan)]
         kernels = [self.kernel(self.kernels[id(launch)], launch.kernel) for launch in plan.launches]
         views = [(self.name(b), torch_type(b.dtype)) for b in plan.arguments if b.in_words]
         body = [self.allocation(buffer) for buffer in plan.results] + self.steps(plan.steps)
-        return (
-            _templates()
-            .get_template("module.py.j2")
-            .render(
-                name=self.entry,
-                functions=self.functions,
-                mix_steps=MIX_STEPS,
-                kernels=kernels,
-                parameters=arguments + sizes,
-                views=views,
-                body="\n".join(body),
-                results=[(self.name(buffer), buffer.in_words) for buffer in plan.results],
-                entry=signature and describe_entry(signature, arguments, self.names, self.dim, torch_type),
-                divides=self.divides,
-            )
-        )
+        return {
+            "name": self.entry,
+            "launch": self.launch,
+            "kernels": kernels,
+            "parameters": arguments + sizes,
+            "views": views,
+            "body": "\n".join(body),
+            "results": [(self.name(buffer), buffer.in_words) for buffer in plan.results],
+            "entry": signature and describe_entry(signature, arguments, self.names, self.dim, torch_type),
+            "divides": self.divides,
+        }
 
     divides = False
 
