@@ -1,5 +1,7 @@
 """The `dragonc` command."""
 
+import gc
+import os
 import sys
 
 from dragonc.errors import DragonError
@@ -9,11 +11,19 @@ __all__ = ["main"]
 
 def main() -> None:
     """Exits with 0, with 1 for a fault in the input, or with 2 for wrong usage."""
-    from dragonc.cli.commands import app
+    # Compiling makes many objects and few cycles, so frequent collections only slow it.
+    gc.set_threshold(100_000)
+    from dragonc.cli.commands import run_command
 
     try:
-        app(prog_name="dragonc")
-    except DragonError as error:
-        sys.exit(str(error))
-    except MemoryError as error:
-        sys.exit(f"out of memory: {error}" if str(error) else "out of memory")
+        run_command()
+        sys.stdout.flush()
+    except (DragonError, MemoryError) as error:
+        print(f"out of memory. {error}" if isinstance(error, MemoryError) else error, file=sys.stderr)
+        sys.exit(1)
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except KeyboardInterrupt:
+        sys.exit(130)
+    sys.exit(0)

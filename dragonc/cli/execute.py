@@ -25,7 +25,7 @@ def call(job: Job, target: str, arguments: Mapping[str, Any]) -> dict[str, np.nd
 
 
 def run_on_file(job: Job, target: str, inputs: Path, output: Path, converts: bool) -> None:
-    job = job.gradient or job
+    job = job.parts[-1]
     check_format(output)
     tensors = read_tensors(inputs)
     parameters = {parameter.name: parameter for parameter in job.source.signature.parameters}

@@ -14,7 +14,7 @@ Entry = dict[str, Any]
 
 def explain_jobs(jobs: list[Job], target: str, arch: str, as_json: bool) -> None:
     limits = kernel_target(target, arch)
-    plans = [(job.gradient or job).plan(limits, every_size_known=True)[0] for job in jobs]
+    plans = [job.parts[-1].plan(limits, every_size_known=True)[0] for job in jobs]
     if as_json:
         kernels = [entry for plan in plans for entry in launch_entries(plan)]
         scratch = max(plan.scratch_bytes({}) for plan in plans)

@@ -3,33 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-import typer
-
 from dragonc import pipeline
+from dragonc.cli.options import Choices, UsageError
 from dragonc.errors import ArgumentError, DragonError, UnknownOpError
 from dragonc.frontend import load_definitions, standard_definitions
 from dragonc.ir.signature import Definition, Parameter, Signature
-from dragonc.ir.types import I32_MAX, DType
 from dragonc.runtime.binding import const_value
 from dragonc.schedule.plan import Plan
 from dragonc.schedule.target import Target
 from dragonc.source import Source, floating, size_names
 from dragonc.variant import Variant
-
-
-@dataclass(frozen=True)
-class Choices:
-    """Each applies to those of the selected ops that have its name."""
-
-    precision: DType = DType.F32
-    dims: Mapping[str, int] = field(default_factory=dict)
-    consts: Mapping[str, int] = field(default_factory=dict)
-    shared: tuple[str, ...] = ()
-    without: tuple[str, ...] = ()
-    wrt: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -43,6 +29,10 @@ class Job:
     @property
     def name(self) -> str:
         return self.source.signature.name
+
+    @property
+    def parts(self) -> list[Job]:
+        return [self, self.gradient] if self.gradient else [self]
 
     @property
     def consts(self) -> dict[str, int]:
@@ -60,8 +50,7 @@ class Job:
         signature, choices = self.source.signature, self.choices
         if every_size_known and self.open_dims:
             example = ",".join(f"{name}=64" for name in self.open_dims)
-            problem = f"{self.name} needs a size for {', '.join(self.open_dims)}, as in --dim {example}"
-            raise typer.BadParameter(problem, param_hint="--dim")
+            raise UsageError(f"{self.name} needs a size for {', '.join(self.open_dims)}, as in --dim {example}")
         fixed = {name: choices.dims[name] for name in _dimensions(signature) if name in choices.dims} | self.consts
         fixed |= {own: 1 for p in signature.parameters if p.name in choices.shared for _, own in p.broadcast}
         full = {own for p in signature.parameters for _, own in p.broadcast if every_size_known and own not in fixed}
@@ -77,28 +66,6 @@ class Job:
         return Job(self.source, choices, self.gradient and self.gradient.with_dims(dims))
 
 
-def listed(values: list[str] | None) -> tuple[str, ...]:
-    """The items of an option that may be repeated, and may hold commas."""
-    return tuple(item.strip() for value in values or () for item in value.split(",") if item.strip())
-
-
-def assignments(option: str, values: list[str] | None) -> dict[str, int]:
-    found: dict[str, int] = {}
-    is_size = option == "--dim"
-    for item in listed(values):
-        name, _, text = (part.strip() for part in item.partition("="))
-        try:
-            value = text.lower() == "true" if not is_size and text.lower() in ("true", "false") else int(text)
-        except ValueError:
-            wanted = "NAME=SIZE, as in E=256" if is_size else "NAME=INTEGER, NAME=true or NAME=false"
-            raise typer.BadParameter(f"{item!r} is not {wanted}", param_hint=option) from None
-        if is_size and not 0 <= value <= I32_MAX:
-            raise typer.BadParameter(f"{name} must lie between 0 and {I32_MAX}", param_hint=option)
-        if found.setdefault(name, value) != value:
-            raise typer.BadParameter(f"{name} is given two values", param_hint=option)
-    return found
-
-
 def definitions_in(file: Path | None) -> Mapping[str, Definition]:
     return standard_definitions() if file is None else load_definitions(file)
 
@@ -112,7 +79,7 @@ def select(file: Path | None, op: str | None, choices: Choices, grad: bool | Non
     if not sources:
         raise DragonError(f"{origin} defines no op")
     if choices.wrt and grad is False:
-        raise typer.BadParameter("it has no meaning without --grad", param_hint="--wrt")
+        raise UsageError("--wrt has no meaning without --grad")
     jobs = [Job(source, choices, None if grad is False else _gradient(source, choices)) for source in sources]
     _check_names(jobs, choices, op or origin)
     if grad and not any(job.gradient for job in jobs):
@@ -128,7 +95,7 @@ def kernel_target(target: str, arch: str) -> Target:
     from dragonc.backends.triton import TARGETS
 
     if arch not in TARGETS:
-        raise typer.BadParameter(f"{arch!r} is not one of {', '.join(TARGETS)}", param_hint="--arch")
+        raise UsageError(f"--arch: {arch!r} is not one of {', '.join(TARGETS)}")
     return TARGETS[arch]
 
 

@@ -25,7 +25,7 @@ def verify_jobs(jobs: list[Job], target: str, seed: int) -> None:
         dims = job.choices.dims
         sizes = ",".join(f"{name}={dims[name]}" for name in size_names(job.source.signature) if name in dims)
         print(f"{job.name} on {target}, {job.choices.precision}{f', {sizes}' if sizes else ''}", flush=True)
-        if not all([_verify(part, target, rng) for part in (job, job.gradient) if part]):
+        if not all([_verify(part, target, rng) for part in job.parts]):
             failed.append(job.name)
     if failed:
         raise DragonError(f"{target} and the interpreter disagree on {', '.join(failed)}")
