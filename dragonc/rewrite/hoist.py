@@ -13,8 +13,8 @@ from dragonc.ir.types import I32_MAX
 from dragonc.rewrite.guards import holds_somewhere
 from dragonc.rewrite.products import SEARCH_BUDGET, flatten, is_inlinable, is_sum, points, reads_within
 
-# A plain scale leaves a Compute only if that is this many times larger than the sum's result.
-_WORTHWHILE_RATIO = 8
+# Each Compute that gives up a factor leaves a second tensor behind, so a chain of them is not followed far.
+_DEEPEST_FACTOR = 3
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def _where_used(factor: _Factor, over: Sequence[Axis], scope: Sequence[Axis], no
 
 def _as_integer(body: Expr, over: Sequence[Axis], sizes: SizeFacts) -> Expr:
     """A product of converted integers as an integer product, if its sum cannot wrap."""
-    product = flatten(body)
+    product = flatten(body, is_inlinable)
     integers = [part.args[0] for part in product.factors if isinstance(part, Apply) and part.op == "to_float"]
     if len(integers) < 2 or len(integers) < len(product.parts):
         return body
@@ -92,7 +92,7 @@ class _Splitter:
     def __init__(self, over: Sequence[Axis], results: int, sizes: SizeFacts) -> None:
         self.lengths = [axis.size for axis in over]
         self.results, self.sizes = results, sizes
-        self.budget = SEARCH_BUDGET
+        self.budget, self.depth = SEARCH_BUDGET, 0
 
     def split(self, expr: Expr, varying: frozenset[Axis]) -> _Split:
         if expr.free.isdisjoint(varying) and not is_const(expr, 1):
@@ -117,7 +117,7 @@ class _Splitter:
                 return self._guarded(factors, condition, varying), guarded(condition, a)
             case Apply("where", (condition, Const(0) as nothing, b)):
                 return self.split(where(apply("not", condition), b, nothing), varying)
-        return self._through(expr, varying) if is_inlinable(expr) else ([], expr)
+        return self._through(expr, varying) if is_inlinable(expr) and self.depth < _DEEPEST_FACTOR else ([], expr)
 
     def _guarded(self, factors: list[_Factor], condition: Expr, varying: frozenset[Axis]) -> list[_Factor]:
         """The factors under one more guard, or none if it would cost too much to tell whether that ever holds."""
@@ -133,7 +133,9 @@ class _Splitter:
         assert isinstance(tensor, Compute)
         at = dict(zip(tensor.axes, node.indices, strict=True))
         moving = frozenset(axis for axis, index in at.items() if not index.free.isdisjoint(varying))
+        self.depth += 1
         factors, core = self.split(tensor.body, moving)
+        self.depth -= 1
         if not factors or not self._pays(tensor, factors, core):
             return [], node
         factors = [
@@ -146,21 +148,14 @@ class _Splitter:
 
     def _pays(self, tensor: Compute, factors: list[_Factor], core: Expr) -> bool:
         """Whether to read `core` in place of `tensor`, which other readers may still need."""
-        size = self.sizes.elements(tensor.shape)
-        if any(map(self._normalises, factors)):
-            return size >= self.results
-        if any(isinstance(node.tensor, Reduce) for node in _factor_reads(core)):
-            return False  # The scale is what brings that sum back into the range of 16 bits.
-        if isinstance(core, Apply) and core.op == "to_float":
-            return True
-        return size >= _WORTHWHILE_RATIO * self.results and not any(factor.value.free for factor in factors)
+        match core:
+            case Apply("to_float", (Read(Reduce()),)):
+                return False  # The scale is what brings that sum back into the range of 16 bits.
+            case Apply("to_float"):
+                return True
+        return self.sizes.elements(tensor.shape) >= self.results and any(map(self._normalises, factors))
 
     def _normalises(self, factor: _Factor) -> bool:
         """Whether it comes from a reduction of the same length, which would need a sweep of its own first."""
         tensors = [node.tensor for node in reads_within(factor.value)]
         return any(axis.size in self.lengths for t in tensors if isinstance(t, Reduce) for axis in t.over)
-
-
-def _factor_reads(expr: Expr) -> list[Read]:
-    parts = [f.args[0] if isinstance(f, Apply) and f.op == "to_float" else f for f in flatten(expr).factors]
-    return [part for part in parts if isinstance(part, Read)]

@@ -74,15 +74,11 @@ def _masked_exponential(exponent: Expr) -> Expr | None:
     score, shift = exponent.args if isinstance(exponent, Apply) and exponent.op == "sub" else (exponent, Const(0.0))
     condition, value = unmasked(score)
     if condition is TRUE:
-        return _masked_exponential(unfold(exponent)) if _is_shifted(exponent) else None
+        named = unfold(exponent) if is_inlinable(exponent) else None
+        return _masked_exponential(named) if isinstance(named, Apply) and named.op == "sub" else None
     weight = guarded(condition, apply("exp", value - shift))
     # In a wholly masked row the maximum is -inf too, and exp(-inf - -inf) is NaN.
     return weight if _sees_a_score(shift) else weight * where(apply("lt", _MINUS_INFINITY, shift), 1.0, math.nan)
-
-
-def _is_shifted(expr: Expr) -> bool:
-    body = unfold(expr) if is_inlinable(expr) else None
-    return isinstance(body, Apply) and body.op == "sub"
 
 
 def _sees_a_score(shift: Expr) -> bool:

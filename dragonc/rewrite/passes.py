@@ -11,10 +11,12 @@ from typing import TypeAlias
 from dragonc.ir.nodes import Note, Tensor
 from dragonc.ir.program import Program, SizeFacts
 from dragonc.rewrite.contractions import order_sums, split_sums
+from dragonc.rewrite.factor import factor_contractions
 from dragonc.rewrite.groups import sum_by_groups
 from dragonc.rewrite.hoist import hoist_factors
 from dragonc.rewrite.masks import normalise_masks
 from dragonc.rewrite.merge import merge_equal_tensors
+from dragonc.rewrite.padding import drop_range_checks
 from dragonc.rewrite.quotients import mark_exact_quotients
 from dragonc.rewrite.scans.forms import FormChooser, ScanForm
 from dragonc.rewrite.scans.trivial import simplify_scans
@@ -56,7 +58,8 @@ def before_derivative(program: Program, sizes: SizeFacts, scan_form: ScanForm = 
 def before_schedule(program: Program, sizes: SizeFacts, scan_form: ScanForm = None) -> Program:
     """The same values, in the form that the scheduler does best with. The program has no gradient marks."""
     chooser = FormChooser(sizes, program.precision, scan_form)
-    return _run([*_CLEAN_UP, chooser.apply, *_algebra(sizes)], program)
+    finishing: list[Pass] = [partial(drop_range_checks, sizes=sizes), partial(factor_contractions, sizes=sizes)]
+    return _run([*_CLEAN_UP, chooser.apply, *_algebra(sizes), *finishing], program)
 
 
 def scan_forms(program: Program, sizes: SizeFacts, scan_form: ScanForm = None) -> list[tuple[Note, str]]:

@@ -1,9 +1,11 @@
 """Folds zeros, and drops axes that have one entry or that nothing depends on."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
+from dragonc.ir.dims import Poly
 from dragonc.ir.nodes import Apply, Axis, Compute, Const, Expr, Node, Read, Reduce, Scatter, Tensor
-from dragonc.ir.scalars import all_of, apply, identity, is_const, product_of, promote, where, zero
+from dragonc.ir.scalars import TRUE, all_of, apply, identity, is_const, product_of, promote, where, zero
 from dragonc.ir.tensors import compute, filled, outline, reduction, unfold
 from dragonc.ir.traverse import subexpressions, substitute, transform
 from dragonc.ir.types import Kind
@@ -20,18 +22,22 @@ def _simplified(node: Node) -> Node | None:
     match node:
         case Apply("mul", (a, b)) if is_const(a, 0) or is_const(b, 0):
             return zero(node.kind)
+        case Apply("add", (Apply("mul", (Apply("floordiv", (whole, Const(size))), Const(scale))), rest)) if (
+            node.kind is Kind.INT and scale == size > 0 and rest is whole % int(size)
+        ):
+            return whole
         case Apply("stop_grad", (Apply("stop_grad") as inner,)):
             return inner
         case Read() if _is_short_position(node):
             return unfold(node)
         case Compute(axes, body, note, False):
-            return compute(axes, outline(_at_only_entries(body, axes), axes, note), note)
+            return compute(axes, outline(_within(body, axes), axes, note), note)
         case Reduce():
             return compute(node.axes, _reduced(node), node.note)
         case Scatter(dims, over, _, body, note) if is_const(body, 0) or _is_empty(over):
             return filled(dims, zero(node.kind), note)
         case Scatter(_, over, indices, body) if any(axis.size == 1 for axis in over):
-            body, *at = (_at_only_entries(expr, over) for expr in (body, *indices))
+            body, *at = (_within(expr, over) for expr in (body, *indices))
             kept = tuple(axis for axis in over if axis.size != 1) or over[:1]
             return Scatter(node.dims, kept, tuple(at), body, node.note)
     return None
@@ -50,14 +56,21 @@ def _is_empty(axes: Sequence[Axis]) -> bool:
     return any(isinstance(axis.size, int) and axis.size <= 0 for axis in axes)
 
 
-def _at_only_entries(body: Expr, axes: Sequence[Axis]) -> Expr:
-    single = {axis: Const(0) for axis in axes if axis.size == 1 and axis in body.free}
-    return substitute(body, single) if single else body
+def _within(body: Expr, axes: Sequence[Axis]) -> Expr:
+    """The body, given that it is evaluated at a point of `axes`: none of them is empty, and a single entry is at 0."""
+    known: dict[Expr, Expr] = {axis: Const(0) for axis in axes if axis.size == 1 and axis in body.free}
+    known |= {_is_not_empty(axis.size): TRUE for axis in axes if isinstance(axis.size, Poly) and axis in body.free}
+    return substitute(body, known) if known else body
+
+
+@lru_cache(maxsize=256)
+def _is_not_empty(size: Poly) -> Expr:
+    return apply("le", 0, size - 1)
 
 
 def _reduced(node: Reduce) -> Expr:
     nothing = identity(node.op, node.kind)
-    body = _at_only_entries(node.body, node.axes + node.over)
+    body = _within(node.body, node.axes + node.over)
     if _is_empty(node.over) or body is nothing:
         return nothing
     used = [axis for axis in node.over if axis in body.free]

@@ -112,15 +112,24 @@ class _Builder:
         return kept, self._decay_products(False).at_step(1, after)
 
     def _sides(self, write: Write) -> list[Expr]:
-        scope = (*write.over, *self.recurrence.axes)
-        return [self.chunks.at_step(side, self.chunks.j, scope, f"{self.name}_write") for side in write.sides]
+        """At step `j`. At least one of them is read by time, and so is 0 in the padding."""
+        chunks, scope = self.chunks, (*write.over, *self.recurrence.axes)
+        timed = [side for side in write.sides if chunks.t in side.free] or write.sides[:1]
+        return [chunks.at_step(s, chunks.j, scope, f"{self.name}_write") if s in timed else s for s in write.sides]
 
     def _written(self, write: Write, since: Expr) -> Expr:
         chunks = self.chunks
-        first, *others = self._sides(write)
         scope = (*chunks.outer, *self.recurrence.axes)
-        body = product_of([first * since, *others])
+        body = product_of(self._with_decay(self._sides(write), since, (*scope, chunks.j)))
         return reduction("sum", (chunks.j, *write.over), body, scope, chunks.note(f"{self.name}_written"))
+
+    def _with_decay(self, sides: list[Expr], decay: Expr, scope: tuple[Axis, ...]) -> list[Expr]:
+        """A gate that is no larger than the decay joins it, and so costs nothing for each entry of the state."""
+        gates = [side for side in sides if side.free <= decay.free]
+        others = [side for side in sides if not side.free <= decay.free]
+        if gates:
+            decay = outline(product_of([decay, *gates]), scope, self.chunks.note(f"{self.name}_gate"))
+        return [*others[:1], decay, *others[1:]]
 
     def readout(self, readout: Readout) -> Tensor:
         total = readout.tensor
@@ -149,8 +158,9 @@ class _Builder:
         chunks, note = self.chunks, total.note
         repeats = fresh_axes(write.over, [*scope, *total.axes, *total.over, chunks.j])
         at = {**query.at, **dict(zip(write.over, repeats, strict=True))}
-        keys, others = _by_dependence([substitute(side, at) for side in self._sides(write)] + [since], total.over)
         pairs = (*scope, *repeats, chunks.j)
+        sides = self._with_decay([substitute(side, at) for side in self._sides(write)], since, (*pairs, *total.over))
+        keys, others = _by_dependence(sides, total.over)
         scores = reduction("sum", total.over, product_of([asked, *keys]), pairs, _suffixed(note, "scores"))
         spanned = free_in([scores, since])
         gates = [factor for factor in others if factor.free <= spanned]

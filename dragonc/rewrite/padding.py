@@ -1,0 +1,58 @@
+"""Drops the range checks that a read makes anyway, so that a matrix operand can go straight from memory."""
+
+from collections.abc import Callable, Sequence
+
+from dragonc.ir.nodes import Apply, Const, Expr, Node, Read, Reduce, Tensor
+from dragonc.ir.program import SizeFacts
+from dragonc.ir.scalars import all_of, as_dim, conjuncts, guarded, promote
+from dragonc.ir.tensors import in_bounds, unfold
+from dragonc.ir.traverse import transform
+from dragonc.rewrite.products import Product, flatten, is_inlinable, is_matrix_product, is_sum
+
+_DEEPEST_ZERO = 6
+
+
+def drop_range_checks(roots: Sequence[Tensor], sizes: SizeFacts) -> list[Tensor]:
+    def rule(node: Node) -> Node | None:
+        match node:
+            case Apply("where", (condition, value, Const(0))):
+                return without_implied(condition, value, _is_range_check)
+            case Reduce() if is_sum(node):
+                return _with_checked_operands(node, sizes)
+        return None
+
+    return transform(roots, rule)
+
+
+def without_implied(condition: Expr, value: Expr, may_drop: Callable[[Expr], bool] = lambda _: True) -> Expr:
+    """`where(condition, value, 0)`, less the parts of the condition outside which the value is 0 already."""
+    return guarded(all_of(c for c in conjuncts(condition) if not (may_drop(c) and _vanishes(value, c))), value)
+
+
+def _is_range_check(condition: Expr) -> bool:
+    """Other guards stay where they are written, since they bound loops."""
+    return isinstance(condition, Apply) and condition.op == "lt" and as_dim(condition.args[1]) is not None
+
+
+def _vanishes(expr: Expr, unless: Expr, depth: int = _DEEPEST_ZERO) -> bool:
+    if not depth or not unless.free <= expr.free:
+        return False
+    match expr:
+        case Read(tensor, indices) if unless in conjuncts(in_bounds(indices, tensor.shape)):
+            return True
+        case Apply("where", (condition, value, Const(0))):
+            return unless in conjuncts(condition) or _vanishes(value, unless, depth - 1)
+        case Apply("neg" | "add" | "sub" | "mul", args):
+            return all(_vanishes(arg, unless, depth - 1) for arg in args)
+    return is_inlinable(expr) and _vanishes(unfold(expr), unless, depth - 1)
+
+
+def _with_checked_operands(total: Reduce, sizes: SizeFacts) -> Reduce | None:
+    """A check that one operand makes itself moves from the product to the other operands that span it."""
+    product = flatten(total.body)
+    moved = [c for c in product.guards if _is_range_check(c) and any(_vanishes(f, c) for f in product.factors)]
+    if not moved or product.divisors or not is_matrix_product(product.parts, total.axes, total.over, sizes):
+        return None
+    factors = (without_implied(all_of(c for c in moved if c.free <= f.free), f) for f in product.factors)
+    body = Product(tuple(factors), guards=tuple(c for c in product.guards if c not in moved)).value
+    return Reduce("sum", total.axes, total.over, promote(body, total.kind), total.note)
