@@ -25,7 +25,8 @@ class Lifting:
 
     def _lifted(self, tensor: Tensor) -> Tensor:
         loop = self.scan.loop
-        step = fresh_axis(loop.name, loop.length, (*axes_of(tensor), *tensor.children))
+        bound = [child for child in tensor.children if isinstance(child, Axis)]
+        step = fresh_axis(loop.name, loop.length, (*axes_of(tensor), *bound))
         match tensor:
             case _ if loop not in tensor.loops:
                 return compute((step, *axes_of(tensor)), read(tensor, axes_of(tensor)), note_of(tensor))

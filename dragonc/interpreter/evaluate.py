@@ -68,7 +68,8 @@ class _Interpreter:
         raise AssertionError(type(tensor))
 
     def _scan(self, scan: Scan, results: list[Tensor], frame: Frame) -> dict[Tensor, Array]:
-        stacks = {r: np.empty(frame.extents(r.shape), ELEMENT[r.kind]) for r in results if isinstance(r, Stack)}
+        stacks = [result for result in results if isinstance(result, Stack)]
+        rows: dict[Tensor, Array] = {s: np.empty(frame.extents(s.shape), ELEMENT[s.kind]) for s in stacks}
         outside = {need: frame.tensors[need] for result in results for need in self.scopes.needs(result)}
         states = [frame.tensors[init] for init in scan.inits]
         steps = range(extent(scan.loop.length, frame.sizes))
@@ -77,7 +78,6 @@ class _Interpreter:
             inner = replace(frame, tensors=tensors, steps={**frame.steps, scan.loop: step})
             values = self.run((*scan.updates, *(stack.value for stack in stacks)), scan.loop, inner)
             states = values[: len(states)]
-            for stack, value in zip(stacks.values(), values[len(states) :], strict=True):
-                stack[step] = value
-        finals = {result: states[result.position] for result in results if isinstance(result, Final)}
-        return dict([*stacks.items(), *finals.items()])
+            for stack, value in zip(stacks, values[len(states) :], strict=True):
+                rows[stack][step] = value
+        return {result: states[result.position] if isinstance(result, Final) else rows[result] for result in results}

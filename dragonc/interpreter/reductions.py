@@ -37,7 +37,7 @@ def reduce(tensor: Reduce, frame: Frame) -> Array:
 
 def scatter(tensor: Scatter, frame: Frame) -> Array:
     shape = frame.extents(tensor.shape)
-    total = np.zeros(prod(shape), ELEMENT[tensor.kind])
+    total: Array = np.zeros(prod(shape), ELEMENT[tensor.kind])
     for block in _blocks(frame.grid(tensor.over), tensor.over):
         body, *indices = frame.evaluate(block, tensor.body, *tensor.indices)
         inside, position = np.ones(lengths(block), bool), np.zeros(lengths(block), np.int64)
@@ -100,7 +100,7 @@ def _sum_of_products(tensor: Reduce, grid: Grid, frame: Frame) -> Array | None:
     products = [_parts(term, _factors) for term in _parts(tensor.body, _terms)]
     if any(len(factor.free) == len(grid) for factors in products for factor in factors):
         return None
-    total = np.zeros(frame.extents(tensor.shape), ELEMENT[tensor.kind])
+    total: Array = np.zeros(frame.extents(tensor.shape), ELEMENT[tensor.kind])
     for factors in products:
         term = _contract(frame.evaluate(grid, *factors), lengths(grid), len(tensor.axes), tensor.kind)
         total = total + term.astype(total.dtype)

@@ -1,0 +1,67 @@
+"""Compares random programs across targets: `python -m tests.differential --count 300 --targets triton wgsl`."""
+
+import argparse
+import itertools
+import math
+import multiprocessing
+import os
+import pickle
+import sys
+import time
+import traceback
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from tests.differential.compare import PRECISIONS, check
+from tests.differential.programs import cases
+from tests.differential.search import Search
+
+
+def work(options, worker):
+    """The numbers of clean and of failing programs."""
+    torch.set_num_threads(1)
+    search = Search(cases(options.precision), partial(check, targets=options.targets), options.shrink_seconds)
+    deadline = time.monotonic() + options.seconds
+    for run in itertools.count(worker, options.workers):
+        known = len(search.failures)
+        if search.clean + known >= options.count / options.workers or time.monotonic() > deadline:
+            return search.clean, known
+        search.run(options.seed * 10**6 + run)
+        for case, error in search.failures[known:]:
+            print(f"--- run {run}\n{case}\n{''.join(traceback.format_exception(error, limit=-4))}", flush=True)
+            if options.save:
+                options.save.mkdir(parents=True, exist_ok=True)
+                (options.save / f"{options.seed}-{run}.pickle").write_bytes(pickle.dumps(case))
+        print(f"worker {worker}: {search.clean} clean, {len(search.failures)} failing", file=sys.stderr, flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.differential", description=__doc__)
+    parser.add_argument("--count", type=int, default=100, help="how many distinct programs to run")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--targets", nargs="+", choices=["triton", "wgsl"], default=["triton", "wgsl"])
+    parser.add_argument("--precision", choices=PRECISIONS, default="f32")
+    parser.add_argument("--workers", type=int, default=1)
+    parser.add_argument("--seconds", type=float, default=math.inf, help="start no further run after this long")
+    parser.add_argument("--shrink-seconds", type=float, default=20, help="the time to spend on each failure")
+    parser.add_argument("--save", type=Path, help="a folder for failing cases, pickled with their arguments")
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        os.environ.setdefault("TRITON_INTERPRET", "1")
+    if options.workers == 1:
+        counts = [work(options, 0)]
+    else:
+        with ProcessPoolExecutor(options.workers, multiprocessing.get_context("spawn")) as pool:
+            counts = list(pool.map(partial(work, options), range(options.workers)))
+    clean, failing = map(sum, zip(*counts, strict=True))
+    print(f"{clean} programs agree on {', '.join(options.targets)}; {failing} fail")
+    return bool(failing)
+
+
+if __name__ == "__main__":
+    from tests.differential.__main__ import main  # Workers find their function by its module's name.
+
+    sys.exit(main())

@@ -1,0 +1,87 @@
+"""Runs one program on a target, through the public API, and compares values and gradients with the interpreter's."""
+
+from contextlib import contextmanager
+from functools import partial
+from unittest.mock import patch
+
+import numpy as np
+import torch
+
+import dragonc
+from dragonc import rewrite
+from dragonc.runtime.wgsl_device import Pool
+
+PRECISIONS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+# The largest error, relative to the largest element of the result or to 1.
+TOLERANCES = {"f32": 1e-4, "f16": 1e-2, "bf16": 6e-2}
+
+
+@contextmanager
+def poisoned():
+    """Memory that a kernel should have written, and did not, holds NaN or -1."""
+    empty, take = torch.empty, Pool.take
+
+    def poisoned_empty(*args, **kwargs):
+        tensor = empty(*args, **kwargs)
+        tensor.untyped_storage().fill_(0xFF)
+        return tensor
+
+    def poisoned_take(pool, size):
+        buffer = take(pool, size)
+        pool._device.queue.write_buffer(buffer, 0, b"\xff" * buffer.size)
+        return buffer
+
+    with patch.object(torch, "empty", poisoned_empty), patch.object(Pool, "take", poisoned_take):
+        yield
+
+
+def _tensors(case, device):
+    declarations = case.source[case.source.index("op main") :]
+    tensors = {name: torch.from_numpy(value.copy("K")).to(device) for name, value in case.arguments.items()}
+    precision = PRECISIONS[case.precision]
+    return {name: x.to(precision) if f"{name}: float" in declarations else x for name, x in tensors.items()}
+
+
+def _as_list(results):
+    return list(results) if isinstance(results, tuple) else [results]
+
+
+def run(case, target):
+    """The results and then the gradients, by name."""
+    device = "cuda" if target == "triton" and torch.cuda.is_available() else "cpu"
+    op, arguments = dragonc.parse(case.source)["main"].compile(target), _tensors(case, device)
+    wrt = [name for name, x in arguments.items() if x.is_floating_point()]
+    for name in wrt:
+        arguments[name].requires_grad_(case.through_autograd)
+    results = dict(zip(case.results, _as_list(op(**arguments)), strict=True))
+    floats = {name: y for name, y in results.items() if y.is_floating_point()}
+    if wrt and floats:
+        rng = np.random.default_rng(1)
+        cotangents = [torch.tensor(rng.integers(-8, 9, y.shape) / 8).to(y) for y in floats.values()]
+        if case.through_autograd:
+            inputs = [arguments[name] for name in wrt]
+            gradients = torch.autograd.grad(list(floats.values()), inputs, cotangents, materialize_grads=True)
+        else:
+            named = {f"d_{name}": d for name, d in zip(floats, cotangents, strict=True)}
+            gradients = _as_list(op.vjp(wrt)(**arguments, **named))
+        results |= {f"grad_{name}": gradient for name, gradient in zip(wrt, gradients, strict=True)}
+    return {name: value.detach().cpu() for name, value in results.items()}
+
+
+def assert_same(name, found, expected, tolerance):
+    """NaN equals nothing, not even NaN."""
+    assert (found.shape, found.dtype) == (expected.shape, expected.dtype), f"{name} has another shape or type"
+    if expected.numel():
+        error = (found.double() - expected.double()).abs().max().item()
+        allowed = tolerance * max(expected.abs().max().item(), 1) if expected.is_floating_point() else 0
+        assert error <= allowed, f"{name} is off by {error:.3g}, where {allowed:.3g} is allowed"
+
+
+def check(case, targets):
+    expected = run(case, "interp")
+    chunked = partial(rewrite.before_derivative, scan_form=case.chunk)
+    scheduled = partial(rewrite.before_schedule, scan_form=case.chunk)
+    with poisoned(), patch.multiple(rewrite, before_derivative=chunked, before_schedule=scheduled):
+        for target in targets:
+            for name, found in run(case, target).items():
+                assert_same(f"on {target}, {name}", found, expected[name], TOLERANCES[case.precision])

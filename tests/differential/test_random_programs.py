@@ -1,0 +1,55 @@
+from functools import partial
+
+import pytest
+import torch
+
+from dragonc.frontend import parse_definitions
+from tests.differential.compare import assert_same, check, poisoned
+from tests.differential.programs import cases
+from tests.differential.search import Search
+from tests.support.gradients import check_by_differences
+
+
+def assert_all_clean(search, least):
+    for case, error in search.failures:
+        raise AssertionError(f"the smallest failing program:\n{case}") from error
+    assert search.clean >= least
+
+
+@pytest.mark.parametrize("target", ["triton", "wgsl"])
+def test_targets_agree_with_the_interpreter(target):
+    search = Search(cases(), partial(check, targets=[target]))
+    search.run(0)
+    assert_all_clean(search, 15)
+
+
+def by_differences(case):
+    """Sizes stay symbols, as they do ahead of time. An `H|1` axis has one of its own."""
+    definition, sizes = parse_definitions(case.source)["main"], dict(case.sizes)
+    for parameter in definition.signature.parameters:
+        for axis, own in parameter.broadcast:
+            sizes[own] = case.arguments[parameter.name].shape[axis] if parameter.name in case.arguments else 1
+    check_by_differences(definition.program, sizes)
+
+
+def test_the_interpreters_gradients_agree_with_differences():
+    search = Search(cases(smooth=True, sizes=(3, 5, 2, 1, 0, 4)), by_differences)
+    search.run(0)
+    assert_all_clean(search, 15)
+
+
+def test_a_result_that_nothing_wrote_fails():
+    with poisoned():
+        unwritten = torch.empty(3)
+    with pytest.raises(AssertionError, match="off by nan"):
+        assert_same("y", unwritten, unwritten, 1.0)
+
+
+def test_a_failure_is_shrunk():
+    def refuse_sums(case):
+        assert "sum" not in case.source
+
+    search = Search(cases(), refuse_sums)
+    search.run(0)
+    ((case, _),) = search.failures
+    assert case.source.count("\n") <= 3
