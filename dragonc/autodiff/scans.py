@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, TypeAlias
 from dragonc.autodiff.checkpoints import Results, segment_length, segmented
 from dragonc.autodiff.cotangents import at_index_axes, collect
 from dragonc.autodiff.flows import Flow, by_tensor, gradient_note, seed
-from dragonc.autodiff.lifting import Lifting
+from dragonc.ir.lifting import Lifting
 from dragonc.ir.nodes import (
     Axis,
     Carry,

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from dragonc.autodiff.cotangents import Cotangent
 from dragonc.autodiff.flows import Flow, gradient_note, spread
-from dragonc.ir.nodes import Compute, Expr, Input, Read, Reduce, Scatter, Tensor
+from dragonc.ir.nodes import Compute, Const, Expr, Input, Read, Reduce, Scatter, Tensor
 from dragonc.ir.scalars import all_of, apply, guarded, promote
 from dragonc.ir.scatters import as_scatter
 from dragonc.ir.tensors import in_bounds, outline, read, reduction
@@ -17,7 +17,9 @@ def pull_through(tensor: Tensor, cotangent: Cotangent, is_active: Callable[[Tens
     value = read(cotangent.tensor, cotangent.axes)
     match (as_scatter(tensor) if isinstance(tensor, Reduce) else None) or tensor:
         case Compute(axes, body, note):
-            return spread(Flow(body, axes, cotangent.guard, value, note), is_active, Read(tensor, axes))
+            # An axis that the body does not use is summed out of the cotangent, so the result cannot be read by it.
+            result = Read(tensor, tuple(axis if axis in body.free else Const(0) for axis in axes))
+            return spread(Flow(body, axes, cotangent.guard, value, note), is_active, result)
         case Reduce(op, axes, over, body, note) as reduce:
             value = value if op == "sum" else _shared_among_ties(reduce, value)
             return spread(Flow(body, axes + over, cotangent.guard, value, note), is_active)

@@ -2,7 +2,8 @@
 
 from collections.abc import Hashable, Sequence
 
-from dragonc.ir.nodes import Apply, Axis, Compute, Expr, Read, Reduce, Scatter, Tensor
+from dragonc.ir.nodes import Apply, Axis, Compute, Expr, Note, Read, Reduce, Scatter, Tensor
+from dragonc.ir.tensors import note_of
 from dragonc.ir.traverse import all_tensors, subexpressions
 from dragonc.rewrite.redirect import redirect
 
@@ -45,7 +46,8 @@ class Numbering:
         return self._tensors[tensor]
 
 
-def merge_equal_tensors(roots: Sequence[Tensor]) -> list[Tensor]:
+def merge_equal_tensors(roots: Sequence[Tensor], join_lines: bool = False) -> list[Tensor]:
+    """With `join_lines`, the one that stays gets the source lines of all: they decide how far a guard protects it."""
     numbering = Numbering()
     classes: dict[int, list[Tensor]] = {}
     for tensor in all_tensors(roots):
@@ -54,5 +56,12 @@ def merge_equal_tensors(roots: Sequence[Tensor]) -> list[Tensor]:
     for members in classes.values():
         # The shortest name wins, not the first, so that a forward tensor stays itself in the backward program.
         best = min(members, key=lambda member: (len(member.label), member.label))
+        if join_lines and len(members) > 1 and isinstance(best, Compute | Reduce | Scatter):
+            best = _with_lines(best, {line for member in members for line in note_of(member).lines})
         chosen |= {member: best for member in members if member is not best}
     return redirect(roots, chosen) if chosen else list(roots)
+
+
+def _with_lines(tensor: Compute | Reduce | Scatter, lines: set[tuple[str, int]]) -> Tensor:
+    fields = vars(tensor) | {"note": Note(tensor.label, tuple(sorted(lines)))}
+    return type(tensor)(*(fields[name] for name in tensor.__match_args__))

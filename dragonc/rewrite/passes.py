@@ -27,10 +27,12 @@ from dragonc.rewrite.ties import share_compared_values
 
 Pass: TypeAlias = Callable[[Sequence[Tensor]], list[Tensor]]
 
-_CLEAN_UP: list[Pass] = [mark_exact_quotients, simplify, simplify_scans, merge_equal_tensors, share_compared_values]
+
+def _clean_up(merge: Pass) -> list[Pass]:
+    return [mark_exact_quotients, simplify, simplify_scans, merge, share_compared_values]
 
 
-def _algebra(sizes: SizeFacts) -> list[Pass]:
+def _algebra(merge: Pass, sizes: SizeFacts) -> list[Pass]:
     return [
         simplify,
         solve_equalities,
@@ -41,7 +43,7 @@ def _algebra(sizes: SizeFacts) -> list[Pass]:
         simplify,
         partial(hoist_factors, sizes=sizes),
         simplify,
-        merge_equal_tensors,
+        merge,
     ]
 
 
@@ -52,18 +54,20 @@ def _run(passes: Sequence[Pass], program: Program) -> Program:
 def before_derivative(program: Program, sizes: SizeFacts, scan_form: ScanForm = None) -> Program:
     """The same values and gradients, in the form that gives the cheapest backward pass."""
     chooser = FormChooser(sizes, program.precision, scan_form)
-    return _run([*_CLEAN_UP, detach_shifts, chooser.apply, *_algebra(sizes)], program)
+    merge = partial(merge_equal_tensors, join_lines=True)
+    return _run([*_clean_up(merge), detach_shifts, chooser.apply, *_algebra(merge, sizes)], program)
 
 
 def before_schedule(program: Program, sizes: SizeFacts, scan_form: ScanForm = None) -> Program:
     """The same values, in the form that the scheduler does best with. The program has no gradient marks."""
     chooser = FormChooser(sizes, program.precision, scan_form)
     finishing: list[Pass] = [partial(drop_range_checks, sizes=sizes), partial(factor_contractions, sizes=sizes)]
-    return _run([*_CLEAN_UP, chooser.apply, *_algebra(sizes), *finishing], program)
+    merge = merge_equal_tensors
+    return _run([*_clean_up(merge), chooser.apply, *_algebra(merge, sizes), *finishing], program)
 
 
 def scan_forms(program: Program, sizes: SizeFacts, scan_form: ScanForm = None) -> list[tuple[Note, str]]:
     """The form that each scan of an unrewritten program takes. One whose carries go separate ways has several."""
     chooser = FormChooser(sizes, program.precision, scan_form)
-    _run([*_CLEAN_UP, chooser.apply], program)
+    _run([*_clean_up(merge_equal_tensors), chooser.apply], program)
     return chooser.chosen

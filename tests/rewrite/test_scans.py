@@ -204,3 +204,11 @@ def test_scan_without_carries_disappears():
 def test_unknown_form_is_refused():
     with pytest.raises(DragonError, match="chunk length"):
         forward(memory(GATED, READ), "fast")
+
+
+@pytest.mark.parametrize(("operator", "entrywise"), [("+", False), ("*", True)])
+def test_two_memories_in_one_sum(operator, entrywise):
+    statements = [GATED, "z[n, d] = r * z[n, d] + q[t, n] * v[t, d]"]
+    statements.append(f"y[t, d] = sum[n](q[t, n] * (s[n, d] {operator} z[n, d]))")
+    found = forms(check(memory(*statements, before="z[n, d] = s0[n, d]"), CHUNK, T=10))
+    assert (found.count(CHUNKED), "all chunks at once" in found) == (2, entrywise)

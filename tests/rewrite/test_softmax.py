@@ -64,7 +64,10 @@ def test_wholly_masked_row_stays_nan(mask, result):
         ({"result": "y[t, d] = top[t] + log(total[t])"}, True),
         ({"result": "y[t, d < D] = z[t, d] - top[t] - log(total[t])"}, True),
         ({"weight": "exp((z[t, s] - top[t]) * r)"}, True),
-        ({"top": "maximum(max[s](z[t, s]), r)", "result": "y[t, d < D] = e[t, d] / (total[t] + exp(r - top[t]))"}, True),
+        (
+            {"top": "maximum(max[s](z[t, s]), r)", "result": "y[t, d < D] = e[t, d] / (total[t] + exp(r - top[t]))"},
+            True,
+        ),
         ({"result": "y[t, d < D] = e[t, d] / (total[t] + 1e-6)"}, False),
         ({"result": "y[t, d < D] = e[t, d] / total[d + 1]"}, False),
         ({"result": "y[t, d < D] = e[t, d] / sqrt(total[t])"}, False),

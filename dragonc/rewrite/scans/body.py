@@ -1,25 +1,17 @@
-"""Walks over the bodies of the user's scans, and the body's tensors at every step at once."""
+"""Walks over the user's scans and their bodies."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from dragonc.ir.nodes import (
-    Axis,
     Carry,
-    Compute,
     Final,
     Loop,
     Node,
-    Read,
-    Reduce,
     Scan,
-    Scatter,
     Stack,
-    Step,
     Tensor,
 )
-from dragonc.ir.scalars import fresh_axis
-from dragonc.ir.tensors import axes_of, compute, note_of, read
 from dragonc.ir.traverse import all_nodes, postorder, rebuild
 
 Result: TypeAlias = Final | Stack
@@ -76,37 +68,3 @@ def moved(result: Result, scan: Scan) -> Result:
     if isinstance(result, Stack):
         return Stack(scan, result.value)
     return Final(scan, scan.carries.index(result.scan.carries[result.position]))
-
-
-def time_axis(loop: Loop, roots: Sequence[Tensor]) -> Axis:
-    """An axis for the step, distinct from every axis of the body."""
-    taken = {axis for node in [*roots, *nodes_in(loop, roots)] for axis in node.children if isinstance(axis, Axis)}
-    return fresh_axis(loop.name, loop.length, taken)
-
-
-def over_all_steps(values: Sequence[Tensor], loop: Loop, t: Axis, history: Mapping[Carry, Tensor]) -> list[Tensor]:
-    """Each of `values` with `t` as a new first axis. `history` gives that for the carries."""
-    done: dict[Node, Any] = {}
-    for node in nodes_in(loop, values):
-        match node:
-            case Step():
-                done[node] = t
-            case Carry():
-                done[node] = history[node]
-            case Read(tensor, indices) if tensor in done:
-                done[node] = read(done[tensor], [t, *(done.get(index, index) for index in indices)])
-            case Compute(axes, body, note, keep):
-                done[node] = compute((t, *axes), done[body], note, keep)
-            case Reduce(op, axes, over, body, note):
-                done[node] = Reduce(op, (t, *axes), over, done[body], note)
-            case Scatter(dims, over, indices, body, note):
-                at = (t, *(done.get(index, index) for index in indices))
-                done[node] = Scatter((t.size, *dims), (t, *over), at, done.get(body, body), note)
-            case _:
-                done[node] = rebuild(node, done)
-    return [done.get(value) or repeated(value, t) for value in values]
-
-
-def repeated(value: Tensor, t: Axis) -> Tensor:
-    axes = axes_of(value)
-    return compute((fresh_axis(t.name, t.size, axes), *axes), read(value, axes), note_of(value))

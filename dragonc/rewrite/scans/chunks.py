@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from dragonc.ir.dims import Dim, ceil_div
 from dragonc.ir.nodes import Axis, Const, Expr, Final, Loop, Note, Read, Scan, Stack, Step, Tensor
 from dragonc.ir.scalars import apply, promote, where
-from dragonc.ir.tensors import carry_like, compute, fresh_axes, read
+from dragonc.ir.tensors import carry_like, compute, fresh_axes, note_of, read
 from dragonc.ir.traverse import substitute
 from dragonc.ir.types import Kind
+from dragonc.rewrite.scans.body import nodes_in
 
 
 @dataclass(frozen=True)
@@ -47,10 +48,12 @@ class Chunks:
         self.c, self.i, self.j = fresh_axes(wishes, [t, *taken])
         self.outer = (self.c,) if length else ()
         self.form = f"chunked, {length} steps a chunk" if length else "quadratic"
+        steps_of_updates = [node for node in nodes_in(scan.loop, scan.updates) if isinstance(node, Tensor)]
+        self._lines = tuple(sorted({*scan.note.lines, *(line for t in steps_of_updates for line in note_of(t).lines)}))
         self._decay_sweeps: dict[Expr, Sweep] = {}
 
     def note(self, name: str) -> Note:
-        return self.scan.note.renamed(name)
+        return Note(name, self._lines)
 
     def time(self, step: Expr) -> Expr:
         return self.c * self.length + step if self.length else step

@@ -1,28 +1,31 @@
 """Gives each of the user's scans its form: sequential, chunked or quadratic."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from dragonc.errors import ArgumentError
+from dragonc.ir.lifting import Lifting
 from dragonc.ir.nodes import Axis, Carry, Final, Note, Scan, Stack, Tensor
 from dragonc.ir.program import SizeFacts
+from dragonc.ir.scalars import fresh_axis
+from dragonc.ir.scopes import Scopes
+from dragonc.ir.tensors import axes_of
 from dragonc.ir.types import DType
 from dragonc.rewrite.redirect import redirect
 from dragonc.rewrite.scans.body import (
     Result,
     carries_in,
     moved,
-    over_all_steps,
+    nodes_in,
     restricted,
     rewrite_scans,
     stacked_values,
-    time_axis,
 )
 from dragonc.rewrite.scans.chunked import solve_by_contractions, solve_by_sweeps
 from dragonc.rewrite.scans.chunks import Chunks
 from dragonc.rewrite.scans.cost import DEFAULT_CHUNK, Form, cheapest_form
-from dragonc.rewrite.scans.recurrence import NotAffine, Recurrence, recognise, stand_in
+from dragonc.rewrite.scans.recurrence import NotAffine, Recurrence, recognise, separate_readouts, stand_in
 from dragonc.rewrite.scans.sequential import keep_sequential
 
 ScanForm: TypeAlias = str | int | None
@@ -70,9 +73,9 @@ class FormChooser:
             for carry in needs
             if carry not in reasons and not any(carry in needs[other] for other in needs if other is not carry)
         ]:
-            for carry in ready:
+            for carry in sorted(ready, key=lambda carry: -self.sizes.elements(carry.shape)):
                 try:
-                    recurrence = body.recurrence(carry)
+                    recurrence = body.recurrence(carry, (other for other, _ in solved.values()))
                     solved[carry] = recurrence, self._form_of(recurrence)
                     del needs[carry]
                 except NotAffine as obstacle:
@@ -104,17 +107,24 @@ class _UnrolledBody:
     def __init__(self, scan: Scan, results: list[Result]) -> None:
         self.scan, self.results = scan, results
         values = [*scan.updates, *stacked_values(results)]
-        self.t = time_axis(scan.loop, values)
+        body = [*values, *nodes_in(scan.loop, values)]
+        taken = {child for node in body for child in node.children if isinstance(child, Axis)}
+        self.t = fresh_axis(scan.loop.name, scan.loop.length, taken.union(*map(axes_of, values)))
         self.history = {carry: stand_in(carry) for carry in scan.carries}
-        self.unrolled = dict(zip(values, over_all_steps(values, scan.loop, self.t, self.history), strict=True))
+        lifting = Lifting(scan, Scopes(), self.t)
+        lifting.lifted.update(self.history.items())
+        lifted = [lifting.lift(value) for value in values]
+        self.unrolled = dict(zip(values, separate_readouts(lifted, lifted[: len(scan.updates)]), strict=True))
 
-    def recurrence(self, carry: Carry) -> Recurrence:
+    def recurrence(self, carry: Carry, others: Iterable[Recurrence]) -> Recurrence:
         scan = self.scan
         position = scan.carries.index(carry)
         users = [*stacked_values(self.results), *scan.updates[:position], *scan.updates[position + 1 :]]
         update, init = self.unrolled[scan.updates[position]], scan.inits[position]
         wants_final = Final(scan, position) in self.results
-        return recognise(self.history[carry], update, init, self.t, [self.unrolled[u] for u in users], wants_final)
+        claimed = {readout.tensor for other in others for readout in other.readouts}
+        unrolled = [self.unrolled[user] for user in users]
+        return recognise(self.history[carry], update, init, self.t, unrolled, wants_final, claimed)
 
     def solve(self, solved: dict[Carry, tuple[Recurrence, Form]], rest: Scan) -> tuple[list[Tensor], list[str]]:
         """The scan's results, and the forms they took."""

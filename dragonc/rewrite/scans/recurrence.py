@@ -3,15 +3,16 @@
 Everything here is over all steps at once: `t` is an axis, and a stand-in tensor holds the state before each step.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from dragonc.ir.nodes import Axis, Carry, Compute, Const, Expr, Loop, Node, Read, Reduce, Tensor
 from dragonc.ir.scalars import TRUE, promote, sum_of
-from dragonc.ir.tensors import axes_of, fresh_axes, in_bounds, open_reduction, read
+from dragonc.ir.tensors import axes_of, compute, fresh_axes, in_bounds, open_reduction, read, reduction
 from dragonc.ir.traverse import postorder, reads, subexpressions
 from dragonc.ir.types import Kind
 from dragonc.rewrite.products import Product, expand, free_in, is_float_sum
+from dragonc.rewrite.redirect import redirect
 from dragonc.rewrite.scans.body import nodes_in
 
 
@@ -75,20 +76,45 @@ def stand_in(carry: Carry) -> Carry:
 
 
 def recognise(
-    history: Carry, update: Tensor, init: Tensor, t: Axis, users: Sequence[Tensor], wants_final: bool
+    history: Carry,
+    update: Tensor,
+    init: Tensor,
+    t: Axis,
+    users: Sequence[Tensor],
+    wants_final: bool,
+    claimed: Container[Tensor],
 ) -> Recurrence:
-    """`users` are the tensors that the rest of the program takes from the scan's body."""
+    """`users` are what the rest of the program takes from the scan's body. `claimed` are other carries' read-outs."""
     if history.kind is not Kind.FLOAT:
         raise NotAffine(f"{history.name} is not a float")
     axes = fresh_axes(axes_of(update)[1:], [t])
     index = [t, *(Const(0) if axis.size == 1 else axis for axis in axes)]
     before, after = read(history, index), read(update, index)
     decay, added = _affine_terms(history, before, after)
-    readouts = _find_readouts(history, t, users, before, after)
+    readouts = tuple(r for r in _find_readouts(history, t, users, before, after) if r.tensor not in claimed)
     keys, values = _keys_and_values(readouts, axes)
     writes = [write for term in added for write in _writes(term.value, (), keys, values, [t, *axes])]
     entrywise = _is_read_entrywise(history, users, readouts)
     return Recurrence(history, t, axes, init, decay, tuple(writes), readouts, entrywise, wants_final)
+
+
+def separate_readouts(tensors: Sequence[Tensor], updates: Container[Tensor]) -> list[Tensor]:
+    """sum(q * (a + b)) over two states becomes a sum for each."""
+
+    def mixes(expr: Expr) -> bool:
+        return len(expr.loops) > 1 and not (isinstance(expr, Read) and expr.tensor in updates)
+
+    targets: dict[Tensor, Tensor] = {}
+    start: Sequence[Node] = tensors
+    for node in postorder(start, lambda node: [child for child in node.children if len(child.loops) > 1]):
+        if is_float_sum(node) and len(node.loops) > 1:
+            groups: dict[frozenset[Loop], list[Expr]] = {}
+            for term in expand(node.body, mixes):
+                groups.setdefault(term.value.loops, []).append(promote(term.value, Kind.FLOAT))
+            if len(groups) > 1:
+                sums = (reduction("sum", node.over, sum_of(terms), node.axes, node.note) for terms in groups.values())
+                targets[node] = compute(node.axes, sum_of(sums), node.note)
+    return redirect(tensors, targets, lambda node: node.loops)
 
 
 def _affine_terms(history: Carry, before: Expr, after: Expr) -> tuple[Expr, list[Product]]:
@@ -163,7 +189,7 @@ def _writes(added: Expr, over: tuple[Axis, ...], keys: set[Axis], values: set[Ax
     writes = []
     for term in expand(added, joins):
         sums = [f for f in term.factors if isinstance(f, Read) and is_float_sum(f.tensor) and joins(f)]
-        if sums and not over:  # Several writes in a step, spelled as a sum.
+        if sums and not over and not sums[0].loops:  # Several writes in a step, spelled as a sum.
             inside, more, body = open_reduction(sums[0], scope)
             opened = term.without(sums[0]) * Product((body,), guards=(inside,))
             writes += _writes(opened.value, more, keys, values, scope)

@@ -1,11 +1,13 @@
 """Keeps a scan sequential, but does the contractions that need no carried state for all steps at once."""
 
+from dragonc.ir.lifting import Lifting
 from dragonc.ir.nodes import Carry, Final, Node, Reduce, Scan, Stack, Step, Tensor
 from dragonc.ir.program import SizeFacts
+from dragonc.ir.scopes import Scopes
 from dragonc.ir.tensors import compute, read
 from dragonc.rewrite.products import flatten, points
 from dragonc.rewrite.redirect import redirect
-from dragonc.rewrite.scans.body import Result, nodes_in, over_all_steps, stacked_values, time_axis
+from dragonc.rewrite.scans.body import Result, nodes_in, stacked_values
 
 _SHORTEST_BATCHED_SUM = 16
 
@@ -20,11 +22,8 @@ def keep_sequential(scan: Scan, results: list[Result], form: str, sizes: SizeFac
             carried.add(node)
         elif isinstance(node, Reduce) and _is_worth_batching(node, scan, sizes):
             batched.append(node)
-    whole = over_all_steps(batched, loop, time_axis(loop, body), {})
-    slices = {
-        old: compute(old.axes, read(new, (Step(loop), *old.axes)), old.note)
-        for old, new in zip(batched, whole, strict=True)
-    }
+    lift = Lifting(scan, Scopes()).lift
+    slices = {old: compute(old.axes, read(lift(old), (Step(loop), *old.axes)), old.note) for old in batched}
     new = dict(zip(body, redirect(body, slices, lambda node: loop in node.loops), strict=True))
     settled = Scan(loop, scan.reverse, scan.carries, scan.inits, tuple(new[u] for u in scan.updates), scan.note, form)
     return [Final(settled, r.position) if isinstance(r, Final) else Stack(settled, new[r.value]) for r in results]

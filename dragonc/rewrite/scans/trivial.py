@@ -3,19 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
-from dragonc.ir.nodes import Axis, Const, Final, Scan, Stack, Step, Tensor
+from dragonc.ir.lifting import Lifting
+from dragonc.ir.nodes import Const, Final, Scan, Stack, Step, Tensor
 from dragonc.ir.scalars import zero
+from dragonc.ir.scopes import Scopes
 from dragonc.ir.tensors import filled, note_of
 from dragonc.ir.traverse import postorder, replace_in_body
 from dragonc.rewrite.scans.body import (
     Result,
     carries_in,
     moved,
-    over_all_steps,
-    repeated,
     restricted,
     rewrite_scans,
-    time_axis,
 )
 
 
@@ -38,9 +37,9 @@ def _simplified(scan: Scan, results: list[Result]) -> Sequence[Tensor]:
 def _single_step(scan: Scan, results: list[Result]) -> list[Tensor]:
     start: dict[Any, Any] = {Step(scan.loop): Const(0), **dict(zip(scan.carries, scan.inits, strict=True))}
     values = [scan.updates[result.position] if isinstance(result, Final) else result.value for result in results]
-    t = Axis(scan.loop.name, 1, 0)
+    lifting = Lifting(scan, Scopes())
     return [
-        value if isinstance(result, Final) else repeated(value, t)
+        value if isinstance(result, Final) else lifting.lift(value)
         for result, value in zip(results, replace_in_body(values, scan.loop, start), strict=True)
     ]
 
@@ -55,12 +54,11 @@ def _without_idle_carries(scan: Scan, results: list[Result]) -> list[Tensor]:
     live = postorder(carries_in(loop, values), lambda carry: carries_in(loop, [updates[carry]]))
     whole = Scan(loop, scan.reverse, scan.carries, scan.inits, tuple(updates.values()), scan.note, scan.form)
     pruned = restricted(whole, live, scan.form)
+    lifting = Lifting(pruned, Scopes())
 
     def replacement(result: Result, value: Tensor) -> Tensor:
         if isinstance(result, Final):
             return moved(result, pruned) if loop in value.loops else value
-        if carries_in(loop, [value]):
-            return Stack(pruned, value)
-        return over_all_steps([value], loop, time_axis(loop, [value]), {})[0]
+        return Stack(pruned, value) if carries_in(loop, [value]) else lifting.lift(value)
 
     return [replacement(result, value) for result, value in zip(results, values, strict=True)]

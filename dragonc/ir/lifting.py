@@ -8,11 +8,15 @@ from dragonc.ir.traverse import postorder, rebuild, subexpressions
 
 
 class Lifting:
-    """Gives tensors of the body a first axis for the step. Apart from the carries, they must hold no scan."""
+    """Gives tensors of the body a first axis for the step. Apart from the carries, they must hold no scan.
 
-    def __init__(self, scan: Scan, scopes: Scopes) -> None:
+    `step` is that axis, where all must share one. It may not occur in the body.
+    """
+
+    def __init__(self, scan: Scan, scopes: Scopes, step: Axis | None = None) -> None:
         self.scan = scan
         self.scopes = scopes
+        self.step = step
         self.lifted: dict[Tensor, Tensor] = {}
 
     def lift(self, tensor: Tensor) -> Tensor:
@@ -26,7 +30,7 @@ class Lifting:
     def _lifted(self, tensor: Tensor) -> Tensor:
         loop = self.scan.loop
         bound = [child for child in tensor.children if isinstance(child, Axis)]
-        step = fresh_axis(loop.name, loop.length, (*axes_of(tensor), *bound))
+        step = self.step or fresh_axis(loop.name, loop.length, (*axes_of(tensor), *bound))
         match tensor:
             case _ if loop not in tensor.loops:
                 return compute((step, *axes_of(tensor)), read(tensor, axes_of(tensor)), note_of(tensor))
