@@ -2,10 +2,11 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from functools import partial
 
 from dragonc.autodiff import differentiate, drop_gradient_marks
 from dragonc.ir import traverse
-from dragonc.ir.nodes import Input, Note, Tensor
+from dragonc.ir.nodes import Apply, Input, Node, Note, Tensor
 from dragonc.ir.program import Program, SizeFacts
 from dragonc.ir.signature import Parameter
 from dragonc.ir.tensors import filled
@@ -105,7 +106,15 @@ def _specialise(source: Source, variant: Variant, parameters: Mapping[str, Param
     typed = {node: parameters[node.label].input for node in nodes[:count]}
     outputs = tuple(replace(output, dtype=variant.concrete(output.dtype)) for output in general.outputs)
     program = Program(tuple(typed.values()), outputs, variant.precision)
-    return program.with_roots(traverse.replace(nodes[count:], typed))
+    roots = traverse.replace(nodes[count:], typed)
+    return program.with_roots(traverse.transform(roots, partial(_cast_to_precision, variant.precision)))
+
+
+def _cast_to_precision(precision: DType, node: Node) -> Node | None:
+    """`float(x)` rounds to the working precision."""
+    if not (isinstance(node, Apply) and node.op == DType.FLOAT.value):
+        return None
+    return node.args[0] if precision is DType.F64 else Apply(precision.value, node.args)
 
 
 def _fill_defaults(program: Program, parameters: Mapping[str, Parameter], absent: Collection[str]) -> Program:
