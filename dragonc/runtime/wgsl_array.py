@@ -20,6 +20,10 @@ class DeviceArray:
         self._device, self._buffer = device, buffer
         self.shape, self.dtype = shape, dtype
 
+    def wait(self) -> None:
+        """Returns once it has been computed."""
+        self._device.wait()
+
     def numpy(self) -> np.ndarray:
         """Waits for the calls that compute it, and copies it to the host."""
         with self._device.lock:

@@ -45,14 +45,17 @@ class WebGpu(Target):
     narrow_scratch = False
 
     def price(self, work: Work) -> Price | None:
+        return next(iter(self.prices(work)), None)
+
+    def prices(self, work: Work) -> list[Price]:
         if any(max(product.m, product.n) > _LONGEST_PRODUCT_SIDE for product in work.products):
-            return None
+            return []
         largest = max([work.largest_tile, *(product.m * product.n for product in work.products)])
         shares = (VECTOR, 16, 32, 64) if work.products else (VECTOR, 16)
         choices = dict.fromkeys(
             min(max(largest // share, min(largest // VECTOR, _WARP), 1), MOST_THREADS) for share in shares
         )
-        return min(filter(None, (self._price(work, largest, threads) for threads in choices)), default=None)
+        return sorted(filter(None, (self._price(work, largest, threads) for threads in choices)))
 
     def _price(self, work: Work, largest: int, threads: int) -> Price | None:
         tile = largest // threads
