@@ -81,4 +81,8 @@ def _matching_variables(a: Group, b: Group, sizes: SizeFacts) -> dict[Axis, Axis
     for own, other in sorted(votes, key=lambda pair: -votes[pair]):
         if own not in matched and other not in matched.values():
             matched[own] = other
+    if a.roots[0].tensor.shape == b.roots[0].tensor.shape:
+        for other, own in zip(a.roots[0].variables, b.roots[0].variables, strict=True):
+            if own not in matched and other not in matched.values():
+                matched[own] = other
     return matched

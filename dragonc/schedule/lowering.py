@@ -81,9 +81,10 @@ class _Lowering:
         self.serials = count()
         self.labels: dict[Expr, str] = {}
         self.names = {value: tensor.label for (tensor, _), value in reversed(self.nest.elements.items())}
+        self.uneven = self.uneven_variables()
         self.coordinates = {v: self.counter(v) for v in self.grid_order() if self.rounds(v) != 1}
         unlooped = [v for v in self.outline.variables if self.rounds(v) == 1]
-        starts = {v: as_expr(0) for v in unlooped} | {v: at * self.block(v) for v, at in self.coordinates.items()}
+        starts = {v: as_expr(0) for v in unlooped} | {v: self.position(v) * self.block(v) for v in self.coordinates}
         self.top = _Scope(None, None, starts)
 
     def kernel(self, name: str) -> Kernel:
@@ -121,6 +122,21 @@ class _Lowering:
         lanes = tuple(lane for variable, lane in self.lanes.items() if variable in variables)
         return Value(name, next(self.serials), kind, lanes, UNBOUNDED)
 
+    def uneven_variables(self) -> dict[Axis, bool]:
+        """The grid variables that a mask gives loops of different lengths, and whether those grow with it."""
+        loops = dict.fromkeys(self.outline.loop_of.values())
+        limits = [
+            limit
+            for loop in loops
+            for limit in limits_on(loop.over[-1], inequalities(loop.conditions, lambda _: False))
+        ]
+        return {v: limit.terms[v] > 0 for limit in limits for v in self.nest.grid if v in limit.terms}
+
+    def position(self, variable: Axis) -> Expr:
+        """The longest programs start first, so that the last to finish is a short one."""
+        coordinate = self.coordinates[variable]
+        return as_expr(self.rounds(variable) - 1) - coordinate if self.uneven.get(variable) else coordinate
+
     def grid_order(self) -> list[Axis]:
         """Programs that share a large operand run at the same time, so that it is read from memory once."""
         setting = self.outline.setting
@@ -128,7 +144,7 @@ class _Lowering:
         def shared_bytes(variable: Axis) -> int:
             tensors = [fetch.tensor for fetch in self.outline.fetches if variable not in fetch.free]
             sizes = [setting.sizes.elements(t.shape) * setting.buffer(t).dtype.bits // 8 for t in tensors]
-            return sum(size for size in sizes if size > _CACHED_BYTES)
+            return sum(size for size in sizes if size > _CACHED_BYTES) - (variable in self.uneven)
 
         return sorted(self.nest.grid, key=shared_bytes)
 

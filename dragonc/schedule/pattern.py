@@ -3,14 +3,13 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from graphlib import CycleError, TopologicalSorter
 
-from dragonc.ir.nodes import Axis, Expr, Tensor
+from dragonc.ir.nodes import Axis, Tensor
 from dragonc.ir.program import SizeFacts
-from dragonc.ir.traverse import subexpressions
+from dragonc.ir.traverse import postorder, subexpressions
 from dragonc.ir.types import DType, Kind
 from dragonc.schedule.loops import SharedLoop, share_loops
-from dragonc.schedule.nest import Fetch, Fold, Nest, State, Swapped
+from dragonc.schedule.nest import Fetch, Fold, Nest, Renamed, State, Swapped
 from dragonc.schedule.products import Contraction, contractions
 from dragonc.schedule.target import Target
 from dragonc.schedule.tile import Buffer
@@ -61,27 +60,25 @@ class Outline:
         return stored.pop() if len(stored) == 1 else DType.F32
 
 
+Precedence = list[tuple[Axis, Axis]]
+
+
 class Pattern:
     """`lanes` orders the tiled variables so that a product's result can feed the next without a transpose.
 
-    With `flipped`, the outermost product is computed transposed.
+    With `flipped`, the outermost product is computed transposed. `transposes` says that no such order exists.
     """
 
     def __init__(self, outline: Outline, tiled: frozenset[Axis], flipped: bool) -> None:
         self.outline, self.tiled = outline, tiled
-        self._before: dict[Axis, list[Axis]] = {variable: [] for variable in outline.ordered(tiled)}
         found = {fold: contractions(fold, tiled, outline.rank.__getitem__) for fold in reversed(outline.folds)}
         terms = [term for products in found.values() for term in products or ()]
-        for position, term in enumerate(terms):
-            term = term.transposed() if flipped and position == 0 else term
-            term = term if self._require(term.m, term.n) else term.transposed()
-            if _is_in_registers(term.left):
-                self._require(term.m, term.k)
-            if _is_in_registers(term.right):
-                self._require(term.k, term.n)
-        for first, second in zip(list(self._before), list(self._before)[1:], strict=False):
-            self._require(first, second)
-        self.lanes = tuple(TopologicalSorter(self._before).static_order())
+        options = [[_precedence(way, tiled) for way in (term, term.transposed())] for term in terms]
+        if options:
+            options[0] = [options[0][flipped]]
+        required = _consistent_choice(options, [])
+        self.transposes = required is None
+        self.lanes = _in_order(outline.ordered(tiled), required or [])
         position_of = self.lanes.index
         self.products: dict[Fold, list[Contraction]] = {
             fold: [term if position_of(term.m) < position_of(term.n) else term.transposed() for term in products]
@@ -89,16 +86,40 @@ class Pattern:
             if products
         }
 
-    def _require(self, first: Axis, second: Axis) -> bool:
-        """Puts `first` before `second`, unless the opposite is required already."""
-        self._before[second].append(first)
-        try:
-            TopologicalSorter(self._before).prepare()
-        except CycleError:
-            self._before[second].pop()
-            return False
-        return True
+
+def _precedence(term: Contraction, tiled: frozenset[Axis]) -> Precedence:
+    """The order of lanes in which this product's result, and the results that it reads, need no transpose."""
+    pairs = [(term.m, term.n)]
+    for operand, lanes in ((term.left, (term.m, term.k)), (term.right, (term.k, term.n))):
+        for part in postorder([operand], lambda part: () if isinstance(part, Fold | Renamed) else part.operands):
+            if isinstance(part, Fold | State | Renamed) and len(part.free & tiled) > 1:
+                pairs.append(lanes)
+                if isinstance(part, Renamed):
+                    was = dict(zip(part.new, part.old, strict=True))
+                    pairs.append((was[lanes[0]], was[lanes[1]]))
+    return pairs
 
 
-def _is_in_registers(operand: Expr) -> bool:
-    return any(isinstance(part, Fold | State) and len(part.free) > 1 for part in subexpressions(operand))
+def _consistent_choice(options: list[list[Precedence]], chosen: Precedence) -> Precedence | None:
+    if not options:
+        return chosen
+    for pairs in options[0]:
+        combined = list(dict.fromkeys(chosen + pairs))
+        if _in_order(tuple(dict.fromkeys(lane for pair in combined for lane in pair)), combined):
+            if (result := _consistent_choice(options[1:], combined)) is not None:
+                return result
+            if len(combined) == len(chosen):
+                break
+    return None
+
+
+def _in_order(variables: tuple[Axis, ...], required: Precedence) -> tuple[Axis, ...]:
+    """As near the given order as `required` allows. Empty if that has a cycle."""
+    left, placed = list(variables), []
+    while left:
+        ready = next((v for v in left if not any(second is v and first in left for first, second in required)), None)
+        if ready is None:
+            return ()
+        left.remove(ready)
+        placed.append(ready)
+    return tuple(placed)

@@ -62,10 +62,12 @@ def _split_sum(body: Expr, m: Axis, n: Axis, k: Axis) -> list[Contraction] | Non
 def _split_product(term: Expr, m: Axis, n: Axis, k: Axis) -> Contraction | None:
     factors: list[Expr] = []
     guards: list[Expr] = []
-    pending = [term]
+    pending, is_float = [term], term.kind is Kind.FLOAT
     while pending:
         part = pending.pop()
         match part:
+            case Apply("mul", (a, b)) if {k} in (a.free & {m, n, k}, b.free & {m, n, k}) and a is not b and is_float:
+                pending += [b, a]  # A factor along k alone may go to either side.
             case _ if not (m in part.free and n in part.free and k in part.free):
                 factors.append(part)
             case Apply("mul", (a, b)) if a is not b:

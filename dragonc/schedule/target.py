@@ -12,7 +12,7 @@ class Product(NamedTuple):
     """An [m, k] by [k, n] matrix instruction that one program runs `count` times.
 
     An operand is `loaded` if it comes straight from memory, and `streams` if it changes inside a loop. `k_major` says
-    that every loaded operand lies with k innermost.
+    that every loaded operand lies with k innermost. `from_products` marks operands that another product made.
     """
 
     m: int
@@ -23,10 +23,13 @@ class Product(NamedTuple):
     loaded: tuple[bool, bool]
     streams: tuple[bool, bool]
     k_major: bool
+    from_products: tuple[bool, bool] = (False, False)
 
 
 class Access(NamedTuple):
-    """A tile that one program loads or stores `count` times. `run` of its elements lie side by side in memory."""
+    """A tile that one program loads or stores `count` times. `run` of its elements lie side by side in memory,
+    `vector` of them along one lane.
+    """
 
     elements: int
     element_bytes: int
@@ -35,6 +38,7 @@ class Access(NamedTuple):
     is_store: bool
     in_loop: bool
     feeds_product: bool
+    vector: int = 1
 
 
 class Work(NamedTuple):
@@ -51,6 +55,8 @@ class Work(NamedTuple):
     held: int  # Elements of the accumulators and carried state that are live together.
     largest_tile: int  # Elements of the largest tile that is computed, not just loaded for a matrix instruction.
     temporaries: int  # Elements of the results of matrix instructions that are live together, beside `held`.
+    column_reductions: float = 0  # Those lane reductions that run down the rows of a product's result.
+    transposes: bool = False  # Whether some product's result must be transposed to feed another.
 
 
 class Price(NamedTuple):

@@ -73,7 +73,7 @@ class TileSearch:
         }
         workload = self._workload(frozenset(blocks), flipped)
         target = self.outline.setting.target
-        for _, term, dtype, _ in workload.multiplications:
+        for _, term, dtype, *_ in workload.multiplications:
             side, depth = target.least_product[dtype]
             for variable, least in ((term.m, side), (term.n, side), (term.k, depth)):
                 longest = max(_LONGEST_PRODUCT_SIDE, self.least.get(variable, 1))

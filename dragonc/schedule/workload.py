@@ -2,15 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from math import prod
-from typing import NamedTuple
+from math import ceil, prod
+from typing import Any, NamedTuple
 
 from dragonc.ir.nodes import Apply, Axis, Expr, Tensor
 from dragonc.ir.scalars import linear_form
+from dragonc.ir.traverse import subexpressions
 from dragonc.ir.types import DType, Kind
 from dragonc.schedule.loops import SharedLoop
 from dragonc.schedule.masks import inequalities, limits_on, selection
-from dragonc.schedule.nest import Fetch, Fold, Running, Swapped
+from dragonc.schedule.nest import Fetch, Fold, Running, State, Swapped
 from dragonc.schedule.pattern import Pattern
 from dragonc.schedule.products import Contraction
 from dragonc.schedule.target import Access, Product, Work
@@ -43,6 +44,7 @@ class _Transfer(NamedTuple):
     contiguous: tuple[tuple[Axis, int], ...]  # Variables of the unit-stride index, by rising step.
     is_store: bool
     feeds_product: bool
+    region: object  # Equal for loads that differ only in what they call their variables.
 
 
 class _Multiplication(NamedTuple):
@@ -50,6 +52,7 @@ class _Multiplication(NamedTuple):
     term: Contraction
     dtype: DType
     k_major: bool
+    from_products: tuple[bool, bool]
 
 
 class Workload:
@@ -61,13 +64,14 @@ class Workload:
         self.transfers: list[_Transfer] = []
         self.multiplications: list[_Multiplication] = []
         self.lane_reductions: list[_Place] = []
+        self.column_reductions: list[_Place] = []
         self.loops: dict[tuple[SharedLoop, Chain], Chain] = {}
         self.accumulators: list[tuple[frozenset[Axis], Chain, tuple[Axis, ...], bool]] = []
         self._seen: set[tuple[Expr, Chain]] = set()
         nest = self.outline.nest
         top: Chain = ((nest.serial, 1.0),) if nest.serial else ()
-        masks = [selection(write.value, 0) for write in nest.writes]
-        self.share = _UNMASKED_SHARE if all(inequalities(mask, lambda term: False) for mask in masks) else 1.0
+        masks = [inequalities(selection(write.value, 0), lambda term: False) for write in nest.writes]
+        self.masked = [term for term in masks[0][0].terms if term in nest.grid] if all(masks) else []
         for write in nest.writes:
             free = write.value.free.union(*(index.free for index in write.indices))
             self._transfer(write.tensor, write.indices, _Place(top, free), is_store=True)
@@ -118,7 +122,8 @@ class Workload:
         terms = self.pattern.products.get(fold)
         for term in terms or ():
             k_major = all(self._is_k_major(side, term.k) for side in (term.left, term.right))
-            self.multiplications.append(_Multiplication(place, term, self.outline.operand_type(fold, term), k_major))
+            dtype, chained = self.outline.operand_type(fold, term), (_is_result(term.left), _is_result(term.right))
+            self.multiplications.append(_Multiplication(place, term, dtype, k_major, chained))
             for side in (term.left, term.right):
                 self._visit(side, inside, feeds_product=isinstance(side, Fetch))
             self._visit(term.scale, inside)
@@ -129,6 +134,9 @@ class Workload:
             self._visit(fold.body, inside)
             if not self.pattern.tiled.isdisjoint(fold.over):
                 self.lane_reductions.append(place if self.pattern.products else _Place(chain, fold.free))
+                lanes = [variable for variable in self.pattern.lanes if variable in fold.body.free]
+                if self.pattern.products and len(lanes) > 1 and lanes[0] in fold.over:
+                    self.column_reductions.append(place)
         spread = fold.free if terms or self.pattern.products else fold.body.free
         self.accumulators.append((spread, chain, fold.over, bool(terms)))
 
@@ -156,7 +164,14 @@ class Workload:
         buffer = self.outline.setting.buffer(tensor)
         if buffer.role is not Role.NUMBER:
             contiguous = self._contiguous(tensor, indices)
-            self.transfers.append(_Transfer(place, buffer.dtype.bits // 8, contiguous, is_store, feeds_product))
+            region = (tensor, is_store, *map(_anonymous, indices))
+            self.transfers.append(_Transfer(place, buffer.dtype.bits // 8, contiguous, is_store, feeds_product, region))
+
+    def _active(self, programs: int, rounds: Mapping[Any, int]) -> int:
+        """A mask between two grid variables leaves a triangle of tiles with any work to do."""
+        if len(self.masked) < 2:
+            return programs
+        return ceil(programs * (0.5 + 0.5 / min(rounds[variable] for variable in self.masked)))
 
     def work(self, blocks: Mapping[Axis, int]) -> Work:
         nest, extent = self.outline.nest, self.outline.extent
@@ -173,11 +188,11 @@ class Workload:
                     total *= max(rounds[variable] * share, 1)
                     if free is None or variable in free:
                         needed = total
-            return needed * self.share if needed > 1 else 1.0
+            return needed
 
-        def run(transfer: _Transfer) -> int:
+        def run(transfer: _Transfer, most_lanes: int | None = None) -> int:
             length = 1
-            for variable, step in transfer.contiguous:
+            for variable, step in transfer.contiguous[:most_lanes]:
                 if step == length:
                     length *= min(blocks[variable], extent[variable])
             return length
@@ -186,13 +201,16 @@ class Workload:
             Product(
                 blocks[term.m], blocks[term.n], blocks[term.k], dtype, count(*place),
                 (isinstance(term.left, Fetch), isinstance(term.right, Fetch)),
-                (count(place.chain, term.left.free) > 1, count(place.chain, term.right.free) > 1), k_major,
+                (count(place.chain, term.left.free) > 1, count(place.chain, term.right.free) > 1), k_major, chained,
             )
-            for place, term, dtype, k_major in self.multiplications
+            for place, term, dtype, k_major, chained in self.multiplications
         ]  # fmt: skip
+        distinct = {(t.region, frozenset([v for v in t.place.free if rounds[v] > 1])): t for t in self.transfers}
         accesses = [
-            Access(lanes(t.place.free), t.element_bytes, run(t), times, t.is_store, times > 1, t.feeds_product)
-            for t in self.transfers
+            Access(
+                lanes(t.place.free), t.element_bytes, run(t), times, t.is_store, times > 1, t.feeds_product, run(t, 1)
+            )
+            for t in distinct.values()
             for times in [count(*t.place)]
         ]
         held = sum(lanes(frozenset(entry.state.variables)) for entry in nest.recurrences)
@@ -206,7 +224,7 @@ class Workload:
         sizes = [(lanes(place.free), cost * count(*place)) for place, cost in self.operations.items()]
         moved = [access.elements for access in accesses if not access.feeds_product]
         return Work(
-            programs=prod([rounds[variable] for variable in nest.grid]),
+            programs=self._active(prod([rounds[variable] for variable in nest.grid]), rounds),
             memory_bytes=self.memory_bytes,
             products=products,
             accesses=accesses,
@@ -218,4 +236,15 @@ class Workload:
             held=held,
             largest_tile=max([1, *moved, *(elements for elements, _ in sizes)]),
             temporaries=temporaries,
+            column_reductions=sum(count(*place) for place in self.column_reductions),
+            transposes=self.pattern.transposes,
         )
+
+
+def _anonymous(index: Expr) -> object:
+    terms, constant = linear_form(index)
+    return constant, frozenset((term.size if isinstance(term, Axis) else term, step) for term, step in terms.items())
+
+
+def _is_result(operand: Expr) -> bool:
+    return any(isinstance(part, Fold | State) and operand.free <= part.free for part in subexpressions(operand))

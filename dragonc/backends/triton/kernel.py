@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from dragonc.backends.triton import operations
 from dragonc.backends.triton.operations import ATOM, COMPARISON, KIND_TYPES, PRODUCT, SUM, TYPES, UNARY
+from dragonc.backends.triton.peephole import Intrinsic, with_cheaper_arithmetic
 from dragonc.ir.dims import Dim, Shape, format_dim, never_negative, product, symbol_name
 from dragonc.ir.nodes import Apply, Axis, Const, Expr, Size
 from dragonc.ir.scalars import TRUE, is_const
@@ -58,6 +59,7 @@ class KernelWriter:
     def __init__(
         self, kernel: Kernel, macros: Any, names: Names, is_wide: Callable[[Buffer], bool], functions: set[str]
     ) -> None:
+        kernel = with_cheaper_arithmetic(kernel)
         self.kernel, self.macros, self.names, self.is_wide, self.functions = kernel, macros, names, is_wide, functions
         self.buffers = list(dict.fromkeys(kernel.reads + kernel.writes))
         self.parameters = [names.of(buffer, buffer.name) for buffer in self.buffers]
@@ -137,7 +139,7 @@ class KernelWriter:
         return self.loop(statement)
 
     def loop(self, loop: For) -> str:
-        start, stop = (self.tile(end, ()).text for end in (loop.start, loop.stop))
+        start, stop = (self.bound(end, wish) for end, wish in ((loop.start, "first"), (loop.stop, "count")))
         for entry in loop.carried:
             initial = self.full(entry.initial, entry.inside.lanes)
             self.blocks[-1].lines.append(f"{self.define(entry.final)} = {initial}")
@@ -150,7 +152,17 @@ class KernelWriter:
             self.values[loop.counter] = wide
         self.write(loop.body)
         updates = [(self.values[e.inside], self.full(e.updated, e.inside.lanes)) for e in loop.carried]
-        return str(self.macros.loop(counter, start, stop, "\n".join(self.blocks.pop().lines), updates))
+        text = str(self.macros.loop(counter, start, stop, "\n".join(self.blocks.pop().lines), updates))
+        # Where a branch can skip a pipelined loop, ptxas 12.8 may read its products before it has waited for them.
+        # Inside an explicit test, the wait comes before the paths meet.
+        pipelined = any(isinstance(inner, MatMul) and inner.operand_type.bits < 32 for inner in loop.body)
+        if pipelined and not (isinstance(loop.start, Const) and isinstance(loop.stop, Const)):
+            return str(self.macros.unless_empty(start, stop, text))
+        return text
+
+    def bound(self, end: Expr, wish: str) -> str:
+        code = self.tile(end, ())
+        return code.text if _is_plain(end) else self.named(code, wish, len(self.blocks) - 1).text
 
     def store(self, store: Store) -> str:
         order = self.order(store.value, store.mask, *store.indices)
@@ -186,7 +198,9 @@ class KernelWriter:
         if (expr, order) not in known:
             code = self.spell(expr, order)
             hoisted = depth < len(self.blocks) - 1 and bool(expr.free)
-            if isinstance(expr, Apply) and (self.uses[expr] > 1 or hoisted or len(code.text) > _LONGEST_INLINE):
+            if isinstance(expr, Apply | Intrinsic) and (
+                self.uses[expr] > 1 or hoisted or len(code.text) > _LONGEST_INLINE
+            ):
                 code = self.named(code, self.kernel.labels.get(expr, ("mask", "index", "value")[expr.kind]), depth)
             known[expr, order] = code
         return known[expr, order]
@@ -229,6 +243,9 @@ class KernelWriter:
                 loaded = self.load(expr, order)
                 narrow = buffer.dtype.bits < 32 and expr.kind is not Kind.BOOL
                 return Code(f"{loaded}.to({KIND_TYPES[expr.kind]})" if narrow else loaded)
+        if isinstance(expr, Intrinsic):
+            self.functions.add(expr.function)
+            return Code(f"{expr.function}({self.tile(expr.operand, order).text})")
         assert isinstance(expr, Apply)
         return self.application(expr, order)
 

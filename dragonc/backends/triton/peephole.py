@@ -1,0 +1,109 @@
+"""Cheaper spellings of the element-wise work between matrix instructions, which often takes longer than they do."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from dragonc.ir.nodes import Apply, Const, Expr, Node
+from dragonc.ir.scalars import apply, where
+from dragonc.ir.traverse import postorder, rebuild
+from dragonc.ir.types import Kind
+from dragonc.schedule.tile import Carried, For, Kernel, LaneReduce, MatMul, Statement, Value, all_statements
+
+_LOG2_E = math.log2(math.e)
+_EXACT_INTEGERS = 2**23
+
+
+class Intrinsic(Expr):
+    """A float function that only Triton has."""
+
+    function: str
+    operand: Expr
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.kind = Kind.FLOAT
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return (self.operand,)
+
+    def with_children(self, children: Sequence[Any]) -> Node:
+        return Intrinsic(self.function, children[0])
+
+
+def with_cheaper_arithmetic(kernel: Kernel) -> Kernel:
+    rewriter = _Rewriter(kernel)
+    body = rewriter.statements(kernel.body)
+    labels = {rewriter.done.get(expr, expr): label for expr, label in kernel.labels.items()}
+    return replace(kernel, body=body, labels=labels)
+
+
+class _Rewriter:
+    def __init__(self, kernel: Kernel) -> None:
+        products = [statement for statement in all_statements(kernel.body) if isinstance(statement, MatMul)]
+        # Results of 16-bit products: a few more units of rounding in f32 are nothing to them.
+        self.coarse: set[Expr] = {product.result for product in products if product.operand_type.bits == 16}
+        self.done: dict[Expr, Expr] = {}
+
+    def statements(self, body: Sequence[Statement]) -> tuple[Statement, ...]:
+        return tuple(map(self.statement, body))
+
+    def statement(self, statement: Statement) -> Statement:
+        if isinstance(statement, For):
+            body = self.statements(statement.body)
+            carried = (
+                Carried(c.inside, self.tile(c.initial), self.tile(c.updated), c.final) for c in statement.carried
+            )
+            return For(statement.counter, self.tile(statement.start), self.tile(statement.stop), tuple(carried), body)
+        changed: dict[str, Any] = {
+            name: tuple(map(self.tile, value)) if name == "indices" else self.tile(value)
+            for name, value in vars(statement).items()
+            if name == "indices" or (isinstance(value, Expr) and name != "result")
+        }
+        statement = replace(statement, **changed)
+        if isinstance(statement, LaneReduce) and statement.op == "max" and (scaled := self.scaled(statement.operand)):
+            self.done[statement.result] = statement.result * scaled[1]
+            return replace(statement, operand=scaled[0])
+        return statement
+
+    def tile(self, root: Expr) -> Expr:
+        for node in postorder([root], lambda node: () if node in self.done else node.operands):
+            if node not in self.done:
+                rebuilt = rebuild(node, self.done) if any(self.done[o] is not o for o in node.operands) else node
+                self.done[node] = self.cheaper(rebuilt)
+        return self.done[root]
+
+    def scaled(self, expr: Expr) -> tuple[Expr, float] | None:
+        """A 16-bit product's result and the positive constant that multiplies it."""
+        match expr:
+            case Apply("mul", (Value() as a, Const(float(c))) | (Const(float(c)), Value() as a)) if a in self.coarse:
+                return (a, c) if 0 < c < math.inf else None
+        return None
+
+    def cheaper(self, node: Expr) -> Expr:
+        match node:
+            case Apply("div", (a, Const(float(c)))) if self.coarse and 1e-30 < abs(c) < 1e30:
+                return a * (1 / c)
+            case Apply("div", (a, b)) if self.coarse and b.free < a.free and len(a.free) > 1:
+                return a * (1.0 / b)
+            case Apply("exp", (Apply("sub", (a, b)),)) if (scaled := self.scaled(a)) and b.free < a.free:
+                return Intrinsic("tl.exp2", scaled[0] * (scaled[1] * _LOG2_E) - b * _LOG2_E)
+            case Apply("exp", (a,)) if self.coarse and a.free:
+                return Intrinsic("tl.exp2", a * _LOG2_E)
+            case Apply("to_float", (Apply("add" | "sub" as op, (a, b)),)) if _converts_apart(a, b):
+                return apply(op, apply("to_float", a), apply("to_float", b))
+            case Apply("to_float", (a,)) if len(a.free) > 1 and a.bounds.within(0, _EXACT_INTEGERS - 1):
+                return Intrinsic("small_to_float", a)
+            case Apply("mul", (Apply("sign", (x,)), a) | (a, Apply("sign", (x,)))) if (
+                self.coarse and x.kind is Kind.FLOAT
+            ):
+                return where(apply("lt", x, 0.0), -a, where(apply("lt", 0.0, x), a, x))
+        return node
+
+
+def _converts_apart(a: Expr, b: Expr) -> bool:
+    """Two vectors are cheaper to convert than the matrix that they make."""
+    exact = all(side.bounds.within(-_EXACT_INTEGERS, _EXACT_INTEGERS) for side in (a, b))
+    return exact and not (a.free <= b.free or b.free <= a.free)
