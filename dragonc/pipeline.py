@@ -10,6 +10,7 @@ from dragonc.ir.nodes import Apply, Input, Node, Note, Tensor
 from dragonc.ir.program import Program, SizeFacts
 from dragonc.ir.signature import Parameter
 from dragonc.ir.tensors import filled
+from dragonc.ir.types import DType
 from dragonc.rewrite import before_derivative, before_schedule
 from dragonc.schedule import schedule, split_for_training
 from dragonc.schedule.outline import outline_candidates
