@@ -17,7 +17,7 @@ from dragonc.source import Source
 
 
 class Op:
-    """A checked op. Calling it runs CUDA tensors on Triton, DeviceArrays on WGSL, and anything else on the interpreter."""
+    """A checked op. It runs CUDA tensors on Triton, DeviceArrays on WGSL, and anything else on the interpreter."""
 
     def __init__(self, definition: Definition | Runtime, target: str | None = None) -> None:
         self._runtime = definition if isinstance(definition, Runtime) else Runtime(Source.of(definition))
@@ -110,9 +110,9 @@ def _call(runtime: Runtime, target: str | None, values: list[Any]) -> Sequence[A
     if torch is not None:
         for value in values:
             if isinstance(value, torch.Tensor):
-                import dragonc.runtime.torch_library as torch_library
+                import dragonc.runtime.torch_library
 
-                return torch_library.call(runtime, target, values)
+                return dragonc.runtime.torch_library.call(runtime, target, values)
     if target == "triton":
         targets.require_triton()
         from dragonc.runtime.tensors import call_on_arrays

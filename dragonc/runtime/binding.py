@@ -24,6 +24,7 @@ STORAGE_NAMES = {
     DType.U8: "uint8",
     DType.BOOL: "bool",
 }
+ARRAY_TYPES = (*STORAGE_NAMES.values(), "int64", "uint32")
 _PRECISIONS = {STORAGE_NAMES[dtype]: dtype for dtype in (DType.F32, DType.F16, DType.BF16)}
 _TRACED_NUMBERS = ("SymBool", "SymInt", "SymFloat")
 
@@ -69,7 +70,7 @@ def in_order(op: str, names: tuple[str, ...], args: tuple[Any, ...], kwargs: dic
         if name not in rest:
             fault = "is given twice" if name in names else f"is not one of its parameters ({', '.join(names)})"
             raise ArgumentError(f"{op}: argument '{name}' {fault}")
-    return [*args, *[kwargs.get(name) for name in rest]]
+    return [*args, *[kwargs.get(name) for name in rest]] if kwargs else [*args] + [None] * len(rest)
 
 
 def const_value(op: str, const: Parameter, value: Any) -> int:

@@ -86,6 +86,8 @@ class Runtime:
         self._training = lru_cache(_PROGRAMS_KEPT)(self._train)
 
     def consts(self, values: Sequence[Any]) -> tuple[int, ...]:
+        if not self._consts:
+            return ()
         return tuple([const_value(self.name, const, values[position]) for position, const in self._consts])
 
     def variant(self, target: str, binding: Binding) -> tuple[Variant, dict[str, int]]:

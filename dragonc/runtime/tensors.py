@@ -70,8 +70,8 @@ class Call:
         inputs = [values[position] for position in self._positions]
         for position, convert in self._conversions:
             inputs[position] = convert(inputs[position])
-        launch = self.forward.dispatch if dispatched else self.forward.run
-        results = _Differentiable.apply(self, launch, *inputs) if self._wrt else launch(inputs)
+        launch, record = (self.forward.dispatch, _Differentiable.apply) if dispatched else (self.forward.run, _RECORD)
+        results = record(self, launch, *inputs) if self._wrt else launch(inputs)
         return results if self._home is None else [result.to(self._home) for result in results]
 
     def gradients(self, inputs: list[Any], kept: Sequence[Tensor], cotangents: Sequence[Tensor | None]) -> list[Any]:
@@ -111,10 +111,11 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, launch: Callable[..., Sequence[Tensor]], *inputs: Any) -> tuple[Tensor, ...]:
         outputs = launch(inputs)
-        saved = [*inputs, *[outputs[position] for position in call.stage.kept]]
-        ctx.call, ctx.numbers = call, [inputs[position] for position in call.stage.number_positions]
+        saved, ctx.call, ctx.numbers = list(inputs), call, {}
         for position in call.stage.number_positions:
-            saved[position] = None
+            ctx.numbers[position], saved[position] = saved[position], None
+        for position in call.stage.kept:
+            saved.append(outputs[position])
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         return tuple(outputs[: call.result_count])
@@ -122,10 +123,14 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Any, ...]:
         call, saved = ctx.call, list(ctx.saved_tensors)
-        for position, number in zip(call.stage.number_positions, ctx.numbers, strict=True):
+        for position, number in ctx.numbers.items():
             saved[position] = number
         count = len(call.stage.program.inputs)
         return None, None, *call.gradients(saved[:count], saved[count:], cotangents)
+
+
+# `apply` without its Python half, which serves only torch.func and would take a fifth of the call's time.
+_RECORD = super(torch.autograd.Function, _Differentiable).apply  # type: ignore[misc]
 
 
 def run(

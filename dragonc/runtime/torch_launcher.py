@@ -17,7 +17,8 @@ from dragonc.runtime.binding import storage_name, storage_shape
 from dragonc.runtime.stages import Request, Runtime
 from dragonc.schedule.target import Layouts, stride_symbol
 
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_PLAIN_TENSORS = frozenset([Tensor, torch.nn.Parameter])
+_PLAIN_NUMBERS = frozenset([type(None), bool, int, float])
 _LAYOUTS_KEPT = 64
 _LAUNCHERS_KEPT = 4096
 
@@ -73,11 +74,14 @@ class Launcher:
 
 
 def needs_dispatcher(values: Iterable[Any]) -> bool:
-    """Whether anything beyond autograd could be watching these tensors, or standing between them and their memory."""
+    """Whether anything beyond autograd could be watching, or some value is not a plain tensor or number."""
     if torch._C._len_torch_dispatch_stack() or torch._C._is_torch_function_mode_enabled() or torch._C._is_tracing():
         return True
     for value in values:
-        if value.is_meta or value.is_neg() if type(value) in PLAIN_TYPES else isinstance(value, Tensor):
+        if type(value) in _PLAIN_TENSORS:
+            if value.layout is not torch.strided or value.is_neg() or value.is_meta or value.is_nested:
+                return True
+        elif type(value) not in _PLAIN_NUMBERS:
             return True
     return False
 

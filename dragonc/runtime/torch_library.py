@@ -15,6 +15,7 @@ from torch.autograd import forward_ad
 from dragonc.errors import ArgumentError
 from dragonc.runtime import tensors, torch_keys
 from dragonc.runtime.arrays import plain_number
+from dragonc.runtime.binding import ARRAY_TYPES
 from dragonc.runtime.stages import Runtime
 from dragonc.runtime.torch_launcher import from_numpy, needs_dispatcher
 
@@ -25,15 +26,8 @@ _NUMBER_TYPES = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)
 def call(runtime: Runtime, target: str | None, values: list[Any]) -> Sequence[Tensor]:
     if torch.compiler.is_compiling():
         return CALL(*call_arguments(runtime.token, target, values))  # type: ignore[no-any-return]
-    for position, value in enumerate(values):
-        if isinstance(value, Tensor):
-            if value.layout is not torch.strided or value.is_nested:
-                raise ArgumentError(f"{runtime.name}: argument '{runtime.names[position]}' is not a dense tensor")
-        elif isinstance(value, np.ndarray | np.generic):
-            values[position] = from_numpy(value) if isinstance(value, np.ndarray) else plain_number(value)
-    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
-        _refuse_transformed(runtime, values)
-    if needs_dispatcher(values):
+    if needs_dispatcher(values) or forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        values = [_admitted(runtime, name, value) for name, value in zip(runtime.names, values, strict=True)]
         return CALL(*call_arguments(runtime.token, target, values))  # type: ignore[no-any-return]
     return tensors.run(runtime, target, values, runtime.consts(values), tensors.autocast_precision(values), False)
 
@@ -78,16 +72,27 @@ def _concrete(value: Any) -> Any:
     return int(value) if isinstance(value, torch.SymInt | torch.SymBool) else value
 
 
-def _refuse_transformed(runtime: Runtime, values: Sequence[Any]) -> None:
-    """The kernels would drop a tangent or a batch axis without a word."""
-    for name, value in zip(runtime.names, values, strict=True):
-        if isinstance(value, Tensor) and (
-            torch._C._functorch.is_functorch_wrapped_tensor(value) or forward_ad.unpack_dual(value).tangent is not None
-        ):
-            raise ArgumentError(
-                f"{runtime.name}: argument '{name}' is under torch.func or forward-mode autograd, which ops do not "
-                "support; use torch.autograd or op.vjp, and give the op a batch axis in place of vmap"
-            )
+def _admitted(runtime: Runtime, name: str, value: Any) -> Any:
+    """The value as the operator takes it."""
+    value = plain_number(value)
+    if isinstance(value, np.ndarray) and value.dtype.name in ARRAY_TYPES:
+        return from_numpy(value)
+    if value is None or isinstance(value, _NUMBER_TYPES):
+        return value
+    if not isinstance(value, Tensor):
+        given = f"an array of {value.dtype}" if isinstance(value, np.ndarray) else f"a {type(value).__name__}"
+        problem = f"is {given}; expected a tensor or a number"
+    elif value.layout is not torch.strided or value.is_nested:
+        problem = "is not a dense tensor"
+    elif torch._C._functorch.is_functorch_wrapped_tensor(value) or forward_ad.unpack_dual(value).tangent is not None:
+        # The kernels would drop a tangent or a batch axis without a word.
+        problem = (
+            "is under torch.func or forward-mode autograd, which ops do not support; "
+            "use torch.autograd or op.vjp, and give the op a batch axis in place of vmap"
+        )
+    else:
+        return value
+    raise ArgumentError(f"{runtime.name}: argument '{name}' {problem}")
 
 
 torch.library.define("dragonc::call", "(str op, str target, str kinds, Tensor[] tensors, Scalar[] numbers) -> Tensor[]")

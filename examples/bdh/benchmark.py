@@ -69,7 +69,7 @@ def _stepper(contender: Contender, preset: training.Preset, device: torch.device
     torch.manual_seed(0)
     model = (BDH(preset.config, int8) if contender is Contender.dragonc else Reference(preset.config)).to(device)
     forward = model if contender is Contender.dragonc else torch.compile(model)
-    optimizer, text = training.make_optimizer(model), training.read_text(None)
+    optimizer, text = training.make_optimizer(model, preset.rate), training.read_text(None)
 
     def step(number: int) -> float:
         rows = training.draw_batch(text, preset.batch, preset.length, 0, number).to(device)

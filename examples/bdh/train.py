@@ -28,7 +28,7 @@ class Settings:
 
     batch: int
     length: int
-    rate: float = training.LEARNING_RATE
+    rate: float
     seed: int = 0
     int8: bool = False
     text: str | None = None
@@ -57,7 +57,9 @@ def train(
     preset, earlier = training.preset_for(device), _earlier_run(output, init)
     config = earlier.config if earlier else preset.config
     config = _with(config, layers=layers, width=width, heads=heads, neurons=neurons, dropout=dropout)
-    settings = Settings(**earlier.settings) if earlier and not init else Settings(preset.batch, preset.length)
+    settings = Settings(preset.batch, preset.length, preset.rate)
+    if earlier and not init:
+        settings = Settings(**earlier.settings)
     path = str(text.resolve()) if text else None
     settings = _with(settings, batch=batch, length=length, rate=rate, seed=seed, int8=int8, text=path)
     if config.neurons % 2:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from weights import Config
 
-LEARNING_RATE = 1e-3
 WEIGHT_DECAY = 0.1
 
 
@@ -19,12 +18,13 @@ class Preset:
     config: Config
     batch: int
     length: int
+    rate: float = 1e-3
 
 
 PAPER = Preset(Config(), batch=32, length=512)
 # The paper's sizes need a card like the H100. Without a GPU the layer runs on the interpreter.
 SMALL_GPU = Preset(Config(neurons=2048), batch=16, length=256)
-CPU = Preset(Config(layers=2, width=32, heads=2, neurons=64), batch=8, length=32)
+CPU = Preset(Config(layers=2, width=32, heads=2, neurons=32), batch=8, length=16, rate=1e-2)
 _PAPER_BYTES = 22 * 2**30
 
 
@@ -50,7 +50,7 @@ def draw_batch(text: np.ndarray, batch: int, length: int, seed: int, step: int) 
     return torch.from_numpy(text[starts[:, None] + np.arange(length + 1)]).long()
 
 
-def make_optimizer(model: torch.nn.Module, rate: float = LEARNING_RATE) -> torch.optim.AdamW:
+def make_optimizer(model: torch.nn.Module, rate: float) -> torch.optim.AdamW:
     return torch.optim.AdamW(model.parameters(), lr=rate, weight_decay=WEIGHT_DECAY, fused=True)
 
 
