@@ -10,6 +10,7 @@ from tests.support.rewriting import backward, check, forms, forward, nodes_of, p
 
 CHUNK = 4
 CHUNKED = f"chunked, {CHUNK} steps a chunk"
+DECAYS = ["the decays within a chunk"] * 2
 READ = "y[t, d] = sum[n](q[t, n] * s[n, d])"
 GATED = "s[n, d] = a[t] * s[n, d] + k[t, n] * v[t, d]"
 
@@ -89,7 +90,7 @@ def test_hard_decays(decay, gates, form):
 def test_normaliser_shares_the_scores():
     statements = [GATED, "z[n] = a[t] * z[n] + k[t, n]", f"{READ} / (9 + sum[n](q[t, n] * z[n]))"]
     rewritten = check(memory(*statements, before="z[n < N] = 0.0"), CHUNK, T=10)
-    assert sorted(forms(rewritten)) == [CHUNKED, CHUNKED, "the decays within a chunk"]
+    assert sorted(forms(rewritten)) == [CHUNKED, CHUNKED, *DECAYS]
     assert sum(total.label.endswith("scores") for total in sums(rewritten)) == 1
 
 
@@ -115,7 +116,7 @@ def test_axes_in_any_order_and_grouped_heads(batch):
         }
     }"""
     rewritten = check(program_of(text, B=batch, H=2, N=3, D=2), CHUNK, T=9)
-    assert sorted(forms(rewritten)) == [CHUNKED, "the decays within a chunk"]
+    assert sorted(forms(rewritten)) == [CHUNKED, *DECAYS]
 
 
 @pytest.mark.parametrize("direction", ["", "reverse"])

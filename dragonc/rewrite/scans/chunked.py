@@ -84,7 +84,7 @@ class _Builder:
             self.start = read(recurrence.init, recurrence.axes)
             self.end = kept * self.start + written
 
-    def _decay_products(self, padding_matters: bool) -> Sweep:
+    def _decay_products(self, padding_matters: bool) -> tuple[Sweep, Sweep]:
         """A constant decay is the same in every chunk, unless the last one must be padded with identity steps."""
         decay, axes = self.recurrence.decay, self.recurrence.axes
         if padding_matters or self.chunks.t in decay.free:
@@ -101,15 +101,16 @@ class _Builder:
             return _ONE, _ONE
         decays_final = self.recurrence.wants_final and not self.chunks.scan.reverse
         self._decay_products(False)  # Gives the plain name to a scan that serves both purposes.
-        products = self._decay_products(decays_final or self._padding_decays_init)
-        return products.at_end(0), products.at_end(1)
+        kept, since = self._decay_products(decays_final or self._padding_decays_init)
+        return kept.at_end(0), since.at_end(0)
 
     def _decays_to_step(self, after: bool) -> tuple[Expr, Expr]:
         """To step `i` from the start of its chunk, and from step `j`."""
         if not self.recurrence.decays:
             return _ONE, _ONE
-        kept = self._decay_products(self._padding_decays_init).at_step(0, after)
-        return kept, self._decay_products(False).at_step(1, after)
+        kept, _ = self._decay_products(self._padding_decays_init)
+        _, since = self._decay_products(False)
+        return kept.at_step(0, after), since.at_step(0, after)
 
     def _sides(self, write: Write) -> list[Expr]:
         """At step `j`. At least one of them is read by time, and so is 0 in the padding."""

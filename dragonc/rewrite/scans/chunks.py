@@ -50,7 +50,7 @@ class Chunks:
         self.form = f"chunked, {length} steps a chunk" if length else "quadratic"
         steps_of_updates = [node for node in nodes_in(scan.loop, scan.updates) if isinstance(node, Tensor)]
         self._lines = tuple(sorted({*scan.note.lines, *(line for t in steps_of_updates for line in note_of(t).lines)}))
-        self._decay_sweeps: dict[Expr, Sweep] = {}
+        self._decay_sweeps: dict[Expr, tuple[Sweep, Sweep]] = {}
 
     def note(self, name: str) -> Note:
         return Note(name, self._lines)
@@ -94,7 +94,7 @@ class Chunks:
         )
         return Sweep(Scan(loop, self.scan.reverse, carries, inits, updates, self.scan.note, form), along, states)
 
-    def decay_products(self, decay: Expr, scope: Sequence[Axis], name: str) -> Sweep:
+    def decay_products(self, decay: Expr, scope: Sequence[Axis], name: str) -> tuple[Sweep, Sweep]:
         """Running products of `decay`, an expression over `i`: since the chunk began, and since step `j`.
 
         Nothing is divided or subtracted, so a decay of 0 or e^-30 is exact, and so is its gradient.
@@ -112,5 +112,6 @@ class Chunks:
                 State(f"{name}_kept", axes, Const(1.0), decayed),
                 State(f"{name}_decay", (*axes, self.j), Const(0.0), restarted),
             ]
-            self._decay_sweeps[decay] = self.sweep(f"{name}_step", self.i, states, "the decays within a chunk")
+            kept, since = (self.sweep(f"{s.name}_step", self.i, [s], "the decays within a chunk") for s in states)
+            self._decay_sweeps[decay] = kept, since
         return self._decay_sweeps[decay]
