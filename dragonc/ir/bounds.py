@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
 from dragonc.ir.dims import Dim, evaluate_dim, floor_div, is_unwieldy, never_negative
@@ -26,6 +27,7 @@ _LARGE_SIZES: dict[str, int] = defaultdict(lambda: 2**28)
 
 
 @lru_cache(maxsize=4096)
+@lru_cache(maxsize=2**14)
 def at_most(a: Dim | None, b: Dim | None) -> bool:
     """Whether a <= b is provable."""
     return a is not None and b is not None and never_negative(b - a)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 from typing import TypeAlias
 
@@ -15,8 +16,12 @@ class Quotient:
     numerator: Dim
     denominator: Dim
 
-    def __str__(self) -> str:
+    @cached_property
+    def _text(self) -> str:
         return format_dim(Poly((((self,), 1),)))
+
+    def __str__(self) -> str:
+        return self._text
 
 
 Atom: TypeAlias = str | Quotient
@@ -28,6 +33,13 @@ class Poly:
     """A size that is not a constant, in canonical form, so that `==` compares sizes."""
 
     terms: tuple[tuple[Monomial, int], ...]
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self.terms)
+
+    def __hash__(self) -> int:
+        return self._hash
 
     def __add__(self, other: Dim) -> Dim:
         return _from_terms([*self.terms, *_terms(other)])

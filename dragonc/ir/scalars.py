@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Container, Iterable
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any, TypeAlias
 
 from dragonc.errors import ArgumentError
@@ -65,7 +65,12 @@ def truth(expr: Expr) -> Expr:
 
 
 def apply(op: str, *operands: Operand) -> Expr:
-    args = [as_expr(operand) for operand in operands]
+    return _applied(op, *map(as_expr, operands))
+
+
+@lru_cache(maxsize=2**14)
+def _applied(op: str, *operands: Expr) -> Expr:
+    args = list(operands)
     conditions = len(args) if op in ("and", "or", "not") else 1 if op == "where" else 0
     kind = max([PRIMITIVES[op].least, *(arg.kind for arg in args[conditions:])])
     args = [truth(arg) if position < conditions else promote(arg, kind) for position, arg in enumerate(args)]
