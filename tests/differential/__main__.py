@@ -4,7 +4,6 @@ import argparse
 import itertools
 import math
 import multiprocessing
-import os
 import pickle
 import sys
 import time
@@ -31,7 +30,10 @@ def work(options, worker):
             return search.clean, known
         search.run(options.seed * 10**6 + run)
         for case, error in search.failures[known:]:
-            print(f"--- run {run}\n{case}\n{''.join(traceback.format_exception(error, limit=-4))}", flush=True)
+            print(
+                f"--- run {run}\n{case}\n{''.join(traceback.format_exception(error, limit=-4, chain=False))}",
+                flush=True,
+            )
             if options.save:
                 options.save.mkdir(parents=True, exist_ok=True)
                 (options.save / f"{options.seed}-{run}.pickle").write_bytes(pickle.dumps(case))
@@ -49,8 +51,6 @@ def main():
     parser.add_argument("--shrink-seconds", type=float, default=20, help="the time to spend on each failure")
     parser.add_argument("--save", type=Path, help="a folder for failing cases, pickled with their arguments")
     options = parser.parse_args()
-    if not torch.cuda.is_available():
-        os.environ.setdefault("TRITON_INTERPRET", "1")
     if options.workers == 1:
         counts = [work(options, 0)]
     else:

@@ -1,6 +1,7 @@
 """Runs one program on a target, through the public API, and compares values and gradients with the interpreter's."""
 
 from contextlib import contextmanager
+from dataclasses import asdict
 from functools import partial
 from unittest.mock import patch
 
@@ -9,11 +10,37 @@ import torch
 
 import dragonc
 from dragonc import rewrite
+from dragonc.backends.triton import H100, Card
+from dragonc.runtime import triton_launch
 from dragonc.runtime.wgsl_device import Pool
 
 PRECISIONS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 # The largest error, relative to the largest element of the result or to 1.
 TOLERANCES = {"f32": 1e-4, "f16": 1e-2, "bf16": 6e-2}
+
+
+class FewTiles(Card):
+    """An H100 that avoids plans of very many tiles, which take Triton's interpreter about a millisecond each."""
+
+    def prices(self, work):
+        excess = max(work.programs * (1 + work.iterations) - 12, 0)
+        return [price._replace(seconds=price.seconds + 1e-5 * excess) for price in super().prices(work)]
+
+
+@contextmanager
+def few_tiles_on_the_cpu():
+    target_for, card = triton_launch.target_for, FewTiles(**asdict(H100))
+    with patch.object(triton_launch, "target_for", lambda device: card if device.type == "cpu" else target_for(device)):
+        yield
+
+
+@contextmanager
+def chunks_of(form):
+    passes = {
+        name: partial(getattr(rewrite, name), scan_form=form) for name in ("before_derivative", "before_schedule")
+    }
+    with patch.multiple(rewrite, **passes):
+        yield
 
 
 @contextmanager
@@ -79,9 +106,7 @@ def assert_same(name, found, expected, tolerance):
 
 def check(case, targets):
     expected = run(case, "interp")
-    chunked = partial(rewrite.before_derivative, scan_form=case.chunk)
-    scheduled = partial(rewrite.before_schedule, scan_form=case.chunk)
-    with poisoned(), patch.multiple(rewrite, before_derivative=chunked, before_schedule=scheduled):
+    with poisoned(), chunks_of(case.chunk), few_tiles_on_the_cpu():
         for target in targets:
             for name, found in run(case, target).items():
                 assert_same(f"on {target}, {name}", found, expected[name], TOLERANCES[case.precision])

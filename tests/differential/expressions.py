@@ -2,7 +2,7 @@
 
 import math
 
-from tests.differential.scope import MOST_ELEMENTS, MOST_POINTS, Scope
+from tests.differential.scope import MOST_ELEMENTS, MOST_POINTS, Scope, shrinkable
 from tests.differential.terms import Term, binders, one_of
 
 FUNCTIONS = {"silu": "fn silu(x) = x * sigmoid(x)", "blend": "fn blend(a, b, w) = a * w + b * (1 - w)"}
@@ -24,6 +24,7 @@ COMPARISONS = ("<", "<=", "==", ">", "!=", ">=")
 
 
 class Expressions(Scope):
+    @shrinkable
     def read(self, kind, axes, coarse=False, whole=False):
         """An element of a tensor in scope, or of a new parameter."""
         known = [t for t in reversed(self.tensors) if t.kind == kind and (not coarse or self.is_exact(t.entry))]
@@ -51,6 +52,7 @@ class Expressions(Scope):
             return self.parameter("int", own.values()).at(list(own)).text
         return self.pick(*INDEX_MAPS).format(i=axis, j=self.pick(*axes), dim=dim)
 
+    @shrinkable
     def real(self, axes, depth, exact=False):
         """A float term of moderate size. With `exact`, one that f32 holds exactly."""
         if depth <= 0:
@@ -144,6 +146,7 @@ class Expressions(Scope):
             return self.read(kind, axes, coarse=exact, whole=True)
         return self.real(axes, depth, exact).within(2) if kind == "float" else self.read(kind, axes)
 
+    @shrinkable
     def integer(self, axes, depth):
         """An integer term that is far from wrapping, though its parts may not be."""
         form = self.pick("read", "position", *("operator", "cast", "reduce", "contract", "hash") * (depth > 0))
@@ -178,6 +181,7 @@ class Expressions(Scope):
         body = self.integer(inner, depth)
         return self.summed(over, body) if name == "sum" else body.spelled(f"{name}{binders(over)}({{}})")
 
+    @shrinkable
     def condition(self, axes, depth):
         forms = ["mask", "mask", "read", "random", *("floats", "integers") * bool(self.exact_bits)]
         form = self.pick(*forms, *["logic"] * (depth > 0))

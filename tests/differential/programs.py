@@ -8,7 +8,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from tests.differential.expressions import FUNCTIONS, Expressions
-from tests.differential.scope import MOST_POINTS
+from tests.differential.scope import MOST_POINTS, shrinkable
 from tests.differential.terms import Tensor, Term, binders, subscript
 
 SIZES = (3, 5, 2, 17, 1, 8, 33, 16, 70, 4, 64, 130, 0, 7, 20, 40)
@@ -46,6 +46,10 @@ class Writer(Expressions):
         self.lines.append(f"{self.indent}{tensor.entry.text}{binders(axes)} = {term.text}")
         self.tensors.append(tensor)
         return tensor
+
+    @shrinkable
+    def perhaps_statement(self):
+        return self.statement() if self.chance(2) else None
 
     def statement(self):
         forms = [self.map, self.map, self.product, self.linear_scan, self.general_scan, self.attention, self.call]
@@ -247,7 +251,7 @@ def cases(draw, precision="f32", smooth=False, sizes=SIZES):
     """With `smooth`, programs have no kinks and no `ste`, so that finite differences can check their gradients."""
     sizes = {dim: draw(st.sampled_from(sizes)) for dim in "MNT"}
     writer = Writer(draw, sizes, np.random.default_rng(0), 0 if smooth else EXACT_BITS[precision])
-    for tensor in [writer.statement() for _ in range(writer.pick(1, 2, 2, 3, 3, 4))]:
+    for tensor in [*filter(None, [writer.perhaps_statement() for _ in range(3)]), writer.statement()]:
         is_read = len(re.findall(rf"\b{tensor.entry.text}\b", "\n".join(writer.lines))) > 1
         if not is_read or writer.chance(4):
             writer.export(tensor)

@@ -16,6 +16,16 @@ MOST_POINTS = 300_000
 LITERALS = ("1", "2", "4")
 
 
+@st.composite
+def _as_one_draw(draw, function):
+    return draw(st.just(function))()
+
+
+def shrinkable(method):
+    """Shows Hypothesis which choices make up one part of a program, so that it can drop the part whole."""
+    return lambda self, *args, **kwargs: self.draw(_as_one_draw(lambda: method(self, *args, **kwargs)))
+
+
 class Scope:
     def __init__(self, draw, sizes, rng, exact_bits):
         self.draw, self.sizes, self.rng, self.exact_bits = draw, sizes, rng, exact_bits
@@ -60,6 +70,7 @@ class Scope:
             names = self.draw(st.permutations(names))
         return {name: axes[name] for name in names}
 
+    @shrinkable
     def parameter(self, kind, dims, coarse=False):
         """Declares a parameter, in one of the forms that the language has, and makes its argument."""
         name, dims = self.name({"float": "x", "int": "k", "bool": "m"}[kind]), tuple(dims)

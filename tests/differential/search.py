@@ -33,25 +33,23 @@ class Search:
         )
         @given(self.strategy)
         def attempt(case):
-            if str(case) in failed:
-                raise _Failed
-            if deadline and time.monotonic() > deadline[0]:
-                raise _OutOfTime
-            if str(case) not in self._seen:
+            text = str(case)
+            if text not in self._seen:
+                if deadline and time.monotonic() > deadline[0]:
+                    raise _OutOfTime
+                self._seen.add(text)
                 try:
                     self.check(case)
+                    self.clean += not failed
                 except Exception as error:
-                    failed[str(case)] = case, error
+                    failed[text] = case, error
                     deadline.append(time.monotonic() + self.shrink_seconds)
-                    raise _Failed from None
-                self._seen.add(str(case))
-                self.clean += not failed
+            if text in failed:
+                raise _Failed
 
         try:
             attempt()
-        except (Exception, _OutOfTime):
-            if not failed:
-                raise
+        except (_Failed, _OutOfTime):
             self.failures.append(failed[min(failed, key=len)])
 
 

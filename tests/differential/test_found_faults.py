@@ -1,0 +1,31 @@
+"""The smallest program for each kind of fault that random programs have found."""
+
+import re
+
+import numpy as np
+import pytest
+
+from tests.differential.compare import check
+from tests.differential.programs import Case
+
+# Each is (signature, body, sizes), and perhaps the form of its scans.
+FAULTS = {
+    "power of a scalar": ("(x: float[N]) -> (y: float[N])", "y[i] = 2 ** x[i] + (3 + x[i]) ** -1.5", {"N": 70}),
+}
+
+
+def case_of(signature, body, sizes, chunk=None):
+    parameters, results = (re.findall(r"(\w+): (\w+)(?:\[(.*?)\])?", part) for part in signature.split("->"))
+    rng, arguments = np.random.default_rng(0), {}
+    for name, element, dims in parameters:
+        values = rng.integers(-4, 5, [sizes.get(dim) if dim in sizes else int(dim) for dim in re.findall(r"\w+", dims)])
+        stored = {"i32": np.int32, "i8": np.int8, "bool": bool}.get(element)
+        arguments[name] = np.asarray(values, stored) if stored else np.asarray(values / 4, np.float32)
+    names = tuple(name for name, _, _ in results)
+    return Case(f"op main{signature} {{\n{body}\n}}", names, sizes, arguments, chunk=chunk, through_autograd=True)
+
+
+@pytest.mark.parametrize("target", ["triton", "wgsl"])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_fault_is_gone(fault, target):
+    check(case_of(*FAULTS[fault]), [target])
