@@ -1,6 +1,7 @@
 """Merges tensors that differ only in names and in the order of commuting operands."""
 
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 from dragonc.ir.nodes import Apply, Axis, Compute, Expr, Note, Read, Reduce, Scatter, Tensor
 from dragonc.ir.tensors import note_of
@@ -63,5 +64,5 @@ def merge_equal_tensors(roots: Sequence[Tensor], join_lines: bool = False) -> li
 
 
 def _with_lines(tensor: Compute | Reduce | Scatter, lines: set[tuple[str, int]]) -> Tensor:
-    fields = vars(tensor) | {"note": Note(tensor.label, tuple(sorted(lines)))}
+    fields: dict[str, Any] = vars(tensor) | {"note": Note(tensor.label, tuple(sorted(lines)))}
     return type(tensor)(*(fields[name] for name in tensor.__match_args__))
