@@ -4,11 +4,13 @@ import os
 import threading
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
 import wgpu
+from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 from dragonc.backends.wgsl.exchange import WORKGROUP_BYTES
 from dragonc.backends.wgsl.manifest import Json
@@ -22,6 +24,7 @@ UNIFORM_STRIDE = 256
 
 _PREFERRED_TYPES = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU")
 _USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
+_FLOAT_ATOMICS = "shader-float32-atomic"
 _MOST_IDLE_BYTES = 2**29
 _PIPELINES_KEPT = _BIND_GROUPS_KEPT = 2048
 # The host waits this often, or a loop of calls could queue commands faster than they run, without bound.
@@ -33,6 +36,9 @@ def usable_adapters() -> list[wgpu.GPUAdapter]:
     """The fastest kind first. wgpu's OpenGL fallback is left out, since it gets integer arithmetic wrong."""
     # Without a desktop session, Mesa complains on standard error that this is unset.
     os.environ.setdefault("XDG_RUNTIME_DIR", "/tmp")
+    # Mesa's OpenGL driver puts its LLVM in the global namespace, and a later `import triton` then crashes.
+    with suppress(RuntimeError):  # The caller has already started wgpu.
+        set_instance_extras(backends=["Vulkan", "Metal", "DX12"])
     found = [adapter for adapter in wgpu.gpu.enumerate_adapters_sync() if "GL" not in adapter.info["backend_type"]]
     order = {kind: rank for rank, kind in enumerate(_PREFERRED_TYPES)}
     return sorted(found, key=lambda adapter: order.get(adapter.info["adapter_type"], order["Unknown"]))
@@ -110,17 +116,17 @@ class Device:
 
     def __init__(self, adapter: wgpu.GPUAdapter) -> None:
         self.name = adapter_name(adapter)
-        # Mesa's software driver, up to some version, ends a thread's loops after 65,535 iterations in all.
+        features: Any = [_FLOAT_ATOMICS] if _FLOAT_ATOMICS in adapter.features else []
         binding_bytes = 1 << min(adapter.limits["max-storage-buffer-binding-size"], 2**31).bit_length() - 1
-        self.limits = Limits(binding_bytes, caps_loops="llvmpipe" in self.name)
+        self.limits = Limits(binding_bytes, float_atomics=bool(features), software_mesa="llvmpipe" in self.name)
         required = {
             "max-storage-buffer-binding-size": binding_bytes,
-            "max-storage-buffers-per-shader-stage": self.limits.storage_buffers + self.limits.caps_loops,
+            "max-storage-buffers-per-shader-stage": self.limits.storage_buffers + self.limits.software_mesa,
             "max-compute-workgroup-storage-size": WORKGROUP_BYTES,
             "max-compute-invocations-per-workgroup": MOST_THREADS,
             "max-compute-workgroups-per-dimension": MOST_WORKGROUPS,
         }
-        self._device = adapter.request_device_sync(required_limits=required)
+        self._device = adapter.request_device_sync(required_features=features, required_limits=required)
         self.pool = Pool(self._device)
         self.lock = threading.RLock()
         self.submissions = 0
