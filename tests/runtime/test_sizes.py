@@ -29,9 +29,10 @@ def test_every_size_lies_within_its_bucket():
 
 
 def test_nearby_lengths_share_a_plan(scale, planned):
+    target = "triton" if DEVICE == "cuda" else "wgsl"  # Triton's interpreter is too slow for a hundred calls.
     for length in range(1000, 1101):
         x = torch.randn(1, length, device=DEVICE)
-        torch.testing.assert_close(scale.compile("triton")(x, length), x * length)
+        torch.testing.assert_close(scale.compile(target)(x, length), x * length)
     assert [variant.fixed.get("N") for variant in planned] == [1000, None, 1024]
 
 

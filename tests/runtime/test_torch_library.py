@@ -39,7 +39,7 @@ def test_one_graph_serves_every_length(target):
 
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(function, backend=counter, fullgraph=True, dynamic=True)
-    for rows in (5, 16, 70):
+    for rows in (5, 9, 16):
         assert_same_as_eager(function, compiled, *leaves(rows))
     assert counter.frame_count == 1
 
