@@ -11,7 +11,7 @@ from dragonc.ir.program import Program, SizeFacts
 from dragonc.ir.signature import Parameter
 from dragonc.ir.tensors import filled
 from dragonc.ir.types import DType
-from dragonc.rewrite import before_derivative, before_schedule
+from dragonc.rewrite import before_derivative, before_schedule, scan_forms
 from dragonc.schedule import schedule, split_for_training
 from dragonc.schedule.outline import outline_candidates
 from dragonc.schedule.plan import Plan
@@ -34,6 +34,12 @@ def optimised(source: Source, variant: Variant) -> Program:
 
 def plan(source: Source, variant: Variant, target: Target) -> Plan:
     return schedule(optimised(source, variant), source.signature.name, target, variant.facts, variant.layouts)
+
+
+def forms_of_scans(source: Source, variant: Variant) -> list[tuple[Note, str]]:
+    """The form that each scan in the source takes. A quadratic one leaves no scan in the plan to show it."""
+    primal = replace(variant, absent=_constant_from_the_start(source, variant))
+    return scan_forms(_derive(Source.of(source.definition), primal, rewrite=False), variant.facts)
 
 
 class Training:
@@ -90,14 +96,17 @@ def _derive(source: Source, variant: Variant, rewrite: bool) -> Program:
     """Specialises the definition and takes the pending derivatives. Gradient marks stay in place."""
     variant.signature(source.signature)  # Refuses fixed sizes that do not divide.
     parameters = _parameters(source, variant)
-    # An absent parameter whose gradient is wanted stays an input until the last derivative.
-    wanted = {name for derivative in source.derivatives for _, name in derivative.wrt}
-    unwanted = variant.absent - wanted
+    unwanted = _constant_from_the_start(source, variant)
     program = _fill_defaults(_specialise(source, variant, parameters), parameters, unwanted)
     for derivative in source.derivatives:
         program = _before_derivative(program, variant.facts, rewrite)
         program = _differentiate(program, derivative, parameters, unwanted, variant.facts)
     return _fill_defaults(program, parameters, variant.absent)
+
+
+def _constant_from_the_start(source: Source, variant: Variant) -> frozenset[str]:
+    """An absent parameter whose gradient is wanted stays an input until the last derivative."""
+    return variant.absent - {name for derivative in source.derivatives for _, name in derivative.wrt}
 
 
 def _specialise(source: Source, variant: Variant, parameters: Mapping[str, Parameter]) -> Program:

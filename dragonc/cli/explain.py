@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 from dragonc.cli.selection import Job, kernel_target
 from dragonc.ir.dims import Dim, extent, product, symbols
+from dragonc.pipeline import forms_of_scans
 from dragonc.schedule.plan import Launch, Plan, PlanStep, Repeat
 
 Entry = dict[str, Any]
@@ -15,12 +16,23 @@ Entry = dict[str, Any]
 def explain_jobs(jobs: list[Job], target: str, arch: str, as_json: bool) -> None:
     limits = kernel_target(target, arch)
     plans = [job.parts[-1].plan(limits, every_size_known=True)[0] for job in jobs]
+    scans = [_scan_entries(job.parts[-1]) for job in jobs]
     if as_json:
         kernels = [entry for plan in plans for entry in launch_entries(plan)]
         scratch = max(plan.scratch_bytes({}) for plan in plans)
-        print(json.dumps({"target": limits.name, "kernels": kernels, "scratch_bytes": scratch}, indent=2))
+        report = {"target": limits.name, "kernels": kernels, "scratch_bytes": scratch, "scans": list(chain(*scans))}
+        print(json.dumps(report, indent=2))
     else:
-        print("\n\n".join("\n".join(_describe(plan, limits.name)) for plan in plans))
+        print("\n\n".join("\n".join(_describe(*op, limits.name)) for op in zip(plans, scans, strict=True)))
+
+
+def _scan_entries(job: Job) -> list[Entry]:
+    forms = forms_of_scans(job.source, job.variant(every_size_known=True))
+    return [{"op": job.name, "lines": _line_entries(note.lines), "form": form} for note, form in forms]
+
+
+def _line_entries(lines: Iterable[tuple[str, int]]) -> list[Entry]:
+    return [{"file": file, "line": line} for file, line in sorted(set(lines))]
 
 
 def launch_entries(plan: Plan) -> list[Entry]:
@@ -32,7 +44,7 @@ def launch_entries(plan: Plan) -> list[Entry]:
             "repeats": repeats,
             "programs": _in_first_round(product(tuple(count for _, count in launch.kernel.grid))),
             "threads": launch.kernel.threads,
-            "lines": [{"file": file, "line": line} for file, line in sorted(set(launch.report.lines))],
+            "lines": _line_entries(launch.report.lines),
             "reads": [buffer.name for buffer in launch.kernel.reads],
             "writes": [buffer.name for buffer in launch.kernel.writes],
             "bytes": launch.report.bytes,
@@ -58,10 +70,11 @@ def _in_first_round(dim: Dim) -> int:
     return extent(dim, dict.fromkeys(symbols(dim), 0))
 
 
-def _describe(plan: Plan, target: str) -> Iterator[str]:
+def _describe(plan: Plan, scans: list[Entry], target: str) -> Iterator[str]:
     entries = launch_entries(plan)
     count = sum(entry["repeats"] for entry in entries)
     yield f"{plan.name} on {target}: {count} launch{'es' * (count != 1)}, {si(plan.scratch_bytes({}), 'B')} of scratch"
+    yield from (f"The scan at {_source_lines(scan['lines'])} is {scan['form']}" for scan in scans)
     for number, entry in enumerate(entries, 1):
         repeats = f", launched {entry['repeats']} times" * (entry["repeats"] != 1)
         yield f"\n{number}. {entry['name']}: {entry['programs']} programs of {entry['threads']} threads{repeats}"

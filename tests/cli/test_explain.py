@@ -30,6 +30,11 @@ def test_shows_the_form_of_a_scan():
     assert "gated_linear_attention.dragon:" in text
 
 
+def test_shows_a_quadratic_form_though_no_scan_remains():
+    options = ["--op", "recurrent_attention", "--dim", "B=8,H=4,T=512,N=8192,D=256", "--dtype", "bf16", "--json"]
+    assert [scan["form"] for scan in json.loads(succeeds("explain", *options))["scans"]] == ["quadratic"]
+
+
 def test_says_why_a_scan_stayed_sequential():
     report = json.loads(succeeds("explain", EXAMPLES / "gru.dragon", "--dim", "B=4,T=100,E=32,N=32", "--json"))
     (form,) = {form for kernel in report["kernels"] for form in kernel["scans"]}
