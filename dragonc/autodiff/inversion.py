@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from dragonc.ir.bounds import at_most
-from dragonc.ir.dims import Dim, ceil_div, floor_div, never_negative
+from dragonc.ir.dims import Dim, at_least_one, ceil_div, floor_div, is_zero, never_negative
 from dragonc.ir.nodes import Apply, Axis, Const, Expr, Read, Size
 from dragonc.ir.program import SizeFacts
 from dragonc.ir.scalars import TRUE, all_of, apply, as_dim, as_expr, fresh_axis, from_linear_form, in_range, linear_form
@@ -47,11 +47,6 @@ def invert(indices: Sequence[Expr], axes: Sequence[Axis], position: Sequence[Axi
 def _width(expr: Expr) -> Dim | None:
     low, high = expr.bounds
     return None if low is None or high is None else high - low + 1
-
-
-def _is_nonzero(dim: Dim) -> Dim:
-    """1, or 0 where the size is 0."""
-    return floor_div(dim, dim)
 
 
 def _urgency(equation: Equation) -> int:
@@ -119,7 +114,7 @@ class _System:
             self._replace(dividend % divisor, member)
         elif low == 0 and never_negative(divisor):
             # A run-time divisor of 0 puts everything in group 0.
-            member = self._new_unknown("member", divisor + (high + 1) * (1 - _is_nonzero(divisor)))
+            member = self._new_unknown("member", divisor + (high + 1) * is_zero(divisor))
         else:
             return False
         if _width(right) is None:  # The product below could wrap into range.
@@ -141,13 +136,8 @@ class _System:
 
     def _minimum(self, inner: Expr, low: Dim, high: Dim, limit: Dim, right: Expr) -> bool:
         """`minimum(h, m) == p` holds at `h == p`, and for `p == m` at every greater h too."""
-        if at_most(limit, high):
-            count = high - limit + 1
-        elif never_negative(limit + 1) and never_negative(high + 1) and at_most(0, right.bounds.low):
-            count = 1 + (high - limit) * _is_nonzero(floor_div(high + 1, limit + 1))  # The same, but at least 1.
-        else:
-            return False
-        excess = self._new_unknown("excess", count)
+        count = high - limit + 1
+        excess = self._new_unknown("excess", count if at_most(1, count) else at_least_one(count))
         at_limit = apply("or", apply("eq", excess, 0), apply("eq", right, limit))
         self.conditions += [apply("le", right, limit), at_limit]
         self.equations.insert(0, (inner, right + excess))

@@ -137,6 +137,18 @@ def ceil_div(numerator: Dim, denominator: Dim) -> Dim:
     return floor_div(numerator + denominator - 1, denominator)
 
 
+def is_zero(dim: Dim) -> Dim:
+    """1 where a size that is never negative is 0, and otherwise 0."""
+    return floor_div(1, dim + 1)
+
+
+def at_least_one(dim: Dim) -> Dim:
+    if isinstance(dim, int):
+        return max(dim, 1)
+    # The last quotient is -1 where the size is below 1, and otherwise 0.
+    return dim + (is_zero(dim) if never_negative(dim) else (dim - 1) * floor_div(dim - 1, 2**31 - 1))
+
+
 def product(shape: Shape) -> Dim:
     total: Dim = 1
     for dim in shape:

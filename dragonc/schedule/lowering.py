@@ -8,7 +8,7 @@ from itertools import count
 from math import inf
 
 from dragonc.ir.bounds import UNBOUNDED, Bounds
-from dragonc.ir.dims import Dim, ceil_div, symbols
+from dragonc.ir.dims import Dim, at_least_one, ceil_div, symbols
 from dragonc.ir.nodes import Apply, Axis, Expr, Size, Tensor
 from dragonc.ir.scalars import (
     FALSE,
@@ -112,7 +112,9 @@ class _Lowering:
     def rounds(self, variable: Axis) -> Dim:
         block, most = self.block(variable), self.outline.setting.sizes.upper_bound(variable.size)
         # Even an empty axis gets its one tile, all of it padding.
-        return 1 if block > 1 and most is not None and most <= block else ceil_div(variable.size, block)
+        rounds = 1 if block > 1 and most is not None and most <= block else ceil_div(variable.size, block)
+        is_shared = variable in self.nest.grid and any(variable not in write.spans for write in self.nest.writes)
+        return at_least_one(rounds) if is_shared else rounds  # A result without this axis is stored all the same.
 
     def counter(self, variable: Axis) -> Value:
         name = f"{variable.name}_tile" if variable in self.lanes else variable.name

@@ -135,7 +135,7 @@ class Writer(Expressions):
         return Tensor(Term(name, bound), tuple(axes.values()), "float")
 
     def _assign(self, state, axes, text):
-        self.lines.append(f"{self.indent}{state.entry.text}{subscript(list(axes))} = {text}")
+        self.lines.append(f"{self.indent}{state.entry.text}{binders(axes)} = {text}")
 
     def _read_out(self, state, axes, step):
         """Stacks the state, or its product with a query."""

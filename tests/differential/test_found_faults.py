@@ -11,6 +11,11 @@ from tests.differential.programs import Case
 # Each is (signature, body, sizes), and perhaps the form of its scans.
 FAULTS = {
     "power of a scalar": ("(x: float[N]) -> (y: float[N])", "y[i] = 2 ** x[i] + (3 + x[i]) ** -1.5", {"N": 70}),
+    "a result beside an empty one": (
+        "(x: float[M], e: bool[T]) -> (y: float[M], z: float[M, T])",
+        "y[i] = tanh(x[i])\nz[i, t] = y[i]",
+        {"M": 33, "T": 0},
+    ),
 }
 
 

@@ -1,6 +1,16 @@
 import pytest
 
-from dragonc.ir.dims import ceil_div, evaluate_dim, extent, is_multiple, never_negative, substitute_dim, symbol, symbols
+from dragonc.ir.dims import (
+    at_least_one,
+    ceil_div,
+    evaluate_dim,
+    extent,
+    is_multiple,
+    never_negative,
+    substitute_dim,
+    symbol,
+    symbols,
+)
 from dragonc.ir.program import SizeFacts
 
 M, N = symbol("M"), symbol("N")
@@ -20,6 +30,11 @@ def test_substituting_and_evaluating_agree_with_python(m, n):
 
 def test_a_negative_range_is_empty():
     assert extent(N - 1, {"N": 0}) == 0
+
+
+@pytest.mark.parametrize("n", [0, 1, 2, 3, 9, 2**31 - 1])
+def test_at_least_one(n):
+    assert [evaluate_dim(at_least_one(dim), {"N": n}) for dim in (N, N - 2, n)] == [max(n, 1), max(n - 2, 1), max(n, 1)]
 
 
 def test_what_is_provable():
