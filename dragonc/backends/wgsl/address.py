@@ -85,7 +85,9 @@ def _sum(terms: tuple[tuple[Expr, int], ...]) -> Expr:
 
 @lru_cache(_REMEMBERED)
 def _divide(address: Address, unit: int) -> tuple[Address, Expr]:
-    return Address.of(address.expr // unit), address.expr % unit
+    factor = gcd(unit, *(coefficient for _, coefficient in address.terms))
+    coarse, fine = address.split(factor)
+    return Address.of(coarse.expr // (unit // factor)), coarse.expr % (unit // factor) * factor + fine
 
 
 def form_a_run(addresses: Sequence[Address]) -> bool:

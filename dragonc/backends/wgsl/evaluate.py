@@ -1,6 +1,6 @@
 """Turns a tile expression into one thread's elements, in whatever layout its consumer wants."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from dragonc.backends.wgsl.address import Address, common_factor, plus
@@ -27,8 +27,9 @@ def flat_address(buffer: Buffer, indices: Sequence[Expr]) -> Address:
 class Evaluator:
     """`tiles` holds the registers of each Value. Grid coordinates and counters stand for themselves."""
 
-    def __init__(self, builder: Builder, homes: Homes) -> None:
-        self.builder, self.homes = builder, homes
+    def __init__(self, builder: Builder, homes: Homes, tile_labels: Mapping[Expr, str]) -> None:
+        self.builder, self.homes, self._tile_labels = builder, homes, tile_labels
+        self.labels: dict[Expr, str] = {}
         self.tiles: dict[Value, Tile] = {}
         self._converted: dict[tuple[Value, frozenset[Spread]], Tile] = {}
 
@@ -67,6 +68,8 @@ class Evaluator:
                 done[node] = self.bring(node, layout)
             else:
                 done[node] = self._compute(node, [done[operand] for operand in node.operands], layout)
+            if label := self._tile_labels.get(node):
+                self.labels.update(dict.fromkeys(done[node].elements.values(), label))
         return [done[expr].broadcast(layout) for expr in exprs]
 
     def _compute(self, node: Expr, operands: Sequence[Tile], layout: Layout) -> Tile:

@@ -6,22 +6,24 @@ from contextlib import contextmanager
 
 from dragonc.backends.wgsl.declarations import Declarations
 from dragonc.backends.wgsl.spelling import Binds, Text, call, type_name, widened
-from dragonc.backends.wgsl.thread_ir import Call, Component, Fetch, Pack, Slot, Variable, Words
+from dragonc.backends.wgsl.thread_ir import Call, Component, Fetch, Pack, Slot, ThreadProgram, Variable, Words
 from dragonc.ir.nodes import Apply, Const, Expr, Size
+from dragonc.ir.scalars import zero
 from dragonc.ir.traverse import postorder
 from dragonc.ir.types import Kind
 from dragonc.schedule.tile import Role, Value
 
 _COMPONENTS = "xyzw"
-_LONGEST_INLINE = 90
+_LONGEST_INLINE = 100
 _NAMES_BY_KIND = {Kind.BOOL: "ok", Kind.INT: "i", Kind.FLOAT: "v"}
 
 
 class Printer:
     """`let` is given each definition that the expression being printed needs first."""
 
-    def __init__(self, declarations: Declarations, wishes: dict[Expr, str], let: Callable[[str, str], None]) -> None:
-        self._module, self._wishes, self._let = declarations, wishes, let
+    def __init__(self, declarations: Declarations, program: ThreadProgram, let: Callable[[str, str], None]) -> None:
+        self._module, self._let = declarations, let
+        self._wishes, self._labels = program.wishes, program.labels
         self._speller = declarations.speller
         self._resolved: dict[Expr, Expr] = {}
         self._parts: dict[Pack, tuple[Pack, ...]] = {}
@@ -77,6 +79,8 @@ class Printer:
         first = pack[0]
         if len(pack) > 1 and pack.count(first) == len(pack):
             pack = (first,)
+        elif len(pack) > 1 and isinstance(last := pack[-1], Apply) and last.op == "add" and last.args[0] is first:
+            pack = (Apply("add", (first, zero(first.kind))), *pack[1:]) if first.kind is Kind.INT else pack
         return tuple([self._resolve(element) if isinstance(element, Fetch) else element for element in pack])
 
     def _resolve(self, fetch: Fetch) -> Expr:
@@ -138,12 +142,12 @@ class Printer:
         return self._uses[pack] > 1 or is_long or pack[0] in self._wishes
 
     def _wish(self, pack: Pack) -> str:
-        first = pack[0]
+        first = self._parts_of(pack)[0][0] if _is_swizzle(pack) else pack[0]
         if isinstance(first, Words):
             return f"{self._module.array_name(first.array)}_in"
         if isinstance(first, Slot):
             return "staged"
-        return self._wishes.get(first, _NAMES_BY_KIND[first.kind])
+        return self._wishes.get(first) or self._labels.get(first) or _NAMES_BY_KIND[first.kind]
 
 
 def _is_swizzle(pack: Pack) -> bool:

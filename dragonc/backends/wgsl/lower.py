@@ -40,7 +40,7 @@ class _Lowering:
     def __init__(self, kernel: Kernel) -> None:
         self._kernel = kernel
         self._builder = Builder(kernel.threads)
-        self._evaluator = Evaluator(self._builder, Homes(kernel))
+        self._evaluator = Evaluator(self._builder, Homes(kernel), kernel.labels)
         self._tiles = self._evaluator.tiles
         exprs = (expr for statement in all_statements(kernel.body) for expr in expressions_of(statement))
         self._uses = Counter(value for expr in exprs for value in values_in(expr))
@@ -55,6 +55,7 @@ class _Lowering:
             program,
             tuple(builder.body),
             builder.wishes,
+            self._evaluator.labels,
             builder.slots,
             min(builder.slot_kinds, default=Kind.FLOAT),
             tuple(builder.fetches),
@@ -149,7 +150,11 @@ class _Lowering:
                 variables = self._tiles[entry.inside]
                 updated = evaluator.tile(promote(entry.updated, entry.inside.kind), variables.layout)
                 if updated.elements != variables.elements:
-                    changes.append((variables, builder.hold(f"next_{entry.final.name}", updated)))
+                    # With several, one assignment could spoil the next one's operand.
+                    in_place = len(loop.carried) == 1
+                    changes.append(
+                        (variables, updated if in_place else builder.hold(f"next_{entry.final.name}", updated))
+                    )
             for variables, updated in changes:
                 builder.assign(variables, updated)
 

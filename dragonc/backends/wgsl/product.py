@@ -16,8 +16,6 @@ from dragonc.ir.traverse import substitute
 from dragonc.ir.types import DType, Kind
 from dragonc.schedule.tile import Load, MatMul
 
-_UNROLLED_TERMS = VECTOR
-
 
 class _Operand:
     """One side of a product, seen through a window of `depth` positions of the summed lane.
@@ -137,7 +135,7 @@ def lower_product(evaluator: Evaluator, statement: MatMul, sums: Tile | None = N
     with builder.section("product", **facts), builder.repeat(f"{statement.over.name}_slice", slices) as turn:  # type: ignore[arg-type]
         staging = zip(("left", "right"), operands, shelves, strict=True)
         builder.exchange([put for name, operand, shelf in staging for put in operand.stage(name, shelf, turn)])
-        step = min(terms, _UNROLLED_TERMS)
+        step = min(terms, VECTOR)
         with builder.repeat(f"{statement.over.name}_step", terms // step) as counter:
             at = [Address.of(counter * step + term) for term in range(step)]
             factors = [_read(builder, o, shelf, sums.layout, at) for o, shelf in zip(operands, shelves, strict=True)]

@@ -9,7 +9,7 @@ from dragonc.backends.wgsl.expressions import Printer
 from dragonc.backends.wgsl.layout import VECTOR
 from dragonc.backends.wgsl.library import environment, functions, macros, vector_name, with_callees
 from dragonc.backends.wgsl.lower import lower
-from dragonc.backends.wgsl.spelling import type_name, widened
+from dragonc.backends.wgsl.spelling import Binds, type_name, widened
 from dragonc.backends.wgsl.storage import Array, Limits, Storage
 from dragonc.backends.wgsl.thread_ir import (
     Assign,
@@ -27,6 +27,7 @@ from dragonc.backends.wgsl.thread_ir import (
     Write,
 )
 from dragonc.ir.dims import Dim, product
+from dragonc.ir.nodes import Const
 from dragonc.ir.scalars import zero
 from dragonc.schedule.tile import Kernel
 
@@ -54,11 +55,11 @@ def emit_shader(kernel: Kernel, limits: Limits, sizes: Mapping[str, int]) -> Sha
     module = Declarations(storage, program.slot_kind)
     entry_point = module.names.fresh(kernel.name)
     workgroups = product(workgroup_counts(kernel))
-    body = _Writer(module, program).entry()
+    body = _Writer(module, program, limits.software_mesa).entry()
     surplus = None if isinstance(workgroups, int) and workgroups <= MOST_WORKGROUPS else module.size(workgroups).code
     arrays = module.arrays(limits)
     called = module.speller.called
-    loops = program.has_loops or any("add_f32" in array.modes for array in storage.arrays)
+    loops = program.has_loops or any("add_to_bits" in array.modes for array in storage.arrays)
     source = (
         environment()
         .get_template("module.wgsl.j2")
@@ -70,7 +71,7 @@ def emit_shader(kernel: Kernel, limits: Limits, sizes: Mapping[str, int]) -> Sha
             surplus_from=surplus,
             uniforms=list(module.uniforms.values()),
             arrays=arrays,
-            alarm_binding=1 + sum(array.pages for array in storage.arrays) if limits.caps_loops and loops else None,
+            alarm_binding=1 + sum(array.pages for array in storage.arrays) if limits.software_mesa and loops else None,
             slots=program.slots,
             slot_type=type_name(program.slot_kind, VECTOR),
             functions=with_callees(name for name, _ in called),
@@ -80,7 +81,7 @@ def emit_shader(kernel: Kernel, limits: Limits, sizes: Mapping[str, int]) -> Sha
             body=body,
         )
     )
-    checks_loops = limits.caps_loops and loops
+    checks_loops = limits.software_mesa and loops
     return Shader(entry_point, source + "\n", tuple(module.uniforms.values()), tuple(storage.arrays), checks_loops)
 
 
@@ -124,11 +125,11 @@ def _packs(body: Sequence[Instruction]) -> Iterator[Pack]:
 
 
 class _Writer:
-    def __init__(self, module: Declarations, program: ThreadProgram) -> None:
-        self._module, self._program = module, program
+    def __init__(self, module: Declarations, program: ThreadProgram, keeps_loops: bool) -> None:
+        self._module, self._program, self._keeps_loops = module, program, keeps_loops
         self._macros = macros("statements.wgsl.j2")
         self._lines: list[str] = []
-        self._printer = Printer(module, program.wishes, self._let)
+        self._printer = Printer(module, program, self._let)
 
     def entry(self) -> str:
         body = _with_words(self._program.body, self._module.storage)
@@ -172,7 +173,8 @@ class _Writer:
                 self._printer.define_shared(_packs(body))
                 return spell.branch(code((condition,)), self._scoped(body))
             case Loop(counter, start, stop, body):
-                return spell.loop(code((counter,)), code((start,)), code((stop,)), self._scoped(body))
+                head = code((counter,)), code((start,)), text((stop,)).within(Binds.SUM)
+                return spell.loop(*head, self._scoped(body), hidden=self._keeps_loops and isinstance(stop, Const))
             case Exchange(in_use, body):
                 return spell.exchange(in_use, self._block(body))
             case Section(construct, facts, body):

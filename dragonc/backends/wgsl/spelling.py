@@ -24,7 +24,8 @@ class Binds(IntEnum):
     UNARY = 1
     PRODUCT = 2
     SUM = 3
-    LOOSE = 4
+    AND = 4
+    LOOSE = 5
 
 
 class Text(NamedTuple):
@@ -136,7 +137,9 @@ def _built_in(op: str, kind: Kind, result: Kind, args: Sequence[Text]) -> Text |
     if op in _COMPARISONS and not (op == "ne" and kind is Kind.FLOAT):
         return _infix(args[0], _COMPARISONS[op], args[1], Binds.LOOSE, (Binds.SUM, Binds.SUM))
     if op in _BITWISE:
-        return _infix(args[0], _BITWISE[op], args[1], Binds.LOOSE, (Binds.UNARY, Binds.UNARY))
+        binds = Binds.AND if _BITWISE[op] == "&" else Binds.LOOSE
+        left = args[0]._replace(binds=Binds.ATOM) if args[0].binds is binds is Binds.AND else args[0]
+        return _infix(left, _BITWISE[op], args[1], binds, (Binds.UNARY, Binds.UNARY))
     if op in _PREFIXES:
         return Text(_PREFIXES[op] + args[0].within(Binds.ATOM), width, Binds.UNARY)
     if op in ("to_int", "to_float"):

@@ -38,12 +38,14 @@ VECTOR_BYTES = VECTOR * WORD_BYTES
 class Limits:
     """What a device allows: by default, what every WebGPU device does.
 
-    With `caps_loops`, the driver may end loops early, so shaders check for that and report it in one more binding.
+    Mesa's software driver ends a thread's loops after 65,535 iterations in all, and is very slow to compile the loops
+    that it unrolls. With `software_mesa`, shaders report the first in one more binding, and prevent the second.
     """
 
     binding_bytes: int = 2**27
     storage_buffers: int = 8
-    caps_loops: bool = False
+    float_atomics: bool = False
+    software_mesa: bool = False
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,11 @@ def _mode(write: Write) -> str:
     per_word = write.buffer.dtype.lanes
     words = (write.addresses[at : at + per_word] for at in range(0, len(write.addresses), per_word))
     whole = per_word == 1 or all(len(word) == per_word and form_a_run(word) for word in words)
-    return f"add_{write.buffer.dtype}" if write.accumulate else "set" if whole else "part"
+    return "add" if write.accumulate else "set" if whole else "part"
+
+
+def _mode_in(array_kind: Kind, write: Write) -> str:
+    return "add_to_bits" if write.accumulate and array_kind is not _word_kind(write.buffer) else _mode(write)
 
 
 def _fills_a_vector(write: Write) -> bool:
@@ -130,14 +136,15 @@ class Storage:
 
     def _array(self, members: Sequence[Buffer]) -> Array:
         writes = [write for write in self._program.writes if write.buffer in members]
-        modes = frozenset(_mode(write) for write in writes)
+        modes = set(map(_mode, writes))
         if writes:
             # WGSL may write a whole vector to change one component, so a vector must never be shared between threads.
             wide = all(map(_fills_a_vector, writes))
         else:
             wide = any(_ends_a_vector(fetch) for fetch in self._program.fetches if fetch.buffer in members)
-        kind = min(map(_word_kind, members)) if modes <= {"set"} else Kind.INT
-        return Array(tuple(members), bool(writes), self._pages(members), kind, VECTOR if wide else 1, modes)
+        kind = Kind.INT if "add" in modes and not self._limits.float_atomics else min(map(_word_kind, members))
+        used = frozenset(_mode_in(kind, write) for write in writes)
+        return Array(tuple(members), bool(writes), self._pages(members), kind, VECTOR if wide else 1, used)
 
     def _locate(self, buffer: Buffer, address: Address) -> tuple[Words, Expr, Expr]:
         """The array's entry that holds an element, the word in that entry and the element's place in that word."""
@@ -160,9 +167,10 @@ class Storage:
         return Call(f"{dtype}_at", (word, part), dtype.kind)
 
     def write(self, write: Write) -> list[Instruction]:
-        buffer, mode = write.buffer, _mode(write)
+        buffer = write.buffer
         places = [self._locate(buffer, address) for address in write.addresses]
         first = places[0][0]
+        mode = _mode_in(first.kind, write)
         values = tuple(_encoded(value, buffer.dtype) for value in write.values)
         if first.width > 1:
             return [SetWords(first, mode, tuple(_reinterpret(value, first.kind) for value in values))]

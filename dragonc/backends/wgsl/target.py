@@ -19,9 +19,11 @@ _CLOCK, _MEMORY_BYTES_PER_SECOND = 1.7e9, 2.8e12
 _WARP, _SCHEDULERS, _REGISTER_FILE, _RESIDENT_THREADS, _RESIDENT_GROUPS = 32, 4, 65536, 2048, 14
 _CACHE_BYTES_PER_CYCLE, _SECTOR_BYTES = 32, 32
 # In cycles.
-_LOAD_LATENCY, _EXCHANGE_LATENCY, _VECTOR_READ, _GROUP_START = 600, 100, 2.5, 40
-# Settles near ties in favour of the shorter shader, which compiles sooner.
-_SECONDS_PER_REGISTER = 1e-8
+_LOAD_LATENCY, _EXCHANGE_LATENCY, _GROUP_START = 600, 100, 40
+_VECTOR_READ, _STAGED_TERM = 3, 0.08
+_LONE_ISSUE = 1.3  # Between two instructions of a warp that has its scheduler to itself.
+# For each access that a shader spells out. Where speed hardly differs, this picks the shader that compiles sooner.
+_SECONDS_PER_ACCESS = 5e-8
 
 
 @dataclass
@@ -39,7 +41,7 @@ class WebGpu(Target):
 
     name: str = "webgpu"
     processors: int = 132
-    launch_seconds: float = 4e-6
+    launch_seconds: float = 1e-5
     least_product = MappingProxyType({**dict.fromkeys((DType.F32, DType.F16, DType.BF16), (4, 4)), DType.I8: (4, 16)})
     swaps_pairs = True
     narrow_scratch = False
@@ -67,23 +69,31 @@ class WebGpu(Target):
             arithmetic=(work.operations / threads + 8 * work.iterations + _GROUP_START) * warps / _SCHEDULERS
         )
         cycles.transfers = sum(map(_access_cycles, work.accesses)) + work.lane_reductions * warps * 12
-        cycles.waits = _LOAD_LATENCY * (2 + work.iterations) + 2 * _EXCHANGE_LATENCY * work.lane_reductions
+        cycles.waits = _LOAD_LATENCY * (2 + work.iterations) + 3 * _EXCHANGE_LATENCY * work.lane_reductions
         for product in work.products:
             _add_product(cycles, product, threads)
-        registers = min(32 + live * (1.5 if work.products else 2), 255)
+        registers = min(48 + 1.6 * live, 255)
         resident = max(
             min(int(_REGISTER_FILE / registers) // (warps * _WARP), _RESIDENT_THREADS // threads, _RESIDENT_GROUPS), 1
         )
         each = -(-work.programs // self.processors)
         busy = _overlapped(cycles.arithmetic, cycles.transfers)
-        alone = cycles.waits + max(busy, cycles.arithmetic * 2 * _SCHEDULERS / warps)
+        alone = cycles.waits + max(busy, cycles.arithmetic * _LONE_ISSUE * _SCHEDULERS / warps)
         seconds = _overlapped(each * busy, -(-each // resident) * alone) / _CLOCK
         seconds = _overlapped(seconds, work.memory_bytes / _MEMORY_BYTES_PER_SECOND)
-        return Price(self.launch_seconds + seconds + tile * _SECONDS_PER_REGISTER, threads, 1)
+        return Price(self.launch_seconds + seconds + _written_accesses(work, threads) * _SECONDS_PER_ACCESS, threads, 1)
 
 
 def _overlapped(a: float, b: float) -> float:
     return max(a, b) + 0.2 * min(a, b)
+
+
+def _written_accesses(work: Work, threads: int) -> float:
+    moved = sum(max(access.elements / threads, 1) for access in work.accesses if not access.feeds_product)
+    staged = sum(min((p.m + p.n) * p.k, SLOTS * VECTOR) / threads for p in work.products)
+    multiplied = sum(VECTOR * sum(register_block(p.m, p.n, threads)) for p in work.products)
+    # Work does not say how many reductions there are, only how often they run.
+    return moved + 2 * staged + multiplied + 12 * min(work.lane_reductions, 4)
 
 
 def _access_cycles(access: Access) -> float:
@@ -99,9 +109,9 @@ def _add_product(cycles: _Cycles, product: Product, threads: int) -> None:
     staged = (product.m + product.n) * terms
     slices = -(-staged // (SLOTS * VECTOR))
     reads = (tall + wide) * terms / VECTOR
-    # A packed dot product issues at half the rate of a multiplication.
-    instructions = tall * wide * terms * (2 if in_words else 1) + 2 * reads + 2 * terms + 30 * slices
-    cycles.arithmetic += product.count * instructions * warps / _SCHEDULERS
+    # A packed dot product issues at half the rate of a multiplication, and other instructions fill some gaps.
+    instructions = tall * wide * terms * (1.6 if in_words else 1) + reads + terms + 30 * slices
+    cycles.arithmetic += product.count * (instructions * warps / _SCHEDULERS + staged * _STAGED_TERM)
     cycles.transfers += product.count * (reads * warps * _VECTOR_READ + staged / _WARP)
     cycles.waits += product.count * (slices * _EXCHANGE_LATENCY + (slices - 1) * _LOAD_LATENCY * any(product.loaded))
 

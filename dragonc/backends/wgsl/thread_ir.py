@@ -137,7 +137,7 @@ class Write:
 
 @dataclass(frozen=True)
 class SetWords:
-    """What a Write becomes once arrays are chosen. `mode` is "set", "add_f32", "add_i32", or "part" with a bit `field`."""
+    """What a Write becomes once arrays are chosen. `mode` names a macro in arrays.wgsl.j2; "part" has a bit `field`."""
 
     target: Words
     mode: str
@@ -181,12 +181,16 @@ Instruction: TypeAlias = Declare | Assign | Put | Write | SetWords | Branch | Lo
 
 @dataclass(frozen=True)
 class ThreadProgram:
-    """`wishes` names some of its expressions. `slots` is how many vectors of workgroup memory it needs."""
+    """`wishes` names the thread's coordinates, and `labels` the elements of the user's tensors.
+
+    `slots` is how many vectors of workgroup memory it needs.
+    """
 
     thread: Expr
     program: Expr
     body: tuple[Instruction, ...]
     wishes: dict[Expr, str]
+    labels: dict[Expr, str]
     slots: int
     slot_kind: Kind
     fetches: tuple[Fetch, ...]

@@ -82,6 +82,11 @@ def test_a_quotient_that_f32_holds_is_exact():
     check(["div_exact"], (rng.integers(-255, 255, 2048) / 2).astype(np.float32) * divisors, divisors)
 
 
+def test_an_exact_quotient_is_rounded_as_ieee_says():
+    a, b = rng.standard_normal((2, 1024), np.float32)
+    np.testing.assert_array_equal(computed(lambda x, y: [apply("div_exact", x, y)], a, b)[0], a / b)
+
+
 def test_integers():
     check(["neg", "abs", "sign", "relu", "mix", "to_float", "i8", "u8", "i4", "u2"], INTEGERS)
     operations = ["add", "sub", "mul", "floordiv", "mod", "maximum", "minimum", "bit_and", "bit_xor", *COMPARISONS]

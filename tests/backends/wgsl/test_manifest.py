@@ -1,0 +1,67 @@
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+from dragonc import pipeline
+from dragonc.backends.wgsl import WEBGPU, emit_bundle
+from dragonc.backends.wgsl.manifest import evaluate_size
+from dragonc.frontend import parse_definitions, standard_definitions
+from dragonc.source import Source
+from dragonc.variant import Variant
+
+
+def planned(source, **fixed):
+    variant = Variant(fixed=fixed)
+    return pipeline.plan(source, variant, WEBGPU), variant.signature(source.signature)
+
+
+def standard(name):
+    return Source.of(standard_definitions()[name])
+
+
+def test_the_manifest_describes_both_programs_with_open_sizes():
+    source = standard("relu_lowrank")
+    files = emit_bundle(*planned(source, E=8), planned(source.vjp(["w"]), E=8))
+    manifest = json.loads(files.pop("relu_lowrank.json"))
+    forward, gradient = manifest["forward"], manifest["gradient"]
+    assert (manifest["format"], manifest["version"]) == ("dragonc-wgsl", 1)
+    assert sorted(files) == sorted(kernel["file"] for kernel in forward["kernels"] + gradient["kernels"])
+    x, *_, mask = forward["parameters"]
+    assert (x["shape"], x["broadcast"][0]["axis"], mask["default"]) == (["B", "H", "T", 8], 1, 1.0)
+    assert [result["name"] for result in gradient["results"]] == ["grad_w"]
+    for rows, padded in ((3, 112), (0, 16)):
+        sizes = dict.fromkeys(forward["sizes"], 1) | {"T": rows, "N": 9}
+        assert evaluate_size(forward["buffers"]["y"]["bytes"], sizes) == padded
+
+
+def test_an_infinite_default_is_valid_json_and_names_stay_clear_of_wgsl():
+    text = "op loop(select: f32[N], uniforms: f32 = inf) -> (exchange: f32[N]) { exchange[let] = minimum(select[let], uniforms) }"
+    files = emit_bundle(*planned(Source.of(parse_definitions(text)["loop"])))
+    manifest = json.loads(files.pop("loop.json"), parse_constant=pytest.fail)
+    assert manifest["forward"]["parameters"][1]["default"] == "inf"
+    (shader,) = files.values()
+    assert not {"select", "uniforms", "exchange"} & set(re.findall(r"var<storage.*> (\w+):", shader))
+
+
+@pytest.mark.parametrize(
+    ("name", "instruction"),
+    [("relu_lowrank", "array<vec4f>"), ("packed_lowrank", "dot4I8Packed"), ("packed_decoder_tail", "dot4I8Packed")],
+)
+def test_large_products_are_register_tiles_within_the_default_limits(name, instruction):
+    plan, signature = planned(standard(name), B=2, H=4, T=512, E=256, N=8192)
+    shader = next(text for text in emit_bundle(plan, signature).values() if "matrix product" in text)
+    assert instruction in shader
+    assert "pack_bytes" not in shader
+    assert int(re.search(r"(\d+) sums to a thread", shader)[1]) >= 32
+    assert int(re.search(r"var<workgroup> exchange: array<vec4\w, (\d+)>", shader)[1]) * 16 <= 16384
+    assert int(re.search(r"@workgroup_size\((\d+)\)", shader)[1]) <= 256
+
+
+def test_emitting_imports_no_gpu_library():
+    code = (
+        "import sys, dragonc.backends.wgsl; sys.exit(any(name in sys.modules for name in ('wgpu', 'torch', 'numpy')))"
+    )
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
