@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import triton
 
-from dragonc.backends.triton import H100, TARGETS, Card, emit_module
+from dragonc.backends.triton import H100, INTERPRETER, TARGETS, Card, emit_module
 from dragonc.backends.triton.module import launch_sizes
 from dragonc.schedule.plan import Plan
 from dragonc.schedule.target import Target
@@ -23,9 +23,9 @@ Launcher = Callable[..., tuple[torch.Tensor, ...]]
 
 @cache
 def target_for(device: torch.device) -> Card:
-    """The nearest known card, with this device's own limits. The CPU interpreter runs what an H100 would."""
+    """The nearest known card, with this device's own limits."""
     if device.type != "cuda":
-        return H100
+        return INTERPRETER
     found = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         nearest = TARGETS["gfx942"]

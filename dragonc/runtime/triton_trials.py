@@ -2,6 +2,7 @@
 
 import math
 import os
+import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -9,7 +10,6 @@ from functools import partial
 
 import torch
 from triton.errors import TritonError
-from triton.testing import do_bench
 
 from dragonc.backends.triton import Card
 from dragonc.backends.triton.operations import TYPES
@@ -21,6 +21,7 @@ from dragonc.schedule.tile import Buffer, Role
 
 # Tilings differ in the order of their sums and, with 16-bit operands, in what they round.
 _TOLERANCE = {False: 1e-4, True: 2e-2}
+_FLUSH_BYTES, _HEAD_START_CYCLES = 2**28, 2**22
 
 Memory = dict[Buffer, torch.Tensor | float]
 
@@ -42,6 +43,20 @@ def random_memory(buffers: Sequence[Buffer], sizes: Mapping[str, int], device: t
             flat.random_(2 if buffer.dtype is DType.BOOL else 64, generator=generator)
         memory[buffer] = flat
     return memory
+
+
+def device_seconds(run: Callable[[], object], repeats: int = 7) -> float:
+    """The median time from a cold cache. The device first waits for the host to queue all the work."""
+    flush = torch.empty(_FLUSH_BYTES, dtype=torch.int8, device="cuda")
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
+    torch.cuda._sleep(_HEAD_START_CYCLES)
+    for start, end in events:
+        flush.zero_()
+        start.record()
+        run()
+        end.record()
+    torch.cuda.synchronize()
+    return statistics.median(start.elapsed_time(end) for start, end in events) / 1e3
 
 
 def _buffers(step: Launch | Repeat) -> tuple[Buffer, ...]:
@@ -90,7 +105,7 @@ class Trials:
                     run()
                     expected = expected or [tensor.clone() for tensor in tensors]
                 agrees = run not in self.failed and all(map(self.agrees, tensors, expected or ()))
-                times.append(do_bench(run, warmup=1, rep=5, return_mode="median") / 1e3 if agrees else math.inf)
+                times.append(device_seconds(run) if agrees else math.inf)
                 progress()
             _copy(tensors, expected or before)
             yield times

@@ -6,7 +6,6 @@ from itertools import combinations
 
 from dragonc.ir.nodes import Compute, Reduce, Scatter, Tensor
 from dragonc.ir.traverse import postorder, reads
-from dragonc.ir.types import Kind
 from dragonc.schedule.graph import Graph
 from dragonc.schedule.group import Group, lone_root, merged_roots
 from dragonc.schedule.inline import Inlining, Root, build_nests
@@ -21,6 +20,11 @@ _RENT = 0.1e-12
 _LONGEST_FIRST_CHAIN = 24
 # A tensor that more kernels than this have in common, such as a shared weight, suggests no merge.
 _MOST_SHARERS = 8
+# A tensor is weighty if writing and reading it, at these seconds for each element, is this share of a program that is
+# not brief. The wider search gives up on a flip that makes the program this many times slower.
+_ROUND_TRIP, _WEIGHTY, _BRIEF, _MOST_TRIES, _WORST_DETOUR = 1.3e-12, 0.03, 500e-6, 32, 2.0
+# Larger merges gain little and take long to price.
+_MOST_ROOTS, _MOST_MERGED_INLINES = 6, 40
 
 
 class Fusion:
@@ -44,6 +48,7 @@ class Fusion:
         self.required = dict.fromkeys(tensor for tensor in required if tensor not in self.external)
         self.group_of: dict[Tensor, Group] = {}
         self.stored: set[Tensor] = set()
+        self._fixed: Tensor | None = None
         self._users: dict[Tensor, dict[Group, None]] = defaultdict(dict)
         self._evaluated: dict[tuple[tuple[Root, ...], tuple[Tensor, ...]], Group] = {}
 
@@ -86,24 +91,55 @@ class Fusion:
             self._commit([group], [self.evaluate(lone_root(other)) for other in (*group.inlines, tensor)])
         return self.group_of[tensor].tiling is not None
 
-    def improve(self) -> list[Group]:
-        """The kernels, each after those that it needs."""
+    def improve(self) -> None:
+        self._choose_stores()
+        for tensor in self.tensors():
+            self._split_reduction(tensor)
+        self._merge()
+        for tensor in self._weighty_tensors():
+            self._try_other_way(tensor)
+
+    def _choose_stores(self) -> None:
+        # Large tensors go first, or a cheap choice about a small one could keep them in memory.
+        ordered = sorted(self.tensors(), key=lambda tensor: -self.setting.sizes.elements(tensor.shape))
         for _ in range(3):
-            changed = [self._reconsider(tensor) for tensor in self.tensors()]
+            changed = [self._reconsider(tensor) for tensor in ordered]
             if not any(changed):
                 break
-        for tensor in self.tensors():
-            if tensor in self.stored:
-                self._split_long_reductions(tensor)
+
+    def _merge(self) -> None:
         while self._merge_once():
-            pass
-        for tensor in self.tensors():
-            if tensor in self.stored and tensor not in self.required:
-                self._toggle(tensor)
-        return self.groups()
+            for tensor in self.tensors():
+                if tensor in self.stored and tensor not in self.required:
+                    self._toggle(tensor)
+
+    def _weighty_tensors(self) -> list[Tensor]:
+        """Those whose place matters enough for a wider search. Ahead of time the sizes are a guess, so none does."""
+        sizes, total = self.setting.sizes, self._cost(self.groups())
+        weighty = [
+            tensor
+            for tensor in self.tensors()
+            if tensor not in self.required and all(sizes.upper_bound(dim) is not None for dim in tensor.shape)
+            if _WEIGHTY * max(total, _BRIEF) < sizes.elements(tensor.shape) * _ROUND_TRIP < total
+        ]
+        return weighty[:_MOST_TRIES]
+
+    def _try_other_way(self, tensor: Tensor) -> None:
+        """Flips one choice even at a loss, lets the others settle around it, and keeps the result if it is cheaper."""
+        before, stored = self.groups(), set(self.stored)
+        self.stored ^= {tensor}
+        self._commit(before, [self.evaluate(lone_root(other)) for other in self.tensors() if other in self.stored])
+        self._fixed = tensor
+        if self._cost(self.groups()) < _WORST_DETOUR * self._cost(before):
+            self._choose_stores()
+            self._merge()
+        self._fixed = None
+        if not self._cost(self.groups()) < 0.99 * self._cost(before):
+            self.stored = stored
+            self._commit(self.groups(), before)
 
     def groups(self) -> list[Group]:
-        return postorder([self.group_of[tensor] for tensor in self.required], self._producers)
+        return list(dict.fromkeys(self.group_of.values()))
 
     def _producers(self, group: Group) -> list[Group]:
         return [self.group_of[tensor] for tensor in group.loads if tensor in self.group_of]
@@ -164,8 +200,7 @@ class Fusion:
         if tensor in self.required:
             return False
         if tensor in self.stored:
-            masks = [other for other in self.group_of[tensor].inlines if other.kind is Kind.BOOL]
-            return self._toggle(tensor) or any(self._toggle(tensor, mask) for mask in masks)
+            return self._toggle(tensor)
         users = list(self._users[tensor])
         if self._may_pay_to_store(tensor, users) and self._toggle(tensor):
             return True
@@ -177,8 +212,8 @@ class Fusion:
         added = [tensor for tensor in tensors if tensor not in self.stored]
         owners = [self.group_of[tensor] for tensor in tensors if tensor in self.stored]
         old = list(dict.fromkeys([*owners, *(group for tensor in tensors for group in self._users[tensor])]))
-        if added and any(len(group.roots) > 1 for group in old):
-            return False  # The new kernel might have to run both before and after a merged one.
+        if self._fixed in tensors:
+            return False
         kept = (tuple(root for root in group.roots if root.tensor not in tensors) for group in old)
         self.stored ^= set(tensors)
         if self._replace_if_cheaper(old, [*map(lone_root, added), *filter(None, kept)]):
@@ -191,32 +226,27 @@ class Fusion:
         least = self.setting.target.launch_seconds
         return sum(group.seconds - least for group in users) > 2 * least + self.bytes_of(tensor) * _RENT * 6
 
-    def _split_long_reductions(self, root: Tensor) -> None:
+    def _split_reduction(self, tensor: Tensor) -> None:
         """Shares out a reduction among programs, where the results alone are too few to fill the device."""
-        group, target = self.group_of[root], self.setting.target
-        for tensor in (root, *reversed(group.inlines)):
-            group, definition = self.group_of[root], self.graph.definition(tensor)
-            if group.tiling is None or group.seconds < 3 * target.launch_seconds:
-                return
-            if not isinstance(definition, Reduce) or (
-                list(self._users[tensor]) not in ([], [group]) and tensor is not root
-            ):
-                continue
-            best: tuple[float, Tensor, Tensor] | None = None
-            for partial, total in split_reduction(definition, self.setting.sizes, target.processors):
-                self.storage.adopt(partial, tensor)
-                self.graph.definitions[tensor] = total
-                self.stored.add(partial)
-                cost = self._cost([self.evaluate(lone_root(partial)), self.evaluate(group.roots)])
-                self.stored.remove(partial)
-                if best and cost > best[0]:
-                    break
-                best = (cost, partial, total)
-            self.graph.definitions[tensor] = definition
-            if best and best[0] < 0.9 * self._cost([group]):
-                self.graph.definitions[tensor] = best[2]
-                self.stored.add(best[1])
-                self._commit([group], [self.evaluate(lone_root(best[1])), self.evaluate(group.roots)])
+        definition, target = self.graph.definition(tensor), self.setting.target
+        old = [self.group_of[tensor]] if tensor in self.stored else list(self._users[tensor])
+        if not isinstance(definition, Reduce) or sum(group.seconds for group in old) < 3 * target.launch_seconds:
+            return
+        best: tuple[float, list[Group], Tensor] | None = None
+        for partial, total in split_reduction(definition, self.setting.sizes, target.processors):
+            self.storage.adopt(partial, tensor)
+            self.graph.definitions[tensor] = total
+            self.stored.add(partial)
+            new = [self.evaluate(lone_root(partial)), *(self.evaluate(group.roots) for group in old)]
+            self.stored.remove(partial)
+            if best and self._cost(new) > best[0]:
+                break
+            best = (self._cost(new), new, total)
+        self.graph.definitions[tensor] = definition
+        if best and best[0] < 0.9 * self._cost(old):
+            _, new, self.graph.definitions[tensor] = best
+            self.stored.add(new[0].roots[0].tensor)
+            self._commit(old, new)
 
     def _merge_once(self) -> bool:
         """One sweep over the pairs of kernels that have work or operands in common."""
@@ -231,6 +261,8 @@ class Fusion:
     def _may_merge(self, a: Group, b: Group) -> bool:
         roots = [root.tensor for root in a.roots + b.roots]
         if a.tiling is None or b.tiling is None or len({self.phase(root) for root in roots}) > 1:
+            return False
+        if len(roots) > _MOST_ROOTS or len({*a.inlines, *b.inlines}) > _MOST_MERGED_INLINES:
             return False
         shared_exactly = [t for t in (*a.loads, *b.loads) if t in roots and isinstance(t, Compute) and t.keep]
         if shared_exactly or any(isinstance(root, Scatter) for root in roots):

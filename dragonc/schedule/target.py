@@ -57,6 +57,8 @@ class Work(NamedTuple):
     temporaries: int  # Elements of the results of matrix instructions that are live together, beside `held`.
     column_reductions: float = 0  # Those lane reductions that run down the rows of a product's result.
     transposes: bool = False  # Whether some product's result must be transposed to feed another.
+    nested_loops: float = 0  # How often a loop starts inside another.
+    rank: int = 2  # The most lanes that an element-wise tile has.
 
 
 class Price(NamedTuple):

@@ -107,12 +107,14 @@ class TileSearch:
         return tiling
 
     def _descend(self, tiling: Tiling, thorough: bool) -> Tiling:
-        while True:
+        # Nothing is to be gained on a kernel that is mostly its launch.
+        while thorough or _seconds(tiling) > 1.5 * self.outline.setting.target.launch_seconds:
             options = (self.evaluate(blocks, flipped) for blocks, flipped in self._moves(tiling, thorough))
             best = min(filter(None, options), key=_seconds, default=tiling)
             if _seconds(best) >= _seconds(tiling) * (0.999 if thorough else 0.97):
                 return tiling
             tiling = best
+        return tiling
 
     def _moves(self, tiling: Tiling, thorough: bool) -> Iterator[tuple[Blocks, bool]]:
         blocks, flipped = tiling.blocks, tiling.flipped

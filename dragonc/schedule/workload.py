@@ -78,6 +78,7 @@ class Workload:
         for goal in nest.goals:
             self._visit(goal, top)
         self.memory_bytes = self._memory_bytes()
+        self.rank = max((len(place.free & pattern.tiled) for place in self.operations), default=0)
 
     def _memory_bytes(self) -> float:
         """Each tensor once, or as much of it as the kernel's variables can reach."""
@@ -220,6 +221,8 @@ class Workload:
                 held += lanes(spread)
             elif is_product:
                 temporaries += lanes(spread)
+        loops = [(count(chain), count(inside)) for (_, chain), inside in self.loops.items()]
+        looping = [(outer, inner) for outer, inner in loops if inner > outer]
         steps = extent[nest.serial] if nest.serial else 0
         sizes = [(lanes(place.free), cost * count(*place)) for place, cost in self.operations.items()]
         moved = [access.elements for access in accesses if not access.feeds_product]
@@ -230,14 +233,15 @@ class Workload:
             accesses=accesses,
             operations=sum(elements * cost for elements, cost in sizes),
             lane_reductions=sum(count(*place) for place in self.lane_reductions),
-            iterations=steps
-            + sum(count(inside) for (_, chain), inside in self.loops.items() if count(inside) > count(chain)),
+            iterations=steps + sum(inner for _, inner in looping),
             serial_steps=steps,
             held=held,
             largest_tile=max([1, *moved, *(elements for elements, _ in sizes)]),
             temporaries=temporaries,
             column_reductions=sum(count(*place) for place in self.column_reductions),
             transposes=self.pattern.transposes,
+            nested_loops=sum(outer for outer, _ in looping if outer > 1),
+            rank=self.rank,
         )
 
 

@@ -1,6 +1,6 @@
 """The GPUs that Triton kernels are planned for, and what a tiling costs on one."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from math import ceil, sqrt
 from types import MappingProxyType
 
@@ -55,22 +55,27 @@ class Card(Target):
         if wanted > most * 1.2:
             return []
         spilling = 1 + fitted.SPILL * max(wanted / most - 0.95, 0)
-        parts = (
+        parts: tuple[float, ...] = (
             sum([self._product_seconds(product, warps) for product in work.products]),
             sum([self._access_seconds(access) for access in work.accesses]),
             work.operations / self.scalar_rate * (fitted.ARITHMETIC_BESIDE if work.products else fitted.ARITHMETIC),
         )
+        parts = tuple(part * fitted.RANK[min(max(work.rank - 2, 0), 2)] for part in parts)
         streaming = any(access.in_loop and not access.is_store for access in work.accesses)
         fixed, per_stage = self.shared_bytes_of(work)
         prices = []
-        for stages in (1, 2, 3, 4) if streaming and work.products else (1,):
+        for stages in (
+            (1, 2, 3, 4) if streaming and work.products else (1, 4, 8) if streaming and work.serial_steps else (1,)
+        ):
             shared = fixed + per_stage * stages
             if shared <= self.shared_bytes:
                 by_registers = _REGISTERS_PER_PROCESSOR / (min(wanted, most) * threads)
                 resident = min(
                     by_registers, self.shared_bytes // (shared + 1024), _THREADS_PER_PROCESSOR // threads, 32
                 )
-                ahead = fitted.UNHIDDEN[stages - 1] * streaming
+                ahead = (
+                    fitted.UNHIDDEN[stages - 1] if work.products else fitted.UNHIDDEN_ALONE[stages // 4]
+                ) * streaming
                 prices.append(
                     Price(self._seconds(work, parts, warps, ahead, max(int(resident), 1)) * spilling, threads, stages)
                 )
@@ -94,10 +99,10 @@ class Card(Target):
 
     def shared_bytes_of(self, work: Work) -> tuple[int, int]:
         """What a kernel needs in any case, and for each stage of its pipeline."""
-        if not work.products:
-            return 0, 0
         loads = [access for access in work.accesses if not access.is_store]
-        per_stage = sum([a.elements * a.element_bytes for a in loads if a.in_loop])
+        per_stage = sum(
+            [a.elements * a.element_bytes for a in loads if a.in_loop and (work.products or work.serial_steps)]
+        )
         fixed = sum([a.elements * a.element_bytes for a in loads if a.feeds_product and not a.in_loop])
         for p in work.products:
             sizes = (0 if self._uses_warp_groups(p, 4) else p.m * p.k, p.k * p.n)
@@ -138,8 +143,12 @@ class Card(Target):
         rounds = ceil(work.programs / self.processors)
         busy = max(parts) + fitted.OVERLAP * (sum(parts) - max(parts))
         latency = fitted.START + work.iterations * (fitted.ROUND + unhidden)
+        latency += fitted.RESTART * work.nested_loops * bool(work.products)
         latency += fitted.PRODUCT_WAIT * sum([p.count for p in work.products])
-        latency += fitted.REDUCTION_WAIT * work.lane_reductions + fitted.COLUMN_WAIT * work.column_reductions
+        latency += (
+            fitted.REDUCTION_WAIT[warps > 1 and not work.products] * work.lane_reductions
+            + fitted.COLUMN_WAIT * work.column_reductions
+        )
         alone = latency + (busy + fitted.SERIAL * (sum(parts) - busy)) * max(4 / warps, 1)
         waves = max(rounds / resident, 1)
         waves += fitted.LAST_WAVE * (ceil(waves) - waves)
@@ -148,7 +157,16 @@ class Card(Target):
         return self.launch_seconds + sum([limit**fitted.SOFTNESS for limit in limits]) ** (1 / fitted.SOFTNESS)
 
 
+class _Interpreter(Card):
+    """An H100's kernels in few tiles, since each takes Triton's CPU interpreter about a millisecond."""
+
+    def prices(self, work: Work) -> list[Price]:
+        excess = max(work.programs * (1 + work.iterations) - 12, 0)
+        return [price._replace(seconds=price.seconds + 1e-5 * excess) for price in super().prices(work)]
+
+
 H100 = Card("sm_90", 132, 227 * 1024, 3.0e12, 80e9, 6.0e12, 220e9, has_warp_groups=True)
+INTERPRETER = _Interpreter(**asdict(H100))
 TARGETS = {
     card.name: card
     for card in (

@@ -64,6 +64,7 @@ class KernelWriter:
         self.buffers = list(dict.fromkeys(kernel.reads + kernel.writes))
         self.parameters = [names.of(buffer, buffer.name) for buffer in self.buffers]
         self.parameters += [names.of(size, size) for size in kernel.sizes]
+        self.has_products = any(isinstance(statement, MatMul) for statement in all_statements(kernel.body))
         self.blocks = [_Block()]
         self.depths: dict[Expr, int] = {}
         self.values: dict[Expr, str] = {}
@@ -152,7 +153,9 @@ class KernelWriter:
             self.values[loop.counter] = wide
         self.write(loop.body)
         updates = [(self.values[e.inside], self.full(e.updated, e.inside.lanes)) for e in loop.carried]
-        text = str(self.macros.loop(counter, start, stop, "\n".join(self.blocks.pop().lines), updates))
+        # Unless it is asked to, Triton loads ahead only for matrix products.
+        stages = None if self.has_products or len(self.blocks) > 2 or self.kernel.stages == 1 else self.kernel.stages
+        text = str(self.macros.loop(counter, start, stop, "\n".join(self.blocks.pop().lines), updates, stages))
         # Where a branch can skip a pipelined loop, ptxas 12.8 may read its products before it has waited for them.
         # Inside an explicit test, the wait comes before the paths meet.
         pipelined = any(isinstance(inner, MatMul) and inner.operand_type.bits < 32 for inner in loop.body)
@@ -245,7 +248,7 @@ class KernelWriter:
                 return Code(f"{loaded}.to({KIND_TYPES[expr.kind]})" if narrow else loaded)
         if isinstance(expr, Intrinsic):
             self.functions.add(expr.function)
-            return Code(f"{expr.function}({self.tile(expr.operand, order).text})")
+            return Code(f"{expr.function}({', '.join(self.broadcast(arg, order).text for arg in expr.args)})")
         assert isinstance(expr, Apply)
         return self.application(expr, order)
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from dragonc.ir.nodes import Apply, Const, Expr, Node
-from dragonc.ir.scalars import apply, where
+from dragonc.ir.scalars import apply
 from dragonc.ir.traverse import postorder, rebuild
 from dragonc.ir.types import Kind
 from dragonc.schedule.tile import Carried, For, Kernel, LaneReduce, MatMul, Statement, Value, all_statements
@@ -19,7 +19,7 @@ class Intrinsic(Expr):
     """A float function that only Triton has."""
 
     function: str
-    operand: Expr
+    args: tuple[Expr, ...]
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -27,10 +27,10 @@ class Intrinsic(Expr):
 
     @property
     def operands(self) -> tuple[Expr, ...]:
-        return (self.operand,)
+        return self.args
 
     def with_children(self, children: Sequence[Any]) -> Node:
-        return Intrinsic(self.function, children[0])
+        return Intrinsic(self.function, tuple(children))
 
 
 def with_cheaper_arithmetic(kernel: Kernel) -> Kernel:
@@ -89,17 +89,21 @@ class _Rewriter:
             case Apply("div", (a, b)) if self.coarse and b.free < a.free and len(a.free) > 1:
                 return a * (1.0 / b)
             case Apply("exp", (Apply("sub", (a, b)),)) if (scaled := self.scaled(a)) and b.free < a.free:
-                return Intrinsic("tl.exp2", scaled[0] * (scaled[1] * _LOG2_E) - b * _LOG2_E)
+                return Intrinsic("tl.exp2", (scaled[0] * (scaled[1] * _LOG2_E) - b * _LOG2_E,))
             case Apply("exp", (a,)) if self.coarse and a.free:
-                return Intrinsic("tl.exp2", a * _LOG2_E)
+                return Intrinsic("tl.exp2", (a * _LOG2_E,))
             case Apply("to_float", (Apply("add" | "sub" as op, (a, b)),)) if _converts_apart(a, b):
+                if op == "sub" and Apply("to_float", (Apply(op, (b, a)),)) in self.done:
+                    return -(apply("to_float", b) - apply("to_float", a))
                 return apply(op, apply("to_float", a), apply("to_float", b))
             case Apply("to_float", (a,)) if len(a.free) > 1 and a.bounds.within(0, _EXACT_INTEGERS - 1):
-                return Intrinsic("small_to_float", a)
+                return Intrinsic("small_to_float", (a,))
             case Apply("mul", (Apply("sign", (x,)), a) | (a, Apply("sign", (x,)))) if (
                 self.coarse and x.kind is Kind.FLOAT
             ):
-                return where(apply("lt", x, 0.0), -a, where(apply("lt", 0.0, x), a, x))
+                return node if isinstance(a, Const) else Intrinsic("times_sign", (a, x))
+            case Apply("add", (Apply("mul", (a, Const() as c)), Apply("mul", (b, d)))) if self.coarse and c is d:
+                return (a + b) * c
         return node
 
 
