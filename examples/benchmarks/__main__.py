@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+from collections.abc import Iterator
 from dataclasses import asdict
 from fnmatch import fnmatch
 from importlib.metadata import packages_distributions, version
@@ -10,16 +11,16 @@ from pathlib import Path
 
 import torch
 
-from examples.benchmarks import report
+from examples.benchmarks import report, training_step
 from examples.benchmarks.measure import Trial, measure
 from examples.benchmarks.rows import FORWARD, GROUPS, OURS, ROWS, TRAINING, Row
 from examples.benchmarks.warm_up import warm_up
 
-_GROUP_OF = {row.name: name for name, group in GROUPS.items() for row in group}
+_GROUP_OF = {row.name: name for name, group in GROUPS.items() for row in group} | {training_step.NAME: ""}
 
 
 def _options() -> argparse.Namespace:
-    parser = argparse.ArgumentParser("python -m examples.benchmarks", epilog="rows: " + ", ".join(ROWS))
+    parser = argparse.ArgumentParser("python -m examples.benchmarks", epilog="rows: " + ", ".join(_GROUP_OF))
     parser.add_argument("rows", nargs="*", default=["*"], help=f"names, glob patterns or groups: {', '.join(GROUPS)}")
     parser.add_argument("--passes", nargs="+", choices=[FORWARD, TRAINING], default=[FORWARD, TRAINING])
     parser.add_argument("--no-peers", action="store_true", help="time dragonc alone")
@@ -30,14 +31,16 @@ def _options() -> argparse.Namespace:
     )
     options = parser.parse_args()
     matches = {
-        pattern: [name for name in ROWS if fnmatch(name, pattern) or _GROUP_OF[name] == pattern]
+        pattern: [name for name in _GROUP_OF if fnmatch(name, pattern) or _GROUP_OF[name] == pattern]
         for pattern in options.rows
     }
     if unmatched := [pattern for pattern, names in matches.items() if not names]:
         parser.error(f"no row matches {', '.join(unmatched)}; --help lists the rows")
     if not torch.cuda.is_available():
         parser.exit(1, "The benchmarks need a CUDA device, and torch finds none.\n")
-    options.rows = [ROWS[name] for name in dict.fromkeys(name for names in matches.values() for name in names)]
+    chosen = dict.fromkeys(name for names in matches.values() for name in names)
+    options.rows = [ROWS[name] for name in chosen if name in ROWS]
+    options.trains = training_step.NAME in chosen and TRAINING in options.passes
     return options
 
 
@@ -67,6 +70,13 @@ def _run_pass(row: Row, which: str, options: argparse.Namespace) -> report.Resul
     }
 
 
+def _results(options: argparse.Namespace) -> Iterator[report.Result]:
+    for row in options.rows:
+        yield from (_run_pass(row, which, options) for which in row.passes if which in options.passes)
+    if options.trains:
+        yield training_step.measure_training_step(not options.no_peers, options.kernels)
+
+
 def main() -> None:
     options = _options()
     # Inductor would move Triton's cache when it first runs, and hide what the warm-up compiled.
@@ -77,13 +87,11 @@ def main() -> None:
     run = {"machine": _machine(), "seed": torch.seed(), "results": results}
     options.output.parent.mkdir(parents=True, exist_ok=True)
     options.output.write_text(json.dumps(run))
-    for row in options.rows:
-        for which in row.passes:
-            if which in options.passes:
-                results.append(_run_pass(row, which, options))
-                print("\n".join(report.details(results[-1])), flush=True)
-                options.output.write_text(json.dumps(run, indent=1) + "\n")
-                torch.cuda.empty_cache()
+    for result in _results(options):
+        results.append(result)
+        print("\n".join(report.details(result)), flush=True)
+        options.output.write_text(json.dumps(run, indent=1) + "\n")
+        torch.cuda.empty_cache()
     print()
     report.publish(options.output)
     raise SystemExit(any(result["contenders"][OURS]["failure"] for result in results))

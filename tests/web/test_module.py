@@ -167,7 +167,9 @@ def test_wrong_arguments_are_named(page, affine):
         "x: ones(2, 3), w: ones(2, 3)": "argument 'x' has shape [2, 3]; expected 3 axes",
         f"{fine}, bias: 1": "argument 'bias' is a number; expected { data, shape } or { buffer, shape }",
         f"{fine}, shift: 200": "argument 'shift' is 200, which i8 cannot hold",
-        f"{fine}, codes: ones(1)": "argument 'codes' has its data in a Float32Array; expected Int32Array or Uint32Array",
+        f"{fine}, codes: ones(1)": (
+            "argument 'codes' has its data in a Float32Array; expected Int32Array or Uint32Array"
+        ),
         f"{fine}, bias: {{ ...ones(2), shape: [3] }}": "argument 'bias' has 2 elements, which is not the shape [3]",
     }.items():
         assert fault_of(page, url, f"await (await module.load()).run({{ {arguments} }});") == f"affine: {message}"
