@@ -8,6 +8,7 @@ Nodes hash by address, so never let the order of a set of them reach the output.
 from __future__ import annotations
 
 import itertools
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self, dataclass_transform
@@ -35,6 +36,7 @@ class _Interned(type):
     """Makes each class a dataclass whose equal instances are one object. Pass every field, by position."""
 
     _table: ClassVar[WeakValueDictionary[tuple[Any, ...], Any]] = WeakValueDictionary()
+    _lock = threading.Lock()
 
     def __init__(cls, *args: Any) -> None:
         super().__init__(*args)
@@ -45,7 +47,9 @@ class _Interned(type):
         key = (cls, repr(fields[0])) if cls is Const else (cls, *fields)
         node = _Interned._table.get(key)
         if node is None:
-            node = _Interned._table[key] = super().__call__(*fields)
+            node = super().__call__(*fields)
+            with _Interned._lock:  # Another thread may have made the same node meanwhile.
+                node = _Interned._table.setdefault(key, node)
         return node
 
 
