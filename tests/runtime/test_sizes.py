@@ -47,3 +47,10 @@ def test_the_stride_of_an_axis_of_one_is_ignored(scale, planned):
     x = torch.randn(8, 24, device=DEVICE)[:1, :8]
     torch.testing.assert_close(scale.compile("triton")(x), x)
     assert not planned[0].layouts.strides
+
+
+def test_a_view_may_reach_past_32_bit_offsets(planned):
+    op = dragonc.parse("op f(x: i8[N]) -> (y: i32[N]) { y[n] = x[n] + 1 }")["f"].compile("triton")
+    x = torch.empty(2**31 + 1, dtype=torch.int8, device=DEVICE)[:: 2**30]  # Only three pages are touched.
+    assert op(x.copy_(torch.tensor([1, 2, 3]))).tolist() == [2, 3, 4]
+    assert planned[0].layouts.far
