@@ -43,6 +43,7 @@ def relative_errors(model, reference):
     return [((actual - expected).norm() / expected.norm()).item() for actual, expected in pairs]
 
 
+@pytest.mark.parametrize("target", ["interp", "triton"])
 def test_logits_and_gradients_match_pytorch(target):
     assert all(error < 1e-4 for error in relative_errors(*models(target=target)))
 
