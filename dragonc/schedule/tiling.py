@@ -49,7 +49,8 @@ class TileSearch:
         for variable in nest.whole:
             size = sizes.upper_bound(variable.size)
             self.possible &= size is not None
-            self.least[variable] = self.most[variable] = power_of_two_above(size or 1)
+            # An axis that may be empty needs lanes, which can be masked.
+            self.least[variable] = self.most[variable] = power_of_two_above(max(size or 1, 1 + (variable.size != 1)))
         for write in nest.writes:
             if write.accumulate:  # A lane that nothing depends on would be added once, not once for each position.
                 used = write.value.free.union(*(index.free for index in write.indices))

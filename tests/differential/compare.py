@@ -1,7 +1,6 @@
 """Runs one program on a target, through the public API, and compares values and gradients with the interpreter's."""
 
-from contextlib import contextmanager
-from dataclasses import asdict
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from unittest.mock import patch
 
@@ -10,8 +9,8 @@ import torch
 
 import dragonc
 from dragonc import rewrite
-from dragonc.backends.triton import H100, Card
-from dragonc.runtime import triton_launch
+from dragonc.ir.program import SizeFacts
+from dragonc.runtime import sizes
 from dragonc.runtime.wgsl_device import Pool
 
 PRECISIONS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
@@ -19,18 +18,14 @@ PRECISIONS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16
 TOLERANCES = {"f32": 1e-4, "f16": 1e-2, "bf16": 6e-2}
 
 
-class FewTiles(Card):
-    """An H100 that avoids plans of very many tiles, which take Triton's interpreter about a millisecond each."""
-
-    def prices(self, work):
-        excess = max(work.programs * (1 + work.iterations) - 12, 0)
-        return [price._replace(seconds=price.seconds + 1e-5 * excess) for price in super().prices(work)]
-
-
 @contextmanager
-def few_tiles_on_the_cpu():
-    target_for, card = triton_launch.target_for, FewTiles(**asdict(H100))
-    with patch.object(triton_launch, "target_for", lambda device: card if device.type == "cpu" else target_for(device)):
+def sizes_known(knowledge):
+    """A first call has its sizes "fixed", later ones are "bucketed", and ahead of time they have "no limit"."""
+    with ExitStack() as patches:
+        if knowledge != "fixed":
+            patches.enter_context(patch.object(sizes.SizePolicy, "fixes", lambda policy, name, size: False))
+        if knowledge == "no limit":
+            patches.enter_context(patch.object(sizes, "SizeFacts", lambda typical, limit: SizeFacts(typical)))
         yield
 
 
@@ -106,7 +101,7 @@ def assert_same(name, found, expected, tolerance):
 
 def check(case, targets):
     expected = run(case, "interp")
-    with poisoned(), chunks_of(case.chunk), few_tiles_on_the_cpu():
+    with poisoned(), chunks_of(case.chunk), sizes_known(case.knowledge):
         for target in targets:
             for name, found in run(case, target).items():
                 assert_same(f"on {target}, {name}", found, expected[name], TOLERANCES[case.precision])

@@ -28,11 +28,12 @@ class Case:
     precision: str = "f32"
     chunk: int | str | None = None
     through_autograd: bool = False
+    knowledge: str = "fixed"
 
     def __str__(self):
         settings = f"{self.precision}, chunk={self.chunk}, through_autograd={self.through_autograd}"
         shapes = {name: np.shape(value) for name, value in self.arguments.items()}
-        return f"# {self.sizes}, {settings}\n# {shapes}\n{self.source}"
+        return f"# {self.sizes} ({self.knowledge}), {settings}\n# {shapes}\n{self.source}"
 
 
 class Writer(Expressions):
@@ -258,4 +259,5 @@ def cases(draw, precision="f32", smooth=False, sizes=SIZES):
     text = writer.text("main")
     source = "\n".join([*(definition for name, definition in FUNCTIONS.items() if name in text), text])
     chunk = writer.pick(None, 16, "quadratic", 32) if "scan" in source else None
-    return Case(source, tuple(writer.results), sizes, writer.arguments, precision, chunk, writer.chance(2))
+    knowledge = writer.pick("fixed", "bucketed", "no limit")
+    return Case(source, tuple(writer.results), sizes, writer.arguments, precision, chunk, writer.chance(2), knowledge)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from hypothesis import HealthCheck, Verbosity, given, seed, settings
 
-# Hypothesis starts each run with its simplest examples and repeats parts of earlier ones, so many short runs vary more.
-_EXAMPLES_PER_RUN = 30
+# A run ends at its first failure, so a long search is many runs.
+_EXAMPLES_PER_RUN = 50
 
 
 @dataclass
@@ -33,7 +33,8 @@ class Search:
         )
         @given(self.strategy)
         def attempt(case):
-            text = str(case)
+            # Until one fails, a program that comes again with other sizes or settings is not new.
+            text = str(case) if failed else case.source
             if text not in self._seen:
                 if deadline and time.monotonic() > deadline[0]:
                     raise _OutOfTime
@@ -42,9 +43,9 @@ class Search:
                     self.check(case)
                     self.clean += not failed
                 except Exception as error:
-                    failed[text] = case, error
+                    failed[str(case)] = case, error
                     deadline.append(time.monotonic() + self.shrink_seconds)
-            if text in failed:
+            if str(case) in failed:
                 raise _Failed
 
         try:

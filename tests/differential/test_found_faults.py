@@ -1,6 +1,7 @@
 """The smallest program for each kind of fault that random programs have found."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,6 +16,22 @@ FAULTS = {
         "(x: float[M], e: bool[T]) -> (y: float[M], z: float[M, T])",
         "y[i] = tanh(x[i])\nz[i, t] = y[i]",
         {"M": 33, "T": 0},
+    ),
+    "arithmetic on a step": (
+        "(x: float[T]) -> (y: float[T])",
+        "s = 0.0\nscan t < T {\ns = where(random(7, t) < 0.75, s, 0.0) + x[t]\ny[t] = s\n}",
+        {"T": 20},
+        16,
+    ),
+    "a host loop between two kernels": (
+        "(x: float[M], w: float[M, M], q: float[T, M, M]) -> (y: float[T, M])",
+        "s[i < M, j < M] = 0.0\nscan t < T {\ns[i, j] = tanh(sum[k](x[i] * w[k, i]) + sum[k](s[k, j] * w[k, i]) / 5)\ny[t, i] = sum[j](q[t, i, j] * s[i, j])\n}",
+        {"M": 5, "T": 7},
+    ),
+    "a state of at most one element": (
+        "(x: float[T, N], w: float[N, N]) -> (y: float[T, N])",
+        "s[n < N] = 1.0\nscan t < T {\ns[n] = tanh(x[t, n] + sum[m](s[m] * w[m, n]))\ny[t, n] = s[n]\n}",
+        {"T": 3, "N": 1},
     ),
 }
 
@@ -33,4 +50,5 @@ def case_of(signature, body, sizes, chunk=None):
 @pytest.mark.parametrize("target", ["triton", "wgsl"])
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_fault_is_gone(fault, target):
-    check(case_of(*FAULTS[fault]), [target])
+    for knowledge in ("fixed", "bucketed", "no limit"):
+        check(replace(case_of(*FAULTS[fault]), knowledge=knowledge), [target])
