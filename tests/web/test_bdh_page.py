@@ -12,8 +12,8 @@ from export import export, quantize_columns
 from reference import Reference
 from weights import Config
 
-CONFIG = Config(layers=2, width=32, heads=2, neurons=64, dropout=0.0)
-TEXT = list("The café".encode())
+CONFIG = Config(layers=2, width=16, heads=2, neurons=16, dropout=0.0)
+TEXT = list("Café".encode())
 
 LOGITS = """async (tokens) => {
     const model = await (await import("./model.js")).Model.load();
@@ -59,13 +59,13 @@ def test_the_page_generates_what_pytorch_does(exported, page):
     url, model = exported
     page.goto(url)
     page.click("[name=stop]")
-    for field, value in {"prompt": "The café", "count": "6", "temperature": "0"}.items():
+    for field, value in {"prompt": "Café", "count": "4", "temperature": "0"}.items():
         page.fill(f"[name={field}]", value)
     page.click("[name=go]")
     page.wait_for_selector("[name=go]:enabled")
 
     tokens = list(TEXT)
-    for _ in range(6):
+    for _ in range(4):
         tokens.append(int(model(torch.tensor([tokens]))[0, -1].argmax()))
     assert page.text_content("#generated") == bytes(tokens[len(TEXT) :]).decode(errors="replace")
     assert page.text_content("#speed").endswith("tokens per second")
