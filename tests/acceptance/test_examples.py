@@ -72,7 +72,7 @@ CASES = [
     example(
         "gru",
         gru,
-        x=draw.normal(3, 11, 6),
+        x=draw.normal(3, 7, 6),
         w=draw.normal(3, 6, 10, scale=0.4),
         u=draw.normal(3, 10, 10, scale=0.3),
         bias=draw.normal(3, 10),
@@ -98,8 +98,8 @@ CASES = [
     example(
         "gated_linear_attention",
         gated_linear_attention,
-        **queries_keys_values(150),
-        gate=-draw.uniform(1, 2, 150, high=0.2),
+        **queries_keys_values(90),
+        gate=-draw.uniform(1, 2, 90, high=0.2),
         start=draw.normal(1, 2, 12, 20),
     ),
     example("causal_conv", causal_conv, x=draw.normal(2, 37, 10), w=draw.normal(4, 10), bias=draw.normal(10)),

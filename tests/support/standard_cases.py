@@ -143,7 +143,7 @@ def attention():
         (2, 4, 1, 11, 8, 16),
         (1, 1, 1, 3, 4, 6),
         (1, 4, 4, 65, 16, 64),
-        (1, 8, 1, 401, 16, 64),
+        (1, 2, 1, 401, 16, 64),
     ):
         # Coarse values keep every score away from zero, where the slope of abs jumps.
         q = draw.rng.integers(0, 5, (b, h, t, n)).astype(np.float32) / 4

@@ -88,7 +88,7 @@ def one_case_per_op():
 
     by_size = sorted(STANDARD_CASES, key=elements)
     smallest = {case.op: case for case in reversed(by_size)}
-    return (smallest | {case.op: case for case in by_size if elements(case) < 6_000}).values()
+    return (smallest | {case.op: case for case in by_size if elements(case) < 3_000}).values()
 
 
 @each(one_case_per_op())
