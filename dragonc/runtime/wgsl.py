@@ -23,9 +23,8 @@ from dragonc.schedule.plan import Plan
 from dragonc.schedule.tile import Buffer, Role
 
 _SIZES_KEPT = 64
-_UNIFORMS = "uniform values"  # No tensor can have this name.
 _STORABLE = ["uint32", *(name for dtype, name in STORAGE_NAMES.items() if dtype is not DType.F64)]
-_TIMED_SECONDS, _MOST_TIMED_REPEATS = 0.02, 200
+_TIMED_SECONDS, _MOST_TIMED_REPEATS = 0.05, 200
 
 
 def adapters() -> list[str]:
@@ -138,11 +137,10 @@ class LoadedPlan:
                     if buffer.role is not Role.NUMBER and buffer.name not in borrowed:
                         buffers[buffer.name] = device.upload(value)
                 numbers = {buffer.name: value for buffer, value in given.items()}
-                buffers[_UNIFORMS] = device.upload(commands.uniforms(numbers))
                 if commands.checks_loops:
                     buffers[LOOP_ALARM] = device.upload(np.zeros(2, np.uint32))
                 buffers |= {result.name: device.pool.take(commands.bytes[result.name]) for result in self.plan.results}
-                yield commands.record(buffers, buffers[_UNIFORMS], repeats), buffers, commands.checks_loops
+                yield commands.record(buffers, numbers, repeats), buffers, commands.checks_loops
             finally:
                 for name in reversed(buffers):
                     if name not in borrowed:

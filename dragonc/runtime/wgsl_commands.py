@@ -17,7 +17,7 @@ _STRIDE_WORDS = UNIFORM_STRIDE // 4
 
 
 class Dispatch(NamedTuple):
-    """`views` are (binding, buffer's name, offset, bytes). `uniforms` is (offset, bytes) in the call's uniform buffer."""
+    """`views` are (binding, buffer's name, offset, bytes). `uniforms` is (offset, bytes) in the uniform buffer."""
 
     kernel: int
     pipeline: wgpu.GPUComputePipeline
@@ -51,6 +51,7 @@ class Commands:
         self._numbers: dict[tuple[str, str], list[int]] = {}
         self._add(description.program["steps"], sizes)
         self._uniforms = np.array(self._words, np.int32)
+        self._uniform_buffer, self._uploaded = device.uniform_buffer(self._uniforms.nbytes), b""
         self._words.clear()
 
     @staticmethod
@@ -91,16 +92,20 @@ class Commands:
         pipeline = self._device.pipeline(kernel, self._files[kernel["file"]])
         self._commands.append(Dispatch(number, *pipeline, self._views[number], uniforms, (-(-count // rows), rows)))
 
-    def uniforms(self, arguments: Mapping[str, float]) -> np.ndarray:
-        words = self._uniforms.copy()
+    def _uniforms_for(self, arguments: Mapping[str, float]) -> wgpu.GPUBuffer:
+        """An upload costs as much as the rest of a call, so it is made only when a number changes."""
         for (name, kind), places in self._numbers.items():
-            words.view(_UNIFORM_TYPES[kind])[places] = arguments[name]
-        return words
+            self._uniforms.view(_UNIFORM_TYPES[kind])[places] = arguments[name]
+        if (data := self._uniforms.tobytes()) != self._uploaded:
+            self._device.write(self._uniform_buffer, self._uniforms)
+            self._uploaded = data
+        return self._uniform_buffer
 
     def record(
-        self, buffers: dict[str, wgpu.GPUBuffer], uniforms: wgpu.GPUBuffer, repeats: Mapping[int, int]
+        self, buffers: dict[str, wgpu.GPUBuffer], numbers: Mapping[str, float], repeats: Mapping[int, int]
     ) -> wgpu.GPUCommandEncoder:
         """`buffers` holds the arguments and results. The kernels in `repeats` run that often, to be timed."""
+        uniforms = self._uniforms_for(numbers)
         encoder, pool = self._device.encoder(), self._device.pool
         compute = None
         for command in self._commands:

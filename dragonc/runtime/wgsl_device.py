@@ -23,7 +23,7 @@ ADAPTER_VARIABLE = "DRAGONC_WGSL_ADAPTER"
 UNIFORM_STRIDE = 256
 
 _PREFERRED_TYPES = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU")
-_USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
+_USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 _FLOAT_ATOMICS = "shader-float32-atomic"
 _MOST_IDLE_BYTES = 2**29
 _PIPELINES_KEPT = _BIND_GROUPS_KEPT = 2048
@@ -53,7 +53,8 @@ def find_adapter(wish: str) -> wgpu.GPUAdapter:
     if not adapters:
         raise TargetError(
             "the target 'wgsl' found no Vulkan, Metal or Direct3D 12 driver (OpenGL gives wrong results, so it is not "
-            "used); for a software driver on Debian or Ubuntu, run `sudo apt-get install mesa-vulkan-drivers libvulkan1`"
+            "used); for a software driver on Debian or Ubuntu, run "
+            "`sudo apt-get install mesa-vulkan-drivers libvulkan1`"
         )
     for adapter in adapters:
         if wish.lower() in adapter_name(adapter).lower():
@@ -162,11 +163,18 @@ class Device:
         ]
         return self._device.create_bind_group(layout=layout, entries=entries)
 
-    def upload(self, array: np.ndarray) -> wgpu.GPUBuffer:
+    def uniform_buffer(self, size: int) -> wgpu.GPUBuffer:
+        usage = wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST
+        return self._device.create_buffer(size=max(size, UNIFORM_STRIDE), usage=usage)
+
+    def write(self, buffer: wgpu.GPUBuffer, array: np.ndarray) -> None:
         data = np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1).view(np.uint8)
-        buffer = self.pool.take(data.size)
         if data.size:
             self._device.queue.write_buffer(buffer, 0, np.pad(data, (0, -data.size % 4)) if data.size % 4 else data)
+
+    def upload(self, array: np.ndarray) -> wgpu.GPUBuffer:
+        buffer = self.pool.take(array.nbytes)
+        self.write(buffer, array)
         return buffer
 
     def encoder(self) -> wgpu.GPUCommandEncoder:

@@ -9,10 +9,18 @@ import numpy as np
 import torch
 
 import dragonc
+from dragonc import pipeline
+from dragonc.backends.wgsl import WEBGPU
+from dragonc.frontend import standard_definitions
+from dragonc.runtime.arrays import describe
+from dragonc.runtime.binding import bind
+from dragonc.runtime.stages import Runtime
+from dragonc.runtime.wgsl import load_plan
+from dragonc.source import Source
 from examples.benchmarks import formulas, inputs
 
 _TOLERANCE = 1e-4
-_BATCHES, _BATCH_SECONDS = 7, 0.05
+_BATCHES, _BATCH_SECONDS, _MOST_CALLS = 5, 0.1, 200
 
 
 class Row(NamedTuple):
@@ -20,6 +28,14 @@ class Row(NamedTuple):
 
     sizes: dict[str, int]
     target: float
+
+
+class Measurement(NamedTuple):
+    """The greatest relative error of a result, and seconds: on the device, and for a call from Python in a loop."""
+
+    error: float
+    device: float
+    call: float
 
 
 _PROJECTION = {"B": 2, "H": 4, "T": 512, "E": 256, "N": 8192}
@@ -45,22 +61,35 @@ def _as_tuple(results: Any) -> tuple[Any, ...]:
     return results if isinstance(results, tuple) else (results,)
 
 
-def measure(name: str, sizes: dict[str, int]) -> tuple[float, float]:
-    """The greatest relative error of a result, and the median seconds of a call."""
-    op, arguments = getattr(dragonc.ops, name).compile("wgsl"), draw(name, sizes)
-    tensors = {key: dragonc.wgsl.to_device(value) for key, value in arguments.items() if torch.is_tensor(value)}
+def _device_seconds(name: str, arguments: dict[str, Any]) -> float:
+    """Of the plan that a call with these arguments gets."""
+    runtime = Runtime(Source.of(standard_definitions()[name]))
+    binding = bind(runtime.signature, describe([arguments.get(parameter) for parameter in runtime.names]), ())
+    variant, sizes = runtime.variant("wgsl", binding)
+    plan = pipeline.plan(runtime.source, variant, WEBGPU)
+    return sum(load_plan(plan).launch_seconds(*(arguments[buffer.name] for buffer in plan.arguments), sizes=sizes))
 
-    def seconds_per_call(calls: int) -> float:
-        start = time.perf_counter()
-        for _ in range(calls):
-            results = op(**arguments | tensors)
-        _as_tuple(results)[0].wait()
-        return (time.perf_counter() - start) / calls
 
-    pairs = zip(_as_tuple(op(**arguments | tensors)), _as_tuple(getattr(formulas, name)(**arguments)), strict=True)
+def _call_seconds(op: dragonc.Op, arguments: dict[str, Any], calls: int) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        results = op(**arguments)
+    _as_tuple(results)[0].wait()
+    return (time.perf_counter() - start) / calls
+
+
+def measure(name: str, sizes: dict[str, int]) -> Measurement:
+    op, given = dragonc.Op(standard_definitions()[name]), draw(name, sizes)
+    arguments = {
+        key: dragonc.wgsl.to_device(value) if torch.is_tensor(value) else value for key, value in given.items()
+    }
+    pairs = zip(_as_tuple(op(**arguments)), _as_tuple(getattr(formulas, name)(**given)), strict=True)
     error = np.max([(torch.from_numpy(got.numpy()) - wanted).norm() / wanted.norm() for got, wanted in pairs])
-    calls = max(round(_BATCH_SECONDS / seconds_per_call(3)), 1)
-    return float(error), statistics.median(seconds_per_call(calls) for _ in range(_BATCHES))
+    device = _device_seconds(name, arguments)
+    calls = min(max(round(_BATCH_SECONDS / max(device, 1e-6)), 1), _MOST_CALLS)
+    return Measurement(
+        float(error), device, statistics.median(_call_seconds(op, arguments, calls) for _ in range(_BATCHES))
+    )
 
 
 def main() -> None:
@@ -74,14 +103,14 @@ def main() -> None:
         print(dragonc.wgsl.use_adapter(options.adapter))
     except dragonc.DragonError as error:
         parser.exit(1, f"{error}\n")
-    print(f"{'op':22}{'sizes':28}{'error':>9}{'ms':>9}{'target':>8}")
+    print(f"{'op':22}{'sizes':28}{'error':>9}{'call ms':>10}{'device ms':>11}{'target':>8}")
     all_right = True
     for name in options.rows:
         sizes, target = ROWS[name]
-        error, seconds = measure(name, sizes)
+        error, device, call = measure(name, sizes)
         shown = " ".join(f"{dimension}{size}" for dimension, size in sizes.items())
-        timing = f"{seconds * 1e3:.3f}" if error <= _TOLERANCE else "WRONG"
-        print(f"{name:22}{shown:28}{error:9.1e}{timing:>9}{target:8.2f}", flush=True)
+        timing = f"{call * 1e3:10.3f}{device * 1e3:11.3f}" if error <= _TOLERANCE else "WRONG"
+        print(f"{name:22}{shown:28}{error:9.1e}{timing:>21}{target:8.2f}", flush=True)
         all_right &= error <= _TOLERANCE
     raise SystemExit(not all_right)
 

@@ -295,7 +295,8 @@ export function defaultDevice() {
     if (!adapter) {
       throw new DragonError("This browser has no WebGPU. It needs a recent browser, and a page on https or localhost.");
     }
-    return adapter.requestDevice({ requiredLimits: { maxBufferSize: adapter.limits.maxBufferSize } });
+    const { maxBufferSize, maxStorageBufferBindingSize } = adapter.limits;
+    return adapter.requestDevice({ requiredLimits: { maxBufferSize, maxStorageBufferBindingSize } });
   })();
   return sharedDevice;
 }
@@ -430,8 +431,16 @@ async function fetched(url) {
   return response;
 }
 
+const PACKED_DOT = "packed_4x8_integer_dot_product";
+const PLAIN_DOT = `fn dot4I8Packed(a: u32, b: u32) -> i32 {
+  let up = vec4u(24, 16, 8, 0);
+  return dot((vec4(i32(a)) << up) >> vec4u(24), (vec4(i32(b)) << up) >> vec4u(24));
+}`.replaceAll("\n", "");
+
 async function createPipeline(device, kernel, manifestUrl) {
-  const code = await (await fetched(new URL(kernel.file, manifestUrl))).text();
+  let code = await (await fetched(new URL(kernel.file, manifestUrl))).text();
+  // On one line, so that errors keep their line numbers.
+  if (!navigator.gpu.wgslLanguageFeatures?.has(PACKED_DOT)) code = code.replace(`requires ${PACKED_DOT};`, PLAIN_DOT);
   const module = device.createShaderModule({ code, label: kernel.name });
   const error = (await module.getCompilationInfo()).messages.find(({ type }) => type === "error");
   if (error) throw new DragonError(`${kernel.file}:${error.lineNum}:${error.linePos}: ${error.message}`);

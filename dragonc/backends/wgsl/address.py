@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from dragonc.ir.dims import Dim
 from dragonc.ir.nodes import Axis, Const, Expr
+from dragonc.ir.program import SizeFacts
 from dragonc.ir.scalars import as_expr, from_linear_form, linear_form
 from dragonc.ir.types import wrap_i32
 from dragonc.schedule.tile import Buffer
@@ -97,14 +98,17 @@ def form_a_run(addresses: Sequence[Address]) -> bool:
     return in_order and first.is_aligned(count) and first.offset % count == 0
 
 
-def contiguous_lane(buffer: Buffer, indices: Sequence[Expr]) -> Axis | None:
-    """The lane along which an access moves from word to word or, failing that, within a word."""
+def lane_steps(buffer: Buffer, indices: Sequence[Expr]) -> list[tuple[Axis, int]]:
+    """The bytes by which each term of one lane moves an access, shortest first. Run-time strides are estimated."""
     steps = [
-        (next(iter(term.free)), abs(coefficient * stride) * buffer.dtype.bits // 8)
+        (next(iter(term.free)), abs(coefficient) * SizeFacts().estimate(stride) * buffer.dtype.bits // 8)
         for index, stride in zip(indices, buffer.strides, strict=True)
-        if isinstance(stride, int)
         for term, coefficient in linear_form(index)[0].items()
         if len(term.free) == 1
     ]
-    close = {lane: step for lane, step in sorted(steps, key=lambda pair: pair[1]) if 0 < step <= WORD_BYTES}
-    return max(close, key=close.__getitem__, default=None)
+    return sorted((pair for pair in steps if pair[1]), key=lambda pair: pair[1])
+
+
+def contiguous_lane(buffer: Buffer, indices: Sequence[Expr]) -> Axis | None:
+    """The lane along which an access moves from word to word or, failing that, within a word."""
+    return next((lane for lane, step in reversed(lane_steps(buffer, indices)) if step <= WORD_BYTES), None)

@@ -141,12 +141,17 @@ class Builder:
             self.emit(Assign(variable, values.pack(points)))
 
     @contextmanager
-    def nested(self, wrap: Callable[[tuple[Instruction, ...]], Instruction]) -> Iterator[None]:
-        outer, self.body = self.body, []
-        yield
-        if self.body:
-            outer.append(wrap(tuple(self.body)))
+    def appending_to(self, body: list[Instruction]) -> Iterator[list[Instruction]]:
+        outer, self.body = self.body, body
+        yield body
         self.body = outer
+
+    @contextmanager
+    def nested(self, wrap: Callable[[tuple[Instruction, ...]], Instruction]) -> Iterator[None]:
+        with self.appending_to([]) as body:
+            yield
+        if body:
+            self.emit(wrap(tuple(body)))
 
     @contextmanager
     def loop(self, counter: Expr, start: Expr, stop: Expr) -> Iterator[None]:
@@ -171,7 +176,7 @@ class Builder:
             yield
 
     def emit_guarded(self, guarded: Iterable[tuple[Expr, Instruction]]) -> None:
-        """Runs each instruction under its condition. Their order is free, so those with one condition share a branch."""
+        """Runs each instruction under its condition. Their order is free, so equal conditions share a branch."""
         groups: dict[Expr, list[Instruction]] = {}
         for condition, instruction in guarded:
             groups.setdefault(condition, []).append(instruction)

@@ -1,7 +1,8 @@
 """Turns a tile expression into one thread's elements, in whatever layout its consumer wants."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import TypeAlias
 
 from dragonc.backends.wgsl.address import Address, common_factor, plus
 from dragonc.backends.wgsl.builder import Builder, Place, Tile
@@ -14,6 +15,9 @@ from dragonc.ir.scalars import FALSE, apply, guarded, zero
 from dragonc.ir.traverse import subexpressions
 from dragonc.ir.types import Kind
 from dragonc.schedule.tile import Buffer, Load, Role, Value
+
+# The elements of a load, if they have been fetched ahead.
+Prefetched: TypeAlias = Callable[[Load, Layout], Tile | None]
 
 
 def values_in(*exprs: Expr) -> list[Value]:
@@ -29,6 +33,7 @@ class Evaluator:
 
     def __init__(self, builder: Builder, homes: Homes, tile_labels: Mapping[Expr, str]) -> None:
         self.builder, self.homes, self._tile_labels = builder, homes, tile_labels
+        self._prefetched: Prefetched | None = None
         self.labels: dict[Expr, str] = {}
         self.tiles: dict[Value, Tile] = {}
         self._converted: dict[tuple[Value, frozenset[Spread]], Tile] = {}
@@ -47,6 +52,12 @@ class Evaluator:
         outer = dict(self._converted)
         yield
         self._converted = outer
+
+    @contextmanager
+    def prefetching(self, prefetched: Prefetched | None) -> Iterator[None]:
+        outer, self._prefetched = self._prefetched, prefetched
+        yield
+        self._prefetched = outer
 
     def bring(self, value: Value, layout: Layout) -> Tile:
         layout = layout.restricted(value.free)
@@ -84,7 +95,9 @@ class Evaluator:
                     return _apply(op, args)
             return node
 
-        return Tile.of(layout.restricted(node.free), element)
+        own = layout.restricted(node.free)
+        ready = self._prefetched(node, own) if self._prefetched and isinstance(node, Load) else None
+        return ready or Tile.of(own, element)
 
     def _load(self, buffer: Buffer, indices: Sequence[Expr], mask: Expr) -> Expr:
         if mask is FALSE:

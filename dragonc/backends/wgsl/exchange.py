@@ -19,7 +19,7 @@ _BANK_SLOTS = 8
 
 
 class Shelf:
-    """Where in workgroup memory a tile lies. Each slot holds one of the writer's vectors, so no two threads share one."""
+    """Where in workgroup memory a tile lies. A slot holds one of the writer's vectors, so no threads share one."""
 
     def __init__(self, builder: Builder, kind: Kind, writer: Layout, reader: Layout, first_slot: int = 0) -> None:
         self._kind, self._first_slot = kind, first_slot

@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from math import prod
+from typing import NamedTuple
 
-from dragonc.backends.wgsl.address import contiguous_lane
+from dragonc.backends.wgsl.address import contiguous_lane, lane_steps
 from dragonc.backends.wgsl.layout import VECTOR, Layout, coalesced_layout, product_layout, size_of
 from dragonc.ir.nodes import Axis, Expr
 from dragonc.ir.traverse import subexpressions
@@ -31,6 +32,17 @@ def _computed_in_place(statement: Statement) -> tuple[Expr, ...]:
     return (statement.addend,) if isinstance(statement, MatMul) else expressions_of(statement)
 
 
+class _Access(NamedTuple):
+    lanes: frozenset[Axis]
+    contiguous: Axis | None
+    by_step: list[Axis]
+
+    @staticmethod
+    def of(access: Load | Store) -> "_Access":
+        by_step = [lane for lane, _ in lane_steps(access.buffer, access.indices)]
+        return _Access(lanes_of(access.indices), contiguous_lane(access.buffer, access.indices), by_step)
+
+
 class Homes:
     """Tiles with the same lanes share a layout, so element-wise work between them moves no data."""
 
@@ -42,11 +54,8 @@ class Homes:
         stores = [statement for statement in statements if isinstance(statement, Store)]
         others = [*(expr.free for expr in exprs), *(lanes_of(expressions_of(store)) for store in stores)]
         self._tiles = list(dict.fromkeys(tile for group in (self._products, others) for tile in _largest_first(group)))
-        self._accesses: list[tuple[frozenset[Axis], Axis]] = []
         accesses: list[Load | Store] = [*loads_in(*exprs), *stores]
-        for access in accesses:
-            if (lane := contiguous_lane(access.buffer, access.indices)) is not None:
-                self._accesses.append((lanes_of(access.indices), lane))
+        self._accesses = list(map(_Access.of, accesses))
         self._chosen: dict[frozenset[Axis], Layout] = {}
 
     def of(self, lanes: Collection[Axis]) -> Layout:
@@ -64,16 +73,26 @@ class Homes:
                 return borrowed
         order = self._by_traffic(lanes)
         # A tile that lies in memory both ways round is held in square blocks, so that both accesses are vectors.
-        both_ways = elements(lanes) >= VECTOR**2 * self._kernel.threads
-        second = [lane for lane in order[1:2] if both_ways and (lanes, lane) in self._accesses]
-        return coalesced_layout(order, dict.fromkeys([*order[:1], *second], VECTOR), self._kernel.threads)
+        roomy = elements(lanes) >= VECTOR**2 * self._kernel.threads
+        across = {access.contiguous for access in self._accesses if roomy and access.lanes == lanes}
+        vectors = [*order[:1], *(lane for lane in order[1:] if lane in across)][:2]
+        return coalesced_layout(
+            list(dict.fromkeys(vectors + order)), dict.fromkeys(vectors, VECTOR), self._kernel.threads
+        )
 
     def _by_traffic(self, lanes: frozenset[Axis]) -> list[Axis]:
-        """First the lane along which most of the tile's memory traffic is contiguous; in a tie, the innermost."""
-        traffic: Counter[Axis] = Counter()
-        for spanned, lane in self._accesses:
-            traffic[lane] += elements(spanned & lanes)
-        return sorted((lane for lane in reversed(self._kernel.lanes) if lane in lanes), key=lambda lane: -traffic[lane])
+        """First the lane along which most of the tile's traffic is contiguous, then as its largest access lies.
+
+        Lanes that this access lacks come last, so they stay within a thread and its elements are loaded once.
+        """
+        traffic: Counter[Axis | None] = Counter()
+        for access in self._accesses:
+            traffic[access.contiguous] += elements(access.lanes & lanes)
+        largest = max(self._accesses, key=lambda access: elements(access.lanes & lanes), default=None)
+        in_memory = [*(largest.by_step if largest else ()), *reversed(self._kernel.lanes)]
+        order = [lane for lane in dict.fromkeys(in_memory) if lane in lanes]
+        first = max(order, key=traffic.__getitem__, default=None)
+        return sorted(order, key=lambda lane: lane is not first)
 
 
 def _largest_first(tiles: Sequence[frozenset[Axis]]) -> list[frozenset[Axis]]:

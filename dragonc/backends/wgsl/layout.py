@@ -24,7 +24,7 @@ def size_of(lane: Axis) -> int:
 
 
 class Spread(NamedTuple):
-    """`threads` threads, whose numbers are `stride` apart, take turns to hold `run` neighbouring positions of `lane`."""
+    """`threads` threads, numbered `stride` apart, take turns to hold `run` neighbouring positions of `lane`."""
 
     lane: Axis
     run: int

@@ -8,6 +8,7 @@ from dragonc.backends.wgsl.builder import Builder, Tile
 from dragonc.backends.wgsl.evaluate import Evaluator, flat_address, values_in
 from dragonc.backends.wgsl.homes import Homes, lanes_of, loads_in
 from dragonc.backends.wgsl.layout import VECTOR, Layout, coalesced_layout
+from dragonc.backends.wgsl.prefetch import Prefetcher, is_worth_prefetching
 from dragonc.backends.wgsl.product import lower_product
 from dragonc.backends.wgsl.reduce import lower_reduction
 from dragonc.backends.wgsl.thread_ir import Call, Declare, Instruction, Put, ThreadProgram, Write
@@ -16,6 +17,7 @@ from dragonc.ir.nodes import Const, Expr
 from dragonc.ir.scalars import all_of, as_expr, promote
 from dragonc.ir.types import I32_MAX, Kind
 from dragonc.schedule.tile import (
+    Carried,
     For,
     Kernel,
     LaneReduce,
@@ -143,20 +145,23 @@ class _Lowering:
         for entry in loop.carried:
             initial = evaluator.tile(promote(entry.initial, entry.inside.kind), evaluator.homes.of(entry.inside.free))
             self._tiles[entry.inside] = self._tiles[entry.final] = builder.hold(entry.final.name, initial, mutable=True)
-        with evaluator.scope(), builder.loop(loop.counter, start, stop):
+        prefetcher = Prefetcher(evaluator, loop, self._kernel.writes) if is_worth_prefetching(loop) else None
+        with evaluator.scope(), evaluator.prefetching(prefetcher), builder.loop(loop.counter, start, stop):
             self._statements(loop.body, loop)
-            changes = []
-            for entry in loop.carried:
-                variables = self._tiles[entry.inside]
-                updated = evaluator.tile(promote(entry.updated, entry.inside.kind), variables.layout)
-                if updated.elements != variables.elements:
-                    # With several, one assignment could spoil the next one's operand.
-                    in_place = len(loop.carried) == 1
-                    changes.append(
-                        (variables, updated if in_place else builder.hold(f"next_{entry.final.name}", updated))
-                    )
-            for variables, updated in changes:
-                builder.assign(variables, updated)
+            self._advance(loop.carried)
+            builder.body[:0] = prefetcher.head if prefetcher else []
+
+    def _advance(self, carried: Sequence[Carried]) -> None:
+        changes = []
+        for entry in carried:
+            variables = self._tiles[entry.inside]
+            updated = self._evaluator.tile(promote(entry.updated, entry.inside.kind), variables.layout)
+            if updated.elements != variables.elements:
+                # With several, one assignment could spoil the next one's operand.
+                safe = updated if len(carried) == 1 else self._builder.hold(f"next_{entry.final.name}", updated)
+                changes.append((variables, safe))
+        for variables, updated in changes:
+            self._builder.assign(variables, updated)
 
     def _uniform(self, bound: Expr) -> Expr:
         """A loop that holds barriers needs bounds that WGSL's own analysis sees to be the same for all threads."""

@@ -121,10 +121,10 @@ class Description:
         lengths = [_vectors(member) for member in array.members]
         for position, member in enumerate(array.members):
             starts[start_symbol(member)] = start = _node("add", *lengths[:position])
-            ends = (member.name, 0), (name, _bytes(start))
-            before.append(_copy(*ends, _bytes(lengths[position])))
+            own, shared = (member.name, 0), (name, _bytes(start))
+            before.append(_copy(own, shared, _bytes(lengths[position])))
             if array.writable:
-                after.append(_copy(*reversed(ends), _bytes(lengths[position])))
+                after.append(_copy(shared, own, _bytes(lengths[position])))
         after.append({"op": "release", "buffer": name})
         self._buffers[name] = {"role": Role.SCRATCH.value, "bytes": _bytes(_node("add", *lengths))}
         return name

@@ -56,7 +56,7 @@ def _low_byte(element: Expr) -> _Byte | None:
 def _source(element: Expr) -> tuple[Expr, int]:
     match element:
         case Apply("shift_right", (word, Const(8 | 16 | 24 as bits))):
-            return word, bits // 8
+            return word, int(bits) // 8
         case Fetch(buffer, address, False) if buffer.dtype.bits == 8 and address.is_aligned(WORD_BYTES):
             place = address.offset % WORD_BYTES
             return Fetch(buffer, address.moved(-place), True), place

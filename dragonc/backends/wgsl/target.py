@@ -17,10 +17,10 @@ _MOST_TILE_REGISTERS, _MOST_LIVE_REGISTERS = 64, 160
 _CLOCK, _MEMORY_BYTES_PER_SECOND = 1.7e9, 2.8e12
 # Of one processor.
 _WARP, _SCHEDULERS, _REGISTER_FILE, _RESIDENT_THREADS, _RESIDENT_GROUPS = 32, 4, 65536, 2048, 14
-_CACHE_BYTES_PER_CYCLE, _SECTOR_BYTES = 32, 32
+_SECTOR_BYTES = 32  # What the cache delivers in a cycle.
 # In cycles.
 _LOAD_LATENCY, _EXCHANGE_LATENCY, _GROUP_START = 600, 100, 40
-_VECTOR_READ, _STAGED_TERM = 3, 0.08
+_VECTOR_READ, _STAGED_TERM, _RUN_START = 3, 0.08, 1.5
 _LONE_ISSUE = 1.3  # Between two instructions of a warp that has its scheduler to itself.
 # For each access that a shader spells out. Where speed hardly differs, this picks the shader that compiles sooner.
 _SECONDS_PER_ACCESS = 5e-8
@@ -97,8 +97,8 @@ def _written_accesses(work: Work, threads: int) -> float:
 
 
 def _access_cycles(access: Access) -> float:
-    sectors = access.elements / access.run * -(-access.run * access.element_bytes // _SECTOR_BYTES)
-    return access.count * sectors * _SECTOR_BYTES / _CACHE_BYTES_PER_CYCLE
+    sectors = -(-access.run * access.element_bytes // _SECTOR_BYTES)
+    return access.count * access.elements / access.run * (sectors + _RUN_START)
 
 
 def _add_product(cycles: _Cycles, product: Product, threads: int) -> None:

@@ -38,7 +38,9 @@ def test_the_manifest_describes_both_programs_with_open_sizes():
 
 
 def test_an_infinite_default_is_valid_json_and_names_stay_clear_of_wgsl():
-    text = "op loop(select: f32[N], uniforms: f32 = inf) -> (exchange: f32[N]) { exchange[let] = minimum(select[let], uniforms) }"
+    text = """op loop(select: f32[N], uniforms: f32 = inf) -> (exchange: f32[N]) {
+        exchange[let] = minimum(select[let], uniforms)
+    }"""
     files = emit_bundle(*planned(Source.of(parse_definitions(text)["loop"])))
     manifest = json.loads(files.pop("loop.json"), parse_constant=pytest.fail)
     assert manifest["forward"]["parameters"][1]["default"] == "inf"
