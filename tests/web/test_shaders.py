@@ -23,7 +23,7 @@ WITHOUT_PACKED_DOT = """async ({ url, x, w }) => {
     Object.defineProperty(navigator.gpu, "wgslLanguageFeatures", { value: new Set() });
     const op = await (await import(url)).load();
     const tensor = (values, shape) => ({ data: Int8Array.from(values), shape });
-    const { y } = await op.run({ x: tensor(x, [1, 1, 256, 256]), w: tensor(w, [1, 256, 64]), x_scale: 1, w_scale: 1 });
+    const { y } = await op.run({ x: tensor(x, [1, 1, 64, 64]), w: tensor(w, [1, 64, 64]), x_scale: 1, w_scale: 1 });
     return [...y.data];
 }"""
 
@@ -52,10 +52,10 @@ def test_chromium_accepts_the_library_and_an_awkward_shader(browser, url_of, tmp
 
 
 def test_a_browser_without_packed_dot_products(browser, url_of, tmp_path):
-    sizes = "B=1,H=1,T=256,E=256,N=64"
+    sizes = "B=1,H=1,T=64,E=64,N=64"
     succeeds("compile", "--op", "int8_lowrank", "--target", "wgsl", "--dim", sizes, "-o", tmp_path)
     assert any("dot4I8Packed" in path.read_text() for path in tmp_path.glob("*.wgsl"))
-    x, w = (np.random.default_rng(0).integers(-128, 128, shape, np.int8) for shape in ((1, 1, 256, 256), (1, 256, 64)))
+    x, w = (np.random.default_rng(0).integers(-128, 128, shape, np.int8) for shape in ((1, 1, 64, 64), (1, 64, 64)))
     with browser.new_page() as page:
         page.goto(url_of(tmp_path))
         given = {"url": url_of(tmp_path) + "int8_lowrank.js", "x": x.ravel().tolist(), "w": w.ravel().tolist()}

@@ -1,6 +1,7 @@
 """The cost model, for a large desktop GPU that is held to WebGPU's default limits."""
 
 from dataclasses import dataclass
+from math import log1p
 from types import MappingProxyType
 
 from dragonc.backends.wgsl.address import WORD_BYTES
@@ -21,7 +22,10 @@ _SECTOR_BYTES = 32  # What the cache delivers in a cycle.
 # In cycles.
 _LOAD_LATENCY, _EXCHANGE_LATENCY, _GROUP_START = 600, 100, 40
 _VECTOR_READ, _STAGED_TERM, _RUN_START = 3, 0.08, 1.5
+_OPERATION = 3  # With its share of the masks and addresses, and of loads that several threads repeat.
 _LONE_ISSUE = 1.3  # Between two instructions of a warp that has its scheduler to itself.
+# What it is worth to do e times less work in all. A large GPU can waste processors on a small problem; a phone cannot.
+_THRIFT_SECONDS = 4e-6
 # For each access that a shader spells out. Where speed hardly differs, this picks the shader that compiles sooner.
 _SECONDS_PER_ACCESS = 5e-8
 
@@ -41,7 +45,7 @@ class WebGpu(Target):
 
     name: str = "webgpu"
     processors: int = 132
-    launch_seconds: float = 1e-5
+    launch_seconds: float = 5e-6
     least_product = MappingProxyType({**dict.fromkeys((DType.F32, DType.F16, DType.BF16), (4, 4)), DType.I8: (4, 16)})
     swaps_pairs = True
     narrow_scratch = False
@@ -65,9 +69,8 @@ class WebGpu(Target):
         if largest > 1 and (tile > _MOST_TILE_REGISTERS or live > _MOST_LIVE_REGISTERS):
             return None
         warps = -(-threads // _WARP)
-        cycles = _Cycles(
-            arithmetic=(work.operations / threads + 8 * work.iterations + _GROUP_START) * warps / _SCHEDULERS
-        )
+        instructions = work.operations * _OPERATION / threads + 8 * work.iterations + _GROUP_START
+        cycles = _Cycles(arithmetic=instructions * warps / _SCHEDULERS)
         cycles.transfers = sum(map(_access_cycles, work.accesses)) + work.lane_reductions * warps * 12
         cycles.waits = _LOAD_LATENCY * (2 + work.iterations) + 3 * _EXCHANGE_LATENCY * work.lane_reductions
         for product in work.products:
@@ -81,6 +84,7 @@ class WebGpu(Target):
         alone = cycles.waits + max(busy, cycles.arithmetic * _LONE_ISSUE * _SCHEDULERS / warps)
         seconds = _overlapped(each * busy, -(-each // resident) * alone) / _CLOCK
         seconds = _overlapped(seconds, work.memory_bytes / _MEMORY_BYTES_PER_SECOND)
+        seconds += _THRIFT_SECONDS * log1p(work.programs * busy / _CLOCK / _THRIFT_SECONDS)
         return Price(self.launch_seconds + seconds + _written_accesses(work, threads) * _SECONDS_PER_ACCESS, threads, 1)
 
 
