@@ -39,5 +39,5 @@ def measure_training_step(with_peer: bool, kernels: bool) -> Result:
             ours.error = abs(loss - expected) / expected
             if not ours.error <= _LOSS_TOLERANCE:
                 ours.failure = f"wrong result: a mean loss of {loss:.3f}, against {expected:.3f}"
-    about = {"row": f"{NAME} training step", "group": "main", "pass": TRAINING, "sizes": {}, "neighbour": None}
+    about: Result = {"row": f"{NAME} training step", "group": "main", "pass": TRAINING, "sizes": {}, "neighbour": None}
     return about | {"target": _TARGET, "contenders": {name: asdict(found) for name, found in measured.items()}}

@@ -80,7 +80,8 @@ function solveSizes(program, shapes) {
 // --- Arguments
 
 const isNumber = (value) => typeof value === "number" || typeof value === "boolean";
-const defaultOf = (parameter) => ({ inf: Infinity, "-inf": -Infinity, nan: NaN })[parameter.default] ?? parameter.default;
+const defaultOf = (parameter) =>
+  ({ inf: Infinity, "-inf": -Infinity, nan: NaN })[parameter.default] ?? parameter.default;
 
 function numberFault(parameter, value) {
   if (parameter.shape.length > 0) return "is a number; expected { data, shape } or { buffer, shape }";
@@ -356,7 +357,10 @@ class Submission {
     const rows = Math.ceil(workgroups / WORKGROUPS_PER_AXIS);
     this.#pass ??= this.encoder.beginComputePass();
     this.#pass.setPipeline(pipeline);
-    this.#pass.setBindGroup(0, this.context.device.createBindGroup({ layout: pipeline.getBindGroupLayout(0), entries }));
+    this.#pass.setBindGroup(
+      0,
+      this.context.device.createBindGroup({ layout: pipeline.getBindGroupLayout(0), entries }),
+    );
     this.#pass.dispatchWorkgroups(Math.ceil(workgroups / rows), rows);
   }
 
@@ -445,7 +449,11 @@ async function createPipeline(device, kernel, manifestUrl) {
   const error = (await module.getCompilationInfo()).messages.find(({ type }) => type === "error");
   if (error) throw new DragonError(`${kernel.file}:${error.lineNum}:${error.linePos}: ${error.message}`);
   const bindings = kernel.uniforms.length > 0 ? [{ binding: 0, type: "uniform" }, ...kernel.bindings] : kernel.bindings;
-  const entries = bindings.map(({ binding, type }) => ({ binding, visibility: GPUShaderStage.COMPUTE, buffer: { type } }));
+  const entries = bindings.map(({ binding, type }) => ({
+    binding,
+    visibility: GPUShaderStage.COMPUTE,
+    buffer: { type },
+  }));
   const layout = device.createPipelineLayout({ bindGroupLayouts: [device.createBindGroupLayout({ entries })] });
   return device.createComputePipelineAsync({ layout, compute: { module, entryPoint: kernel.name } }).catch((fault) => {
     throw new DragonError(`${kernel.file}: ${fault.message}`);

@@ -7,10 +7,19 @@ async function fetchSafetensors(url) {
   const bytes = await response.arrayBuffer();
   const start = 8 + new DataView(bytes).getUint32(0, true);
   const { __metadata__: metadata, ...entries } = JSON.parse(new TextDecoder().decode(bytes.slice(8, start)));
-  const tensors = Object.entries(entries).map(([name, { dtype, shape, data_offsets: [from, to] }]) => {
-    const Data = dtype === "F32" ? Float32Array : Int32Array;
-    return [name, { data: new Data(bytes, start + from, (to - from) / 4), shape }];
-  });
+  const tensors = Object.entries(entries).map(
+    ([
+      name,
+      {
+        dtype,
+        shape,
+        data_offsets: [from, to],
+      },
+    ]) => {
+      const Data = dtype === "F32" ? Float32Array : Int32Array;
+      return [name, { data: new Data(bytes, start + from, (to - from) / 4), shape }];
+    },
+  );
   return { metadata, tensors };
 }
 
@@ -25,7 +34,15 @@ export class Model {
     const [embed, step, predict] = await Promise.all(["embed", metadata.step, "predict"].map(loadOp));
     const onDevice = tensors.map(([name, tensor]) => [name, upload(device, tensor)]);
     const { table, lm_head, ...weights } = Object.fromEntries(onDevice);
-    return Object.assign(new Model(), { embed, step, predict, table, lm_head, weights, layers: Number(metadata.layers) });
+    return Object.assign(new Model(), {
+      embed,
+      step,
+      predict,
+      table,
+      lm_head,
+      weights,
+      layers: Number(metadata.layers),
+    });
   }
 
   get description() {
