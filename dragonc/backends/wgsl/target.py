@@ -22,7 +22,6 @@ _SECTOR_BYTES = 32  # What the cache delivers in a cycle.
 # In cycles.
 _LOAD_LATENCY, _EXCHANGE_LATENCY, _GROUP_START = 600, 100, 40
 _VECTOR_READ, _STAGED_TERM, _RUN_START = 3, 0.08, 1.5
-_OPERATION = 3  # With its share of the masks and addresses, and of loads that several threads repeat.
 _LONE_ISSUE = 1.3  # Between two instructions of a warp that has its scheduler to itself.
 # What it is worth to do e times less work in all. A large GPU can waste processors on a small problem; a phone cannot.
 _THRIFT_SECONDS = 4e-6
@@ -69,7 +68,7 @@ class WebGpu(Target):
         if largest > 1 and (tile > _MOST_TILE_REGISTERS or live > _MOST_LIVE_REGISTERS):
             return None
         warps = -(-threads // _WARP)
-        instructions = work.operations * _OPERATION / threads + 8 * work.iterations + _GROUP_START
+        instructions = _elementwise_instructions(work) / threads + 8 * work.iterations + _GROUP_START
         cycles = _Cycles(arithmetic=instructions * warps / _SCHEDULERS)
         cycles.transfers = sum(map(_access_cycles, work.accesses)) + work.lane_reductions * warps * 12
         cycles.waits = _LOAD_LATENCY * (2 + work.iterations) + 3 * _EXCHANGE_LATENCY * work.lane_reductions
@@ -90,6 +89,17 @@ class WebGpu(Target):
 
 def _overlapped(a: float, b: float) -> float:
     return max(a, b) + 0.2 * min(a, b)
+
+
+def _elementwise_instructions(work: Work) -> float:
+    if not work.products:
+        # Each operation has its share of masks and addresses, and of loads that several threads repeat.
+        return 3 * work.operations
+    if all(product.dtype is not DType.I8 for product in work.products):
+        return work.operations
+    # Most operations unpack bytes, which a packed product skips. Operands that are stored wide must be packed instead.
+    wide = (access for access in work.accesses if access.feeds_product and access.element_bytes > 1)
+    return work.operations / 4 + sum(2 * access.elements * access.count for access in wide)
 
 
 def _written_accesses(work: Work, threads: int) -> float:
