@@ -9,10 +9,10 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from triton.errors import TritonError
 
 from dragonc.backends.triton import Card
 from dragonc.backends.triton.operations import TYPES
+from dragonc.errors import TargetError
 from dragonc.ir.dims import evaluate_dim, extent
 from dragonc.ir.types import DType, Kind
 from dragonc.runtime.triton_launch import load_plan
@@ -84,7 +84,7 @@ class Trials:
         def first_run(run: Callable[[], object]) -> None:
             try:
                 run()
-            except TritonError:  # It needs more of the card than was estimated.
+            except TargetError:  # It needs more of the card than was estimated.
                 self.failed.add(run)
             progress()
 

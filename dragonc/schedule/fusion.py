@@ -3,12 +3,14 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import combinations
+from typing import NamedTuple
 
-from dragonc.ir.nodes import Compute, Reduce, Scatter, Tensor
+from dragonc.ir.nodes import Compute, Final, Read, Reduce, Scatter, Stack, Tensor
 from dragonc.ir.traverse import postorder, reads
 from dragonc.schedule.graph import Graph
 from dragonc.schedule.group import Group, lone_root, merged_roots
 from dragonc.schedule.inline import Inlining, Root, build_nests
+from dragonc.schedule.outline import operand_factors
 from dragonc.schedule.pattern import Outline, Setting
 from dragonc.schedule.splitting import split_reduction
 from dragonc.schedule.storage import Storage
@@ -21,10 +23,16 @@ _LONGEST_FIRST_CHAIN = 24
 # A tensor that more kernels than this have in common, such as a shared weight, suggests no merge.
 _MOST_SHARERS = 8
 # A tensor is weighty if writing and reading it, at these seconds for each element, is this share of a program that is
-# not brief. The wider search gives up on a flip that makes the program this many times slower.
-_ROUND_TRIP, _WEIGHTY, _BRIEF, _MOST_TRIES, _WORST_DETOUR = 1.3e-12, 0.03, 500e-6, 32, 2.0
+# not brief. The wider search offers it to so many kernels, and goes on unless they become this much slower.
+_ROUND_TRIP, _WEIGHTY, _BRIEF, _MOST_MAKERS, _WORST_DETOUR = 1.3e-12, 0.03, 500e-6, 4, 1.25
 # Larger merges gain little and take long to price.
 _MOST_ROOTS, _MOST_MERGED_INLINES = 6, 40
+
+
+class _Snapshot(NamedTuple):
+    groups: list[Group]
+    stored: set[Tensor]
+    definitions: dict[Tensor, Tensor]
 
 
 class Fusion:
@@ -45,10 +53,11 @@ class Fusion:
     ) -> None:
         self.graph, self.setting, self.storage, self.phase = graph, setting, storage, phase
         self.external = {*graph.given, *external}
+        self._on_host = [tensor for tensor in external if isinstance(tensor, Final | Stack)]
         self.required = dict.fromkeys(tensor for tensor in required if tensor not in self.external)
         self.group_of: dict[Tensor, Group] = {}
         self.stored: set[Tensor] = set()
-        self._fixed: Tensor | None = None
+        self._fixed: set[Tensor] = set()
         self._users: dict[Tensor, dict[Group, None]] = defaultdict(dict)
         self._evaluated: dict[tuple[tuple[Root, ...], tuple[Tensor, ...]], Group] = {}
 
@@ -92,57 +101,109 @@ class Fusion:
         return self.group_of[tensor].tiling is not None
 
     def improve(self) -> None:
-        self._choose_stores()
-        for tensor in self.tensors():
-            self._split_reduction(tensor)
-        self._merge()
-        for tensor in self._weighty_tensors():
-            self._try_other_way(tensor)
+        start = self._snapshot()
+        self._settle()
+        if operands := self._weighty(self._matrix_operands()):
+            # The other classic shape of a plan: operands in memory, and element-wise work after each product.
+            first = self._snapshot()
+            self._restore(start)
+            self._store_and_fix(operands)
+            self._settle()
+            self._fixed = set()
+            self._drop_stores(self.tensors())
+            if self._cost(self.groups()) > 0.99 * self._cost(first.groups):
+                self._restore(first)
+        for tensor in self._weighty(self.tensors()):
+            if tensor not in self.stored:
+                self._try_as_side_result(tensor)
 
-    def _choose_stores(self) -> None:
+    def _settle(self) -> None:
         # Large tensors go first, or a cheap choice about a small one could keep them in memory.
         ordered = sorted(self.tensors(), key=lambda tensor: -self.setting.sizes.elements(tensor.shape))
-        for _ in range(3):
+        for _ in range(2):
             changed = [self._reconsider(tensor) for tensor in ordered]
             if not any(changed):
                 break
-
-    def _merge(self) -> None:
+        for tensor in self.tensors():
+            self._split_reduction(tensor)
         while self._merge_once():
-            for tensor in self.tensors():
-                if tensor in self.stored and tensor not in self.required:
-                    self._toggle(tensor)
+            self._drop_stores(self.tensors())
 
-    def _weighty_tensors(self) -> list[Tensor]:
+    def _drop_stores(self, tensors: Sequence[Tensor]) -> None:
+        for tensor in tensors:
+            if tensor in self.stored and tensor not in self.required:
+                self._toggle(tensor)
+
+    def _matrix_operands(self) -> list[Tensor]:
+        groups = (group for tensor in self.tensors() for group in operand_factors(self.graph.definition(tensor)))
+        operands = (factor.tensor for factor, *_ in groups if isinstance(factor, Read))
+        return [tensor for tensor in dict.fromkeys(operands) if isinstance(tensor, Compute)]
+
+    def _weighty(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Those whose place matters enough for a wider search. Ahead of time the sizes are a guess, so none does."""
         sizes, total = self.setting.sizes, self._cost(self.groups())
-        weighty = [
+        return [
             tensor
-            for tensor in self.tensors()
+            for tensor in tensors
             if tensor not in self.required and all(sizes.upper_bound(dim) is not None for dim in tensor.shape)
             if _WEIGHTY * max(total, _BRIEF) < sizes.elements(tensor.shape) * _ROUND_TRIP < total
         ]
-        return weighty[:_MOST_TRIES]
 
-    def _try_other_way(self, tensor: Tensor) -> None:
-        """Flips one choice even at a loss, lets the others settle around it, and keeps the result if it is cheaper."""
-        before, stored = self.groups(), set(self.stored)
-        self.stored ^= {tensor}
-        self._commit(before, [self.evaluate(lone_root(other)) for other in self.tensors() if other in self.stored])
-        self._fixed = tensor
-        if self._cost(self.groups()) < _WORST_DETOUR * self._cost(before):
-            self._choose_stores()
-            self._merge()
-        self._fixed = None
-        if not self._cost(self.groups()) < 0.99 * self._cost(before):
-            self.stored = stored
-            self._commit(self.groups(), before)
+    def _store_and_fix(self, tensors: Sequence[Tensor]) -> None:
+        self.stored.update(tensors)
+        self._fixed = set(tensors)
+        self._commit(self.groups(), [self.evaluate(lone_root(t)) for t in self.tensors() if t in self.stored])
+
+    def _try_as_side_result(self, tensor: Tensor) -> None:
+        """Stores it from a kernel that has its ingredients at hand, which may make other stores needless."""
+        loads, inlines = self._reach((tensor,))
+        ingredients = [t for t in (tensor, *inlines, *loads) if t not in self.external]
+        makers = [g for t in ingredients if isinstance(t, Reduce) for g in self._users[t] if t in g.inlines]
+        makers += [self.group_of[t] for t in loads if t in self.group_of]
+        for maker in list(dict.fromkeys(makers))[:_MOST_MAKERS]:
+            before, alone = self._snapshot(), self.evaluate(lone_root(tensor))
+            readers = [group for group in self._users[tensor] if group is not maker]
+            if (
+                not readers
+                or not self._may_merge(maker, alone)
+                or not self._upstream([maker, alone]).isdisjoint(readers)
+            ):
+                continue
+            self.stored.add(tensor)
+            roots = [merged_roots(maker, alone, self.setting.sizes), *(group.roots for group in readers)]
+            if self._replace_if_cheaper([maker, *readers], roots, _WORST_DETOUR):
+                self._fixed = {tensor}
+                self._drop_stores([t for g in (maker, *readers) for t in (*g.loads, *(r.tensor for r in g.roots))])
+                self._fixed = set()
+                if self._cost(self.groups()) < 0.99 * self._cost(before.groups):
+                    return
+            self._restore(before)
+
+    def _snapshot(self) -> _Snapshot:
+        return _Snapshot(self.groups(), set(self.stored), dict(self.graph.definitions))
+
+    def _restore(self, snapshot: _Snapshot) -> None:
+        self._commit(self.groups(), snapshot.groups)
+        self.stored = set(snapshot.stored)
+        self.graph.definitions.clear()
+        self.graph.definitions.update(snapshot.definitions)
+
+    def _upstream(self, groups: Sequence[Group]) -> set[Group]:
+        """The kernels that must run before these."""
+        return set(postorder([producer for group in groups for producer in self._producers(group)], self._producers))
 
     def groups(self) -> list[Group]:
         return list(dict.fromkeys(self.group_of.values()))
 
     def _producers(self, group: Group) -> list[Group]:
-        return [self.group_of[tensor] for tensor in group.loads if tensor in self.group_of]
+        return [self.group_of[t] for t in postorder(group.loads, self._host_operands) if t in self.group_of]
+
+    def _host_operands(self, tensor: Tensor) -> list[Tensor]:
+        """If a host loop makes the tensor, all that this loop must wait for."""
+        if not isinstance(tensor, Final | Stack) or tensor not in self._on_host:
+            return []
+        results = [other for other in self._on_host if other.scan is tensor.scan]
+        return [operand for result in results for operand in self.graph.operands(result)]
 
     # --- Prices
 
@@ -212,7 +273,7 @@ class Fusion:
         added = [tensor for tensor in tensors if tensor not in self.stored]
         owners = [self.group_of[tensor] for tensor in tensors if tensor in self.stored]
         old = list(dict.fromkeys([*owners, *(group for tensor in tensors for group in self._users[tensor])]))
-        if self._fixed in tensors:
+        if not self._fixed.isdisjoint(tensors):
             return False
         kept = (tuple(root for root in group.roots if root.tensor not in tensors) for group in old)
         self.stored ^= set(tensors)
@@ -266,6 +327,9 @@ class Fusion:
             return False
         shared_exactly = [t for t in (*a.loads, *b.loads) if t in roots and isinstance(t, Compute) and t.keep]
         if shared_exactly or any(isinstance(root, Scatter) for root in roots):
+            return False
+        awaited = postorder([o for load in a.loads + b.loads for o in self._host_operands(load)], self._host_operands)
+        if any(tensor in roots for tensor in awaited):  # A host loop runs between the two.
             return False
         between = [group for group in self._producers(a) + self._producers(b) if group not in (a, b)]
         return {a, b}.isdisjoint(postorder(between, self._producers))

@@ -43,7 +43,7 @@ from dragonc.schedule.nest import DoesNotFuse, Fetch, Fold, Nest, Recurrence, Re
 from dragonc.schedule.online import made_online
 
 # Tensors outside scans that one kernel may inline. It bounds the size of generated code and the compile time.
-MOST_INLINED = 160
+MOST_INLINED = 64
 
 
 @dataclass(frozen=True)

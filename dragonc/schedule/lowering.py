@@ -102,7 +102,19 @@ class _Lowering:
         dims = [*(size for _, size in grid), *(part.dim for part in parts if isinstance(part, Size))]
         sizes = symbols(*dims, *(stride for buffer in reads + writes for stride in buffer.strides))
         lanes, body = tuple(self.lanes.values()), tuple(self.top.statements)
-        return Kernel(name, grid, lanes, body, reads, writes, tuple(sizes), price.threads, price.stages, self.labels)
+        return Kernel(
+            name,
+            grid,
+            lanes,
+            body,
+            reads,
+            writes,
+            tuple(sizes),
+            price.threads,
+            price.stages,
+            self.labels,
+            price.registers,
+        )
 
     # --- Variables
 
@@ -112,9 +124,11 @@ class _Lowering:
     def rounds(self, variable: Axis) -> Dim:
         block, most = self.block(variable), self.outline.setting.sizes.upper_bound(variable.size)
         # Even an empty axis gets its one tile, all of it padding.
-        rounds = 1 if block > 1 and most is not None and most <= block else ceil_div(variable.size, block)
-        is_shared = variable in self.nest.grid and any(variable not in write.spans for write in self.nest.writes)
-        return at_least_one(rounds) if is_shared else rounds  # A result without this axis is stored all the same.
+        if block > 1 and most is not None and most <= block:
+            return 1
+        # A result that lacks this axis must be stored even when the axis is empty.
+        is_optional = variable in self.nest.grid and any(variable not in write.spans for write in self.nest.writes)
+        return ceil_div(at_least_one(variable.size) if is_optional else variable.size, block)
 
     def counter(self, variable: Axis) -> Value:
         name = f"{variable.name}_tile" if variable in self.lanes else variable.name
@@ -207,20 +221,36 @@ class _Lowering:
         scope.statements.append(Store(place.buffer, (*place.prefix, *at), value, all_of(conditions), write.accumulate))
 
     def run_scan(self, serial: Axis) -> None:
-        top, counter = self.top, Value(serial.name, next(self.serials), Kind.INT, (), serial.bounds)
-        step = as_expr(serial.size - 1) - counter if self.nest.scans[0].reverse else counter
-        scope = _Scope(top, serial, top.starts | {serial: step})
-        states = [entry.state for entry in self.nest.recurrences]
-        inside, final = ([self.value(s.carry.name, s.kind, s.free) for s in states] for _ in range(2))
-        initial = [self.lower(entry.initial, top) for entry in self.nest.recurrences]
-        scope.done.update(zip(states, inside, strict=True))
-        for write in self.nest.writes:
-            if serial in write.spans:
-                self.store(write, scope)
-        updated = [self.lower(entry.updated, scope) for entry in self.nest.recurrences]
-        carried = tuple(map(Carried, inside, initial, updated, final))
-        top.statements.append(For(counter, as_expr(0), as_expr(serial.size), carried, tuple(scope.statements)))
-        top.done.update({State(s.carry, s.variables, None): end for s, end in zip(states, final, strict=True)})
+        entries, unroll = self.nest.recurrences, self.tiling.price.unroll
+        states = [self.lower(entry.initial, self.top) for entry in entries]
+        rounds = serial.size // unroll
+        states = self.run_steps(serial, states, 0, rounds, unroll)
+        if rounds * unroll != serial.size:
+            states = self.run_steps(serial, states, rounds * unroll, serial.size - rounds * unroll, 1)
+        ends = (State(entry.state.carry, entry.state.variables, None) for entry in entries)
+        self.top.done.update(zip(ends, states, strict=True))
+
+    def run_steps(self, serial: Axis, initial: list[Expr], done: Dim, rounds: Dim, unroll: int) -> list[Expr]:
+        """A loop of `unroll` steps a round, after `done` steps. It returns the states that it leaves."""
+        top, entries = self.top, self.nest.recurrences
+        counter = Value(serial.name, next(self.serials), Kind.INT, (), Bounds(0, rounds - 1))
+        inside, final = (
+            [self.value(e.state.carry.name, e.state.kind, e.state.free) for e in entries] for _ in range(2)
+        )
+        states: list[Expr] = list(inside)
+        statements: list[Statement] = []
+        for offset in range(unroll):
+            step = counter * unroll + as_expr(done + offset)
+            step = as_expr(serial.size - 1) - step if self.nest.scans[0].reverse else step
+            scope = _Scope(top, serial, top.starts | {serial: step}, statements)
+            scope.done.update({entry.state: state for entry, state in zip(entries, states, strict=True)})
+            for write in self.nest.writes:
+                if serial in write.spans:
+                    self.store(write, scope)
+            states = [self.lower(entry.updated, scope) for entry in entries]
+        carried = tuple(map(Carried, inside, initial, states, final))
+        top.statements.append(For(counter, as_expr(0), as_expr(rounds), carried, tuple(statements), unroll > 1))
+        return list(final)
 
     # --- Reductions
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from dragonc.ir.nodes import Apply, Axis, Compute, Expr, Input, Node, Read, Reduce, Tensor
-from dragonc.ir.primitives import COMPARISONS, FLOAT_FUNCTIONS
+from dragonc.ir.nodes import Apply, Axis, Compute, Expr, Input, Node, Note, Read, Reduce, Tensor
+from dragonc.ir.primitives import FLOAT_FUNCTIONS
 from dragonc.ir.scalars import all_of, conjuncts, guarded, is_const, product_of
 from dragonc.ir.tensors import outline
 from dragonc.ir.traverse import postorder, subexpressions, substitute, transform
 from dragonc.ir.types import Kind
 
-_COSTLY = {*FLOAT_FUNCTIONS, "pow"}
+_COSTLY = {*FLOAT_FUNCTIONS, "pow", "mix"}
 
 
 def outline_candidates(roots: Sequence[Tensor]) -> list[Tensor]:
@@ -17,31 +17,40 @@ def outline_candidates(roots: Sequence[Tensor]) -> list[Tensor]:
         if not isinstance(node, Compute | Reduce) or node.loops:
             return None
         scope = node.axes + node.over if isinstance(node, Reduce) else node.axes
-        body = _outline_tables_and_masks(node, scope)
-        node = node.with_children([body, *node.children[1:]])
+        node = node.with_children([_outline_parts(node.body, scope), *node.children[1:]])
         return _outline_operands(node, scope) if isinstance(node, Reduce) else node
 
     return transform(roots, rule)
 
 
-def _outline_tables_and_masks(tensor: Compute | Reduce, scope: tuple[Axis, ...]) -> Expr:
-    """A table is costly work over fewer axes than its tensor. A mask is a byte that stands in for a float."""
+def _outline_parts(body: Expr, scope: tuple[Axis, ...]) -> Expr:
+    """A table is costly work over fewer axes than its tensor. A mask is a byte that stands in for wider or costly
+    values. A term is one side of a sum, which stands in for several tensors."""
     costly: set[Expr] = set()
-    for part in subexpressions(tensor.body):
+    computed: dict[Expr, frozenset[Expr]] = {}
+    terms: set[Expr] = set()
+    for part in subexpressions(body):
+        is_computed = isinstance(part, Read) and not isinstance(part.tensor, Input) and part.free == body.free
+        computed[part] = frozenset([part] if is_computed else ()).union(*(computed[o] for o in part.operands))
         if isinstance(part, Apply) and (part.op in _COSTLY or not costly.isdisjoint(part.args)):
             costly.add(part)
+        if isinstance(part, Apply) and part.op == "add" and all(computed[arg] for arg in part.args):
+            terms.update(arg for arg in part.args if len({read.tensor for read in computed[arg]}) > 2)
 
     def name(part: Expr) -> str | None:
-        if part in costly and 0 < len(part.free) < len(tensor.body.free):
+        if part is body or not isinstance(part, Apply):
+            return None
+        if part in costly and part.kind is Kind.FLOAT and 0 < len(part.free) < len(body.free):
             return "table"
-        if isinstance(part, Apply) and part.op in COMPARISONS and part.args[0].kind is Kind.FLOAT:
-            computed = any(isinstance(p, Read) and not isinstance(p.tensor, Input) for p in subexpressions(part))
-            return "mask" if computed and part is not tensor.body and len(part.free) > 1 else None
-        return None
+        if part.kind is Kind.BOOL and body.kind is not Kind.BOOL and len(part.free) > 1:
+            return "mask" if part in costly or computed[part] else None
+        return "term" if part in terms else None
 
-    parts = postorder([tensor.body], lambda part: () if name(part) else part.operands)
-    notes = {part: tensor.note.renamed(wish) for part in parts if (wish := name(part))}
-    return substitute(tensor.body, {part: outline(part, _layout(part, scope), note) for part, note in notes.items()})
+    parts = postorder([body], lambda part: () if name(part) else part.operands)
+    # Without source lines, equal parts of different statements are one tensor.
+    notes = {part: Note(wish) for part in parts if (wish := name(part))}
+    outlined = {part: outline(_outline_parts(part, scope), _layout(part, scope), note) for part, note in notes.items()}
+    return substitute(body, outlined)
 
 
 def _layout(expr: Expr, scope: tuple[Axis, ...]) -> tuple[Axis, ...]:

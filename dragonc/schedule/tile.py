@@ -158,6 +158,7 @@ class For:
     stop: Expr
     carried: tuple[Carried, ...]
     body: tuple[Statement, ...]
+    loads_first: bool = False  # Asks that a round start all the loads that it can before anything else.
 
 
 Statement: TypeAlias = MatMul | LaneReduce | Relabel | SwapPairs | Store | For
@@ -180,6 +181,7 @@ class Kernel:
     threads: int
     stages: int
     labels: Mapping[Expr, str] = field(default_factory=dict, compare=False)  # The user's names for some tiles.
+    registers: int = 0
 
 
 def all_statements(body: Sequence[Statement]) -> Iterator[Statement]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import permutations
 from math import prod
 
@@ -59,7 +60,11 @@ class TileSearch:
     def best(self, thorough: bool) -> Tiling | None:
         if not self.possible:
             return None
-        starts = [tiling for blocks, flipped in self._seeds() if (tiling := self._shrunk_to_fit(blocks, flipped))]
+        starts = [
+            tiling for blocks, flipped in self._product_seeds() if (tiling := self._shrunk_to_fit(blocks, flipped))
+        ]
+        if thorough or not any(tiling.work.products and min(tiling.blocks.values()) >= 32 for tiling in starts):
+            starts += [tiling for blocks in self._plain_seeds() if (tiling := self._shrunk_to_fit(blocks, False))]
         starts.sort(key=_seconds)
         return min(
             (self._descend(start, thorough) for start in starts[: 3 if thorough else 1]), key=_seconds, default=None
@@ -139,29 +144,30 @@ class TileSearch:
 
     # --- Where to start
 
-    def _seeds(self) -> Iterator[tuple[Blocks, bool]]:
+    def _product_seeds(self) -> Iterator[tuple[Blocks, bool]]:
         outline = self.outline
         shapes = [
             [shape for shape in product_shapes(fold, outline.rank.__getitem__) if all(map(self._suits_product, shape))]
             for fold in sorted(reversed(outline.folds), key=lambda f: -prod(outline.extent[v] for v in f.body.free))
         ]
         shapes = [options for options in shapes if options]
-        contiguous = self._contiguous_variables()
         for first in sorted(shapes[0], key=lambda shape: self._merit(shape, {}), reverse=True)[:2] if shapes else ():
             blocks = dict.fromkeys(first, 64)
             for options in shapes[1:]:
                 blocks |= dict.fromkeys(max(options, key=lambda shape: self._merit(shape, blocks)), 64)
-            for variable in contiguous:
+            for variable in self._contiguous_variables:
                 if variable not in blocks and self._stays_flat(blocks | {variable: 64}):
                     blocks[variable] = 64
             yield blocks, False
             yield blocks, True
-        grid = [variable for variable in reversed(outline.nest.grid) if self.most[variable] > 1]
-        leading = list(dict.fromkeys(contiguous + grid))
-        yield dict(zip(leading, (1024,), strict=False)), False
-        yield dict(zip(leading, (64, 16), strict=False)), False
+
+    def _plain_seeds(self) -> Iterator[Blocks]:
+        grid = [variable for variable in reversed(self.outline.nest.grid) if self.most[variable] > 1]
+        leading = list(dict.fromkeys(self._contiguous_variables + grid))
+        yield dict(zip(leading, (1024,), strict=False))
+        yield dict(zip(leading, (64, 16), strict=False))
         if len(leading) > 2:
-            yield dict(zip(leading, (32, 8, 8), strict=False)), False
+            yield dict(zip(leading, (32, 8, 8), strict=False))
 
     def _suits_product(self, variable: Axis) -> bool:
         return variable is not self.outline.nest.serial and self.outline.extent[variable] >= _SHORTEST_PRODUCT_SIDE
@@ -176,6 +182,7 @@ class TileSearch:
             len(write.value.free & blocks.keys()) <= 2 for write in self.outline.nest.writes
         )
 
+    @cached_property
     def _contiguous_variables(self) -> list[Axis]:
         """The variables that run along memory, those of the largest tensors first."""
         outline = self.outline

@@ -7,8 +7,13 @@ from dragonc.ir.program import Output, Program, SizeFacts
 from dragonc.ir.traverse import all_tensors, postorder, replace
 from dragonc.naming import Names
 from dragonc.schedule.fusion import Fusion
+from dragonc.schedule.group import Group
 from dragonc.schedule.planner import Planner
 from dragonc.schedule.target import Layouts, Target
+
+# A tensor this many times smaller than the op's arguments and results is always worth saving.
+_SMALL_SHARE = 8
+_LEAST_SECONDS_PER_BYTE = 0.5e-12
 
 
 def split_for_training(
@@ -45,7 +50,8 @@ def split_for_training(
     results = {output.tensor: output for output in forward.outputs if output.packed_axis is None}
     free = [tensor for tensor in candidates if tensor in results and tensor in region.sinks]
     budget = sum(fusion.bytes_of(tensor) for tensor in (*graph.given.keys() & set(forward.inputs), *forward.roots))
-    saved = _choose([tensor for tensor in candidates if tensor not in free], free, backward, fusion, budget)
+    late_groups = [group for group in fusion.groups() if any(is_late(root.tensor) for root in group.roots)]
+    saved = _choose([tensor for tensor in candidates if tensor not in free], free, late_groups, fusion, budget)
 
     names = Names(item.name for item in (*inputs, *forward.outputs, *backward.outputs))
     extra = [Output(names.fresh(f"saved_{t.label}"), t, fusion.setting.buffer(t).dtype) for t in saved]
@@ -60,22 +66,38 @@ def split_for_training(
 
 
 def _choose(
-    candidates: list[Tensor], free: list[Tensor], backward: Program, fusion: Fusion, budget: int
+    candidates: list[Tensor], free: list[Tensor], late: list[Group], fusion: Fusion, budget: int
 ) -> list[Tensor]:
-    """Saves what costs most to compute again for its size, within the op's own size plus one more activation."""
-    budget += max(map(fusion.bytes_of, candidates), default=0)
+    """Saves the results of the kernels that cost most to run again for their size.
 
-    def seconds_per_byte(tensor: Tensor) -> float:
-        group = fusion.group_of.get(tensor)
-        return (group.seconds if group else float("inf")) / max(fusion.bytes_of(tensor), 1)
+    `budget` is the op's own size. Beyond it, one more activation may be saved if running again is much the slower.
+    """
 
-    def still_read(saved: list[Tensor]) -> set[Tensor]:
-        return set(postorder(backward.roots, lambda t: () if t in saved or t in free else fusion.graph.operands(t)))
+    def rerun(saved: list[Tensor]) -> list[Group]:
+        def producers(group: Group) -> list[Group]:
+            return [fusion.group_of[t] for t in group.loads if t in fusion.group_of and t not in saved + free]
 
-    saved: list[Tensor] = []
-    for tensor in sorted(candidates, key=seconds_per_byte, reverse=True):
-        read = still_read([*saved, tensor])
-        trial = [other for other in (*saved, tensor) if other in read]
-        if sum(map(fusion.bytes_of, trial)) <= budget:
-            saved = trial
-    return saved
+        return postorder(late, producers)
+
+    def size(tensors: list[Tensor]) -> int:
+        return sum(map(fusion.bytes_of, tensors))
+
+    saved = [t for t in candidates if t not in fusion.group_of or fusion.bytes_of(t) * _SMALL_SHARE <= budget]
+    limit = budget + max(map(fusion.bytes_of, candidates), default=0)
+    while True:
+        running = rerun(saved)
+        loaded = {tensor for group in running for tensor in group.loads}
+        options = []
+        for group in running:
+            more = [
+                r.tensor for r in group.roots if r.tensor in candidates and r.tensor in loaded and r.tensor not in saved
+            ]
+            if more and size(saved + more) <= limit:
+                gain = sum(g.seconds for g in running) - sum(g.seconds for g in rerun(saved + more))
+                options.append((gain / max(size(more), 1), more))
+            else:  # The kernel runs again all the same, but with less to do.
+                options += [(group.seconds / size(more), [t]) for t in more if size([*saved, t]) <= limit]
+        worth, more = max(options, key=lambda option: option[0], default=(0, []))
+        if worth <= (_LEAST_SECONDS_PER_BYTE if size(saved + more) > budget else 0):
+            return saved
+        saved += more

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from dragonc.ir.nodes import Apply, Axis, Expr, Tensor
 from dragonc.ir.scalars import linear_form
 from dragonc.ir.traverse import subexpressions
-from dragonc.ir.types import DType, Kind
+from dragonc.ir.types import DType
 from dragonc.schedule.loops import SharedLoop
 from dragonc.schedule.masks import inequalities, limits_on, selection
 from dragonc.schedule.nest import Fetch, Fold, Running, State, Swapped
@@ -19,12 +19,14 @@ from dragonc.schedule.tile import Role
 
 # In additions.
 _OPERATION_COST = {
-    **dict.fromkeys(("exp", "rsqrt", "div", "mix", "floordiv", "mod", "round", "round_away"), 6),
-    **dict.fromkeys(("sqrt", "div_exact", "sigmoid"), 12),
+    **dict.fromkeys(("where", "lt", "le", "eq", "ne", "maximum", "minimum", "relu", "to_float"), 2),
+    **dict.fromkeys(("bit_and", "bit_xor", "shift_left", "shift_right"), 2),
+    **dict.fromkeys(("exp", "rsqrt", "div", "floordiv", "mod", "round", "round_away", "sign"), 6),
+    **dict.fromkeys(("sqrt", "div_exact", "sigmoid", "mix"), 10),
     **dict.fromkeys(("log", "log1p", "tanh", "erf"), 25),
-    **dict.fromkeys(("sin", "cos", "softplus"), 40),
-    "pow": 200,
-    "to_float": 2,
+    "softplus": 40,
+    **dict.fromkeys(("sin", "cos"), 120),
+    "pow": 300,
 }
 # The share of a loop's tiles that is left by a mask between two variables, such as a causal one.
 _UNMASKED_SHARE = 0.56
@@ -67,7 +69,7 @@ class Workload:
         self.column_reductions: list[_Place] = []
         self.loops: dict[tuple[SharedLoop, Chain], Chain] = {}
         self.accumulators: list[tuple[frozenset[Axis], Chain, tuple[Axis, ...], bool]] = []
-        self._seen: set[tuple[Expr, Chain]] = set()
+        self._seen: set[tuple[Expr, Chain, bool]] = set()
         nest = self.outline.nest
         top: Chain = ((nest.serial, 1.0),) if nest.serial else ()
         masks = [inequalities(selection(write.value, 0), lambda term: False) for write in nest.writes]
@@ -94,9 +96,9 @@ class Workload:
     def _visit(self, node: Expr, chain: Chain, feeds_product: bool = False) -> None:
         while chain and chain[-1][0] not in node.free:
             chain = chain[:-1]
-        if (node, chain) in self._seen:
+        if (node, chain, feeds_product) in self._seen:
             return
-        self._seen.add((node, chain))
+        self._seen.add((node, chain, feeds_product))
         place = _Place(chain, node.free)
         if isinstance(node, Fold):
             self._visit_fold(node, chain)
@@ -104,7 +106,7 @@ class Workload:
         if isinstance(node, Fetch):
             self._transfer(node.tensor, node.indices, place, feeds_product=feeds_product)
         elif isinstance(node, Apply):
-            by_constant = node.kind is Kind.INT and node.op in ("floordiv", "mod") and not node.args[1].free
+            by_constant = node.op in ("floordiv", "mod", "div") and not node.args[1].free
             self.operations[place] += 1 if by_constant else _OPERATION_COST.get(node.op, 1)
         elif isinstance(node, Swapped):
             self.operations[place] += 1
@@ -165,7 +167,7 @@ class Workload:
         buffer = self.outline.setting.buffer(tensor)
         if buffer.role is not Role.NUMBER:
             contiguous = self._contiguous(tensor, indices)
-            region = (tensor, is_store, *map(_anonymous, indices))
+            region = (tensor, is_store, feeds_product, *map(_anonymous, indices))
             self.transfers.append(_Transfer(place, buffer.dtype.bits // 8, contiguous, is_store, feeds_product, region))
 
     def _active(self, programs: int, rounds: Mapping[Any, int]) -> int:

@@ -12,6 +12,8 @@ _REGISTERS_PER_PROCESSOR = 65536
 _THREADS_PER_PROCESSOR = 2048
 _MOST_REGISTERS = 255
 _SECTOR_BYTES = 32
+# Wanting more than this many times the registers at hand rules a tiling out.
+_WORST_SHORTAGE = 1.25
 
 
 @dataclass(frozen=True)
@@ -46,48 +48,70 @@ class Card(Target):
     def _warp_counts(self, work: Work) -> tuple[int, ...]:
         elements = max(work.largest_tile, work.held, work.temporaries)
         if work.products:
-            return (4, 8) if elements > 4096 else (2, 4) if elements <= 512 else (4,)
+            return (4, 8) if elements > 4096 else (2, 4) if elements <= 512 or len(work.products) > 1 else (4,)
         return (1,) if elements <= 128 else (1, 2, 4) if elements <= 1024 else (4, 8) if elements <= 8192 else (8, 16)
 
     def prices_with(self, work: Work, warps: int) -> list[Price]:
         threads = warps * self.warp
         wanted, most = self.registers(work, threads), min(_MOST_REGISTERS, _REGISTERS_PER_PROCESSOR // threads)
-        if wanted > most * 1.2:
+        if wanted > most * _WORST_SHORTAGE:
             return []
-        spilling = 1 + fitted.SPILL * max(wanted / most - 0.95, 0)
-        parts: tuple[float, ...] = (
-            sum([self._product_seconds(product, warps) for product in work.products]),
-            sum([self._access_seconds(access) for access in work.accesses]),
-            work.operations / self.scalar_rate * (fitted.ARITHMETIC_BESIDE if work.products else fitted.ARITHMETIC),
+        scale = fitted.RANK[min(max(work.rank - 2, 0), 2)]
+        parts = (
+            scale * sum([self._product_seconds(product, warps) for product in work.products]),
+            scale * sum([self._access_seconds(access) for access in work.accesses]),
+            scale * work.operations / self.scalar_rate * fitted.ARITHMETIC[bool(work.products)],
         )
-        parts = tuple(part * fitted.RANK[min(max(work.rank - 2, 0), 2)] for part in parts)
-        streaming = any(access.in_loop and not access.is_store for access in work.accesses)
+        loads = sum([access.elements for access in work.accesses if access.in_loop and not access.is_store])
         fixed, per_stage = self.shared_bytes_of(work)
         prices = []
-        for stages in (
-            (1, 2, 3, 4) if streaming and work.products else (1, 4, 8) if streaming and work.serial_steps else (1,)
-        ):
+        for stages in self._stage_counts(work, warps, streaming=loads > 0):
             shared = fixed + per_stage * stages
-            if shared <= self.shared_bytes:
-                by_registers = _REGISTERS_PER_PROCESSOR / (min(wanted, most) * threads)
+            ahead = 0 if work.products else loads * (stages - 1) / threads
+            if shared > self.shared_bytes or (ahead and wanted + ahead > most):
+                continue
+            unhidden = (fitted.UNHIDDEN[stages - 1] if work.products else fitted.UNHIDDEN_ALONE[stages // 4]) * (
+                loads > 0
+            )
+            room = max(min(self.shared_bytes // (shared + 1024), _THREADS_PER_PROCESSOR // threads, 32), 1)
+            for limit in self._register_limits(work, threads, wanted, room):
+                allowed = limit or most
                 resident = min(
-                    by_registers, self.shared_bytes // (shared + 1024), _THREADS_PER_PROCESSOR // threads, 32
+                    _REGISTERS_PER_PROCESSOR // int(min((wanted + ahead) * fitted.REGISTER_DOUBT, allowed) * threads),
+                    room,
                 )
-                ahead = (
-                    fitted.UNHIDDEN[stages - 1] if work.products else fitted.UNHIDDEN_ALONE[stages // 4]
-                ) * streaming
-                prices.append(
-                    Price(self._seconds(work, parts, warps, ahead, max(int(resident), 1)) * spilling, threads, stages)
-                )
+                seconds = self._seconds(work, parts, warps, unhidden, resident)
+                seconds *= 1 + fitted.SPILL[bool(limit)] * max(wanted / allowed - 0.95, 0)
+                prices.append(Price(seconds, threads, *((stages, 1) if work.products else (1, stages)), limit))
         return prices
+
+    def _register_limits(self, work: Work, threads: int, wanted: float, room: int) -> list[int]:
+        """No limit, and one that makes room for a further program where shared memory has room for it."""
+        resident = int(_REGISTERS_PER_PROCESSOR / (wanted * fitted.REGISTER_DOUBT * threads)) + 1
+        limit = _REGISTERS_PER_PROCESSOR // (resident * threads) // 8 * 8
+        worthwhile = self.has_warp_groups and work.products and 1 < resident <= min(room, 4) and limit < _MOST_REGISTERS
+        # An accumulator cannot be spilled: ptxas would refuse the kernel.
+        held = (work.held + max([p.m * p.n for p in work.products], default=0) * bool(work.temporaries)) / threads
+        return [0, limit] if worthwhile and max(wanted / _WORST_SHORTAGE, held + 36) <= limit else [0]
+
+    def _stage_counts(self, work: Work, warps: int, streaming: bool) -> tuple[int, ...]:
+        """A scan without products loads ahead by unrolling, and the count is of steps."""
+        if not work.products:
+            return (1, 4, 8) if streaming and work.serial_steps > 8 and work.iterations == work.serial_steps else (1,)
+        # ptxas 12.8 can give a wrong address to one of several narrow products that are not pipelined.
+        grouped = [product for product in work.products if self._uses_warp_groups(product, warps)]
+        unsafe = len(grouped) > 1 and any(min(p.n, p.k) * p.dtype.bits < 1024 for p in grouped)
+        return (1, 2, 3, 4)[unsafe : 4 if streaming else 1]
 
     def registers(self, work: Work, threads: int) -> float:
         if not work.products:
             return 20 + (work.held + 1.7 * work.largest_tile) / threads
-        base, held, temporary, operand, streamed, tile = fitted.REGISTERS
+        base, held, temporary, widest, operand, streamed, loaded, tile = fitted.REGISTERS
         computed = sum([p.m * p.k * (not p.loaded[0]) + p.k * p.n * (not p.loaded[1]) for p in work.products])
-        moving = sum([a.elements * a.element_bytes for a in work.accesses if a.in_loop or not a.feeds_product])
+        moving = sum([a.elements * a.element_bytes for a in work.accesses if a.in_loop])
         tiles = held * work.held + temporary * work.temporaries + operand * computed + streamed * moving
+        tiles += widest * min(work.temporaries, max([p.m * p.n for p in work.products]))
+        tiles += loaded * sum([a.elements for a in work.accesses if not a.feeds_product and not a.is_store])
         # Other products than those of warp groups hold their operands in registers too.
         for p in work.products:
             if not self._uses_warp_groups(p, threads // self.warp):
@@ -100,9 +124,7 @@ class Card(Target):
     def shared_bytes_of(self, work: Work) -> tuple[int, int]:
         """What a kernel needs in any case, and for each stage of its pipeline."""
         loads = [access for access in work.accesses if not access.is_store]
-        per_stage = sum(
-            [a.elements * a.element_bytes for a in loads if a.in_loop and (work.products or work.serial_steps)]
-        )
+        per_stage = sum([a.elements * a.element_bytes for a in loads if a.in_loop and work.products])
         fixed = sum([a.elements * a.element_bytes for a in loads if a.feeds_product and not a.in_loop])
         for p in work.products:
             sizes = (0 if self._uses_warp_groups(p, 4) else p.m * p.k, p.k * p.n)
@@ -121,7 +143,7 @@ class Card(Target):
             if self._uses_warp_groups(product, warps):
                 # Each warp group reads its 64 rows and all its columns from shared memory.
                 columns = n * min(1, m / (16 * warps))
-                rate *= fitted.PEAK * columns / (columns + fitted.COLUMNS[product.loaded[0]])
+                rate *= min(fitted.PEAK * columns / (columns + fitted.COLUMNS[product.loaded[0]]), 1.05)
                 rate *= fitted.SPLIT_COLUMNS if m < 16 * warps else 1
             else:
                 rate *= fitted.SMALL_PRODUCT if self.has_warp_groups else min(1, sqrt(m * n / warps) / 56)
@@ -152,9 +174,13 @@ class Card(Target):
         alone = latency + (busy + fitted.SERIAL * (sum(parts) - busy)) * max(4 / warps, 1)
         waves = max(rounds / resident, 1)
         waves += fitted.LAST_WAVE * (ceil(waves) - waves)
-        limits = (work.memory_bytes / self.memory_rate, rounds * busy, waves * alone)
-        # A soft maximum, so that the search still sees the limits that are not the tightest.
-        return self.launch_seconds + sum([limit**fitted.SOFTNESS for limit in limits]) ** (1 / fitted.SOFTNESS)
+        on_chip = _soft_maximum(rounds * busy, waves * alone, fitted.SHARPNESS[0])
+        return self.launch_seconds + _soft_maximum(on_chip, work.memory_bytes / self.memory_rate, fitted.SHARPNESS[1])
+
+
+def _soft_maximum(a: float, b: float, sharpness: float) -> float:
+    """Soft, so that the search still sees the limit that is not the tightest."""
+    return float((a**sharpness + b**sharpness) ** (1 / sharpness))
 
 
 class _Interpreter(Card):

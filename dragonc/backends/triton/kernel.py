@@ -64,7 +64,6 @@ class KernelWriter:
         self.buffers = list(dict.fromkeys(kernel.reads + kernel.writes))
         self.parameters = [names.of(buffer, buffer.name) for buffer in self.buffers]
         self.parameters += [names.of(size, size) for size in kernel.sizes]
-        self.has_products = any(isinstance(statement, MatMul) for statement in all_statements(kernel.body))
         self.blocks = [_Block()]
         self.depths: dict[Expr, int] = {}
         self.values: dict[Expr, str] = {}
@@ -151,17 +150,25 @@ class KernelWriter:
         if self.far:
             self.blocks[-1].lines.append(f"{(wide := self.names.fresh(counter))} = tl.cast({counter}, tl.int64)")
             self.values[loop.counter] = wide
+        if loop.loads_first:
+            self.load_ahead(loop)
         self.write(loop.body)
         updates = [(self.values[e.inside], self.full(e.updated, e.inside.lanes)) for e in loop.carried]
-        # Unless it is asked to, Triton loads ahead only for matrix products.
-        stages = None if self.has_products or len(self.blocks) > 2 or self.kernel.stages == 1 else self.kernel.stages
-        text = str(self.macros.loop(counter, start, stop, "\n".join(self.blocks.pop().lines), updates, stages))
+        text = str(self.macros.loop(counter, start, stop, "\n".join(self.blocks.pop().lines), updates))
         # Where a branch can skip a pipelined loop, ptxas 12.8 may read its products before it has waited for them.
         # Inside an explicit test, the wait comes before the paths meet.
         pipelined = any(isinstance(inner, MatMul) and inner.operand_type.bits < 32 for inner in loop.body)
         if pipelined and not (isinstance(loop.start, Const) and isinstance(loop.stop, Const)):
             return str(self.macros.unless_empty(start, stop, text))
         return text
+
+    def load_ahead(self, loop: For) -> None:
+        """A load cannot pass a store, so otherwise each step would wait for memory in turn."""
+        used = [expr for statement in loop.body for expr in expressions_of(statement)]
+        for part in subexpressions(*used, *(entry.updated for entry in loop.carried)):
+            if isinstance(part, Load) and part.buffer.role is not Role.NUMBER:
+                if all(value in self.values for value in subexpressions(part) if isinstance(value, Value)):
+                    self.load(part, self.order(part))
 
     def bound(self, end: Expr, wish: str) -> str:
         code = self.tile(end, ())
@@ -260,6 +267,10 @@ class KernelWriter:
         for position, arg in enumerate(node.args):
             if _is_plain(arg) and (all(map(_is_plain, node.args)) or (needs_tensors and arg.kind is Kind.FLOAT)):
                 args[position] = Code(self.full(arg, ()))
+        may_wrap = node.op in ("add", "sub", "mul") and node.kind is Kind.INT and node.bounds.low is None
+        if not node.free and (may_wrap or node.op == "not") and isinstance(node.args[0], Value | Apply):
+            # On Triton's interpreter a loop's counter is a Python integer, which never wraps, and `~True` is -2.
+            args[0] = Code(f"tl.cast({args[0].text}, {KIND_TYPES[node.kind]})")
         if spelled:
             symbol, precedence = spelled
             left = args[0].inside(precedence + (precedence == COMPARISON))

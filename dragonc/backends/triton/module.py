@@ -150,4 +150,6 @@ class _OpWriter:
             else " * ".join(f"({self.dim(c)})" for c in counts)
         )
         warps = kernel.threads // self.card.warp
-        return str(self.macros.launch(self.kernels[id(step)], programs, arguments, warps, kernel.stages))
+        return str(
+            self.macros.launch(self.kernels[id(step)], programs, arguments, warps, kernel.stages, kernel.registers)
+        )

@@ -6,9 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from dragonc.ir.nodes import Apply, Const, Expr, Node
-from dragonc.ir.scalars import apply
+from dragonc.ir.primitives import MIX_STEPS
+from dragonc.ir.scalars import apply, where
 from dragonc.ir.traverse import postorder, rebuild
-from dragonc.ir.types import Kind
+from dragonc.ir.types import I32_MAX, I32_MIN, Kind, wrap_i32
 from dragonc.schedule.tile import Carried, For, Kernel, LaneReduce, MatMul, Statement, Value, all_statements
 
 _LOG2_E = math.log2(math.e)
@@ -56,7 +57,8 @@ class _Rewriter:
             carried = (
                 Carried(c.inside, self.tile(c.initial), self.tile(c.updated), c.final) for c in statement.carried
             )
-            return For(statement.counter, self.tile(statement.start), self.tile(statement.stop), tuple(carried), body)
+            start, stop = self.tile(statement.start), self.tile(statement.stop)
+            return replace(statement, start=start, stop=stop, carried=tuple(carried), body=body)
         changed: dict[str, Any] = {
             name: tuple(map(self.tile, value)) if name == "indices" else self.tile(value)
             for name, value in vars(statement).items()
@@ -104,10 +106,45 @@ class _Rewriter:
                 return node if isinstance(a, Const) else Intrinsic("times_sign", (a, x))
             case Apply("add", (Apply("mul", (a, Const() as c)), Apply("mul", (b, d)))) if self.coarse and c is d:
                 return (a + b) * c
+            case Apply("mix", (Apply("bit_xor", (a, b)),)) if _broadcasts(a, b):
+                return _mixed(a, b)
+            case Apply("lt" | "le"):
+                return _compared_as_integers(node) or node
         return node
+
+
+def _broadcasts(a: Expr, b: Expr) -> bool:
+    return not (a.free <= b.free or b.free <= a.free)
+
+
+def _mixed(a: Expr, b: Expr) -> Expr:
+    """The first shift and xor distributes over a ^ b, so it is done on the vectors."""
+
+    def scrambled(bits: Expr, shift: int) -> Expr:
+        return apply("bit_xor", bits, apply("shift_right", bits, shift))
+
+    (shift, multiplier), *rest = MIX_STEPS
+    bits = apply("bit_xor", scrambled(a, shift), scrambled(b, shift)) * wrap_i32(multiplier)
+    for shift, multiplier in rest:
+        bits = scrambled(bits, shift) * wrap_i32(multiplier)
+    return bits
+
+
+def _compared_as_integers(node: Apply) -> Expr | None:
+    """Compares a scalar with an integer tile that is scaled by a power of two, without converting the tile."""
+    for side in (0, 1):
+        match node.args[side], node.args[1 - side]:
+            case Apply("mul", (Apply("to_float", (whole,)), Const(float(scale)))), limit if not limit.free:
+                if whole.free and whole.bounds.within(0, 2**24) and 0 < scale < 1 and math.frexp(scale)[0] == 0.5:
+                    rounded = apply(
+                        "i32", apply("ceil" if (node.op == "lt") == (side == 0) else "floor", limit / scale)
+                    )
+                    bound = where(apply("is_nan", limit), I32_MAX if side else I32_MIN, rounded)
+                    return apply(node.op, bound, whole) if side else apply(node.op, whole, bound)
+    return None
 
 
 def _converts_apart(a: Expr, b: Expr) -> bool:
     """Two vectors are cheaper to convert than the matrix that they make."""
     exact = all(side.bounds.within(-_EXACT_INTEGERS, _EXACT_INTEGERS) for side in (a, b))
-    return exact and not (a.free <= b.free or b.free <= a.free)
+    return exact and _broadcasts(a, b)
