@@ -65,7 +65,8 @@ def _tensors(case, device):
 
 
 def _as_list(results):
-    return list(results) if isinstance(results, tuple) else [results]
+    """An op without arguments gives NumPy arrays."""
+    return [torch.as_tensor(result) for result in (results if isinstance(results, tuple) else [results])]
 
 
 def run(case, target):
