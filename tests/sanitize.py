@@ -1,0 +1,59 @@
+"""Runs standard ops and their gradients once at ragged sizes, for a memory checker to watch.
+
+compute-sanitizer --error-exitcode 1 python -m tests.sanitize [OP ...]
+"""
+
+import argparse
+import os
+
+import torch
+
+import dragonc
+from dragonc.frontend import standard_definitions
+from dragonc.ir.types import Kind
+from tests.support.arguments import random_arguments
+from tests.support.formulas import HALF, as_tuple
+
+# No size but the experts' I, which whole groups must fill, is a multiple of a tile or of a word.
+SIZES = {"B": 2, "H": 3, "T": 203, "E": 75, "N": 141, "D": 53, "M": 3, "K": 2, "X": 5, "O": 77, "I": 192, "group": 64}
+# The largest error in norm.
+TOLERANCE = 3e-2
+
+
+def results_and_gradients(run, arguments):
+    results = as_tuple(run(**arguments))
+    tracked = [y for y in results if y.requires_grad]
+    if not tracked:
+        return results
+    generator = torch.Generator().manual_seed(1)
+    cotangents = [torch.randn(y.shape, generator=generator).to(y) for y in tracked]
+    leaves = [x for x in arguments.values() if x.requires_grad]
+    return (*results, *torch.autograd.grad(tracked, leaves, cotangents, materialize_grads=True))
+
+
+def worst_error(name, device):
+    signature, op = standard_definitions()[name].signature, getattr(dragonc.ops, name)
+    arguments = {name: x.to(device) for name, x in random_arguments(signature, SIZES, HALF).items()}
+    for parameter in signature.parameters:
+        if parameter.dtype.kind is Kind.FLOAT and parameter.shape:
+            arguments[parameter.name].requires_grad_()
+    found, expected = (results_and_gradients(op.compile(target), arguments) for target in ("triton", "interp"))
+    pairs = [(a.detach().cpu().double(), b.detach().cpu().double()) for a, b in zip(found, expected, strict=True)]
+    return torch.stack([(a - b).norm() / (b.norm() + 1e-9) for a, b in pairs]).max().item()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("ops", nargs="*", metavar="OP", help="default: every standard op")
+    names = parser.parse_args().ops or list(standard_definitions())
+    # Each tensor gets an allocation of its own, so that a stray access cannot land in a neighbour.
+    os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
+    errors = []
+    for name in names:
+        errors.append(worst_error(name, "cuda" if torch.cuda.is_available() else "cpu"))
+        print(f"{name}: error {errors[-1]:.1e}", flush=True)
+    raise SystemExit(not all(error <= TOLERANCE for error in errors))
+
+
+if __name__ == "__main__":
+    main()
