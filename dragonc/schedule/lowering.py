@@ -259,7 +259,9 @@ class _Lowering:
         looped = [variable for variable in loop.over if self.rounds(variable) != 1]
         outer = {v for v in self.outline.rank if v not in self.top.starts}
         folds = [f for f in loop.folds if f.free & outer == wanted.free & outer and f not in scope.done]
-        folds = list(dict.fromkeys([*(fold.peak for fold in folds if fold.peak), *folds]))
+        # Without a loop to share, a maximum that belongs further out is computed there, for its other readers.
+        peaks = [f.peak for f in folds if f.peak and (looped or f.peak.free & outer == wanted.free & outer)]
+        folds = list(dict.fromkeys([*peaks, *folds]))
         # Without matrix instructions to leave room for, lanes are added up once, after the loop.
         deferred = bool(looped) and not self.tiling.pattern.products and not any(fold.peak for fold in folds)
         totals: Totals = {fold: identity(fold.op, fold.kind) for fold in folds}
@@ -341,7 +343,7 @@ class _Lowering:
         for fold, total in totals.items():
             if fold.peak:
                 # Until a value counts, the maximum is -inf, and subtracting that would give NaN.
-                now = updated[fold.peak]
+                now = updated.get(fold.peak) or self.lower(fold.peak, scope)
                 if not is_const(total, 0):
                     now = where(apply("eq", now, -inf), 0.0, now)
                     total = total * apply("exp", totals[fold.peak] - now)

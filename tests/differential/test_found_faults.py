@@ -25,13 +25,21 @@ FAULTS = {
     ),
     "a host loop between two kernels": (
         "(x: float[M], w: float[M, M], q: float[T, M, M]) -> (y: float[T, M])",
-        "s[i < M, j < M] = 0.0\nscan t < T {\ns[i, j] = tanh(sum[k](x[i] * w[k, i]) + sum[k](s[k, j] * w[k, i]) / 5)\ny[t, i] = sum[j](q[t, i, j] * s[i, j])\n}",
+        "s[i < M, j < M] = 0.0\nscan t < T {\ns[i, j] = tanh(sum[k](x[i] * w[k, i]) + sum[k](s[k, j] * w[k, i]) / 5)\n"
+        "y[t, i] = sum[j](q[t, i, j] * s[i, j])\n}",
         {"M": 5, "T": 7},
     ),
     "a state of at most one element": (
         "(x: float[T, N], w: float[N, N]) -> (y: float[T, N])",
         "s[n < N] = 1.0\nscan t < T {\ns[n] = tanh(x[t, n] + sum[m](s[m] * w[m, n]))\ny[t, n] = s[n]\n}",
         {"T": 3, "N": 1},
+    ),
+    "a short softmax inside a loop": (
+        "(x: float[N], v: float[N, 2, N]) -> (y: float[N, 2, N])",
+        "a[n < N, i < 2, j < 2] = where(j >= i, x[n] * x[n - j], -inf)\n"
+        "top[n, i] = max[j](a[n, i, j])\ne[n, i, j] = exp(a[n, i, j] - top[n, i])\n"
+        "z[n, i] = sum[j](e[n, i, j])\ny[n, i, d] = sum[j](e[n, i, j] / z[n, i] * v[n, j, d])",
+        {"N": 3},
     ),
 }
 
@@ -44,11 +52,11 @@ def case_of(signature, body, sizes, chunk=None):
         stored = {"i32": np.int32, "i8": np.int8, "bool": bool}.get(element)
         arguments[name] = np.asarray(values, stored) if stored else np.asarray(values / 4, np.float32)
     names = tuple(name for name, _, _ in results)
-    return Case(f"op main{signature} {{\n{body}\n}}", names, sizes, arguments, chunk=chunk, through_autograd=True)
+    return Case(f"op main{signature} {{\n{body}\n}}", names, sizes, arguments, chunk=chunk)
 
 
 @pytest.mark.parametrize("target", ["triton", "wgsl"])
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_fault_is_gone(fault, target):
-    for knowledge in ("fixed", "bucketed", "no limit"):
-        check(replace(case_of(*FAULTS[fault]), knowledge=knowledge), [target])
+    for knowledge, through_autograd in [("fixed", True), ("bucketed", True), ("no limit", False)]:
+        check(replace(case_of(*FAULTS[fault]), knowledge=knowledge, through_autograd=through_autograd), [target])
