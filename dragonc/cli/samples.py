@@ -1,7 +1,9 @@
 """Sizes and random arguments for an op about which nothing is known but its program."""
 
+import sys
 from collections.abc import Iterator, Mapping
 from itertools import cycle, islice
+from math import prod
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
@@ -62,6 +64,8 @@ def sample_arguments(job: Job, rng: np.random.Generator, low: float = -1, high: 
     }
 
     def values(parameter: Parameter, shape: list[int]) -> np.ndarray:
+        if prod(shape) > sys.maxsize // 8:
+            raise MemoryError(f"'{parameter.name}' would have the shape {shape}")
         if parameter.packed_axis is not None:
             return rng.integers(*DType.I32.limits, shape, np.int32)
         if parameter.dtype.kind is Kind.FLOAT:

@@ -10,6 +10,7 @@ from dragonc import pipeline
 from dragonc.cli.options import Choices, UsageError
 from dragonc.errors import ArgumentError, DragonError, UnknownOpError
 from dragonc.frontend import load_definitions, standard_definitions
+from dragonc.ir.dims import symbol_name
 from dragonc.ir.signature import Definition, Parameter, Signature
 from dragonc.runtime.binding import const_value
 from dragonc.schedule.plan import Plan
@@ -55,6 +56,9 @@ class Job:
         fixed |= {own: 1 for p in signature.parameters if p.name in choices.shared for _, own in p.broadcast}
         full = {own for p in signature.parameters for _, own in p.broadcast if every_size_known and own not in fixed}
         absent = {p.name for p in signature.parameters if p.name in choices.without and _is_optional(p)}
+        shown = {symbol_name(dim) for p in signature.parameters if p.name not in absent for dim in p.shape}
+        if unknown := [name for name in self.open_dims if name not in shown]:
+            raise ArgumentError(f"{self.name}: no argument is left to give the size of {unknown[0]}; fix it with --dim")
         return Variant(choices.precision, fixed, frozenset(full), frozenset(absent))
 
     def plan(self, target: Target, every_size_known: bool = False) -> tuple[Plan, Signature]:

@@ -20,6 +20,7 @@ from tests.support.commands import command, succeeds
         ("compile model.dragon --op rounded --grad", 1, "rounded has no gradient"),
         ("compile model.dragon --target ir -o model.dragon", 1, "it is a file, not a folder"),
         ("compile --op selected_affine --dim I=100", 1, "100 // 64"),
+        ("compile lengths.dragon --without m", 1, "no argument is left to give the size of K"),
         ("compile model.dragon --dim N", 2, "NAME=SIZE"),
         ("compile model.dragon --dim N=-1", 2, "between 0 and"),
         ("compile model.dragon --dim N=1 --dim N=2", 2, "two values"),
@@ -33,6 +34,7 @@ from tests.support.commands import command, succeeds
     ],
 )
 def test_a_mistake_gets_its_cause_and_status(program, line, status, message):
+    Path("lengths.dragon").write_text("op total(x: float, m: float[K] = 1.0) -> (y: float) { y = x + sum[k](m[k]) }")
     outcome = command(*line.split())
     assert (outcome.status, outcome.out) == (status, "")
     assert message in outcome.err
@@ -49,3 +51,9 @@ def test_check_points_at_the_fault(program):
     assert outcome.err.startswith("model.dragon:2:53")
     assert "^" in outcome.err
     assert "bias" in outcome.err
+
+
+def test_sizes_beyond_any_memory_are_refused():
+    outcome = command("verify", "--op", "decoder_tail", "--target", "interp", "--dim", "B=2000000000,T=2000000000")
+    assert outcome.status == 1
+    assert outcome.err.startswith("out of memory. 'x' would have the shape")
