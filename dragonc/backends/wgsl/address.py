@@ -91,11 +91,14 @@ def _divide(address: Address, unit: int) -> tuple[Address, Expr]:
     return Address.of(coarse.expr // (unit // factor)), coarse.expr % (unit // factor) * factor + fine
 
 
+def are_adjacent(addresses: Sequence[Address]) -> bool:
+    return all(address == addresses[0].moved(step) for step, address in enumerate(addresses))
+
+
 def form_a_run(addresses: Sequence[Address]) -> bool:
     """Whether they follow one another from a multiple of their number."""
     first, count = addresses[0], len(addresses)
-    in_order = all(address == (first.terms, first.offset + step) for step, address in enumerate(addresses))
-    return in_order and first.is_aligned(count) and first.offset % count == 0
+    return are_adjacent(addresses) and first.is_aligned(count) and first.offset % count == 0
 
 
 def lane_steps(buffer: Buffer, indices: Sequence[Expr]) -> list[tuple[Axis, int]]:

@@ -40,7 +40,7 @@ class Declarations:
     def accessor(self, number: int, mode: str) -> str | None:
         """The function through which an array is used in this way, unless it can simply be indexed."""
         array = self.storage.arrays[number]
-        if array.pages == 1 and not array.atomic:
+        if array.pages == 1 and not array.atomic and mode != "set_some":
             return None
         return self.names.of((mode, number), f"{mode}_{self.array_name(number)}")
 
@@ -80,7 +80,11 @@ class Declarations:
         for number, array in enumerate(self.storage.arrays):
             name = self.array_name(number)
             pages = [name] if array.pages == 1 else [self.names.fresh(f"{name}_{page}") for page in range(array.pages)]
-            modes = sorted(array.modes | {"get"}) if self.accessor(number, "get") else []
+            modes = [
+                mode
+                for mode in sorted(array.modes | {"get"} | ({"set"} if array.writable else set()))
+                if self.accessor(number, mode)
+            ]
             described.append(
                 {
                     "pages": pages,

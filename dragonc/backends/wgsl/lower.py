@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
-from dragonc.backends.wgsl.address import contiguous_lane
+from dragonc.backends.wgsl.address import are_adjacent, contiguous_lane
 from dragonc.backends.wgsl.builder import Builder, Tile
 from dragonc.backends.wgsl.evaluate import Evaluator, flat_address, values_in
 from dragonc.backends.wgsl.homes import Homes, lanes_of, loads_in
@@ -11,10 +12,10 @@ from dragonc.backends.wgsl.layout import VECTOR, Layout, coalesced_layout
 from dragonc.backends.wgsl.prefetch import Prefetcher, is_worth_prefetching
 from dragonc.backends.wgsl.product import lower_product
 from dragonc.backends.wgsl.reduce import lower_reduction
-from dragonc.backends.wgsl.thread_ir import Call, Declare, Instruction, Put, ThreadProgram, Write
+from dragonc.backends.wgsl.thread_ir import Call, Declare, Instruction, Pack, Put, ThreadProgram, Write
 from dragonc.ir.dims import Dim
 from dragonc.ir.nodes import Const, Expr
-from dragonc.ir.scalars import all_of, as_expr, promote
+from dragonc.ir.scalars import TRUE, all_of, as_expr, promote
 from dragonc.ir.types import I32_MAX, Kind
 from dragonc.schedule.tile import (
     Carried,
@@ -128,20 +129,27 @@ class _Lowering:
             writes: list[tuple[Expr, Instruction]] = []
             for points in layout.packs(along):
                 addresses = tuple(flat_address(buffer, [index.elements[p] for index in indices]) for p in points)
-                pack, conditions = values.pack(points), masks.pack(points)
-                if len(set(conditions)) == 1:
-                    parts = [(conditions[0], addresses, pack)]
-                else:
-                    pack = builder.declare(f"{buffer.name}_value", pack)
-                    parts = [(c, (a,), (v,)) for c, a, v in zip(conditions, addresses, pack, strict=True)]
-                for condition, where, what in parts:
-                    builder.writes.append(Write(buffer, where, what, store.accumulate))
-                    writes.append((all_of([owns, condition]), builder.writes[-1]))
+                whole = Write(buffer, addresses, values.pack(points), store.accumulate)
+                for condition, write in self._masked(whole, masks.pack(points)):
+                    builder.writes.append(write)
+                    writes.append((all_of([owns, condition]), write))
             builder.emit_guarded(writes)
+
+    def _masked(self, write: Write, masks: Pack) -> list[tuple[Expr, Write]]:
+        """A vector's write as one or more writes, each with its condition."""
+        if len(set(masks)) == 1:
+            return [(masks[0], write)]
+        plain_words = write.buffer.dtype.lanes == 1 and not write.accumulate
+        if plain_words and len(masks) == VECTOR and are_adjacent(write.addresses):
+            return [(TRUE, replace(write, masks=masks))]
+        values = self._builder.declare(f"{write.buffer.name}_value", write.values)
+        singles = zip(masks, write.addresses, values, strict=True)
+        return [(mask, replace(write, addresses=(address,), values=(value,))) for mask, address, value in singles]
 
     def _loop(self, loop: For) -> None:
         builder, evaluator = self._builder, self._evaluator
         start, stop = self._uniform(loop.start), self._uniform(loop.stop)
+        (stop,) = builder.declare(f"{loop.counter.name}_stop", (stop,))
         for entry in loop.carried:
             initial = evaluator.tile(promote(entry.initial, entry.inside.kind), evaluator.homes.of(entry.inside.free))
             self._tiles[entry.inside] = self._tiles[entry.final] = builder.hold(entry.final.name, initial, mutable=True)

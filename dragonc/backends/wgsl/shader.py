@@ -114,8 +114,8 @@ def _packs(body: Sequence[Instruction]) -> Iterator[Pack]:
                 yield values
             case Put(index, values):
                 yield from ((index,), _filled(values))
-            case SetWords(target, _, values, field):
-                yield from ((target.index,), values, *((expr,) for expr in field))
+            case SetWords(target, _, arguments):
+                yield from ((target.index,), *arguments)
             case Branch(condition):
                 yield (condition,)
             case Loop(_, start, stop):
@@ -164,11 +164,9 @@ class _Writer:
             case Put(index, values):
                 vector = widened(text(_filled(values)), values[0].kind, VECTOR)
                 return spell.put(code((index,)), self._module.slot_cast(vector, values[0].kind).code)
-            case SetWords(target, mode, values, field):
-                arguments = [code((target.index,)), code(values), *(code((expr,)) for expr in field)]
-                return spell.set_words(
-                    self._module.array_name(target.array), self._module.accessor(target.array, mode), arguments
-                )
+            case SetWords(target, mode, arguments):
+                array, function = self._module.array_name(target.array), self._module.accessor(target.array, mode)
+                return spell.set_words(array, function, [code(pack) for pack in ((target.index,), *arguments)])
             case Branch(condition, body):
                 self._printer.define_shared(_packs(body))
                 return spell.branch(code((condition,)), self._scoped(body))

@@ -61,7 +61,7 @@ class Array:
 
     @property
     def atomic(self) -> bool:
-        return not self.modes <= {"set"}
+        return not self.modes <= {"set", "set_some"}
 
 
 def start_symbol(buffer: Buffer) -> str:
@@ -75,6 +75,8 @@ def _word_kind(buffer: Buffer) -> Kind:
 
 def _mode(write: Write) -> str:
     """Part of a word is changed atomically, since another thread may own the rest."""
+    if write.masks:
+        return "set_some"
     per_word = write.buffer.dtype.lanes
     words = (write.addresses[at : at + per_word] for at in range(0, len(write.addresses), per_word))
     whole = per_word == 1 or all(len(word) == per_word and form_a_run(word) for word in words)
@@ -86,7 +88,7 @@ def _mode_in(array_kind: Kind, write: Write) -> str:
 
 
 def _fills_a_vector(write: Write) -> bool:
-    whole = write.buffer.dtype.lanes == 1 and len(write.values) == VECTOR and not write.accumulate
+    whole = write.buffer.dtype.lanes == 1 and len(write.values) == VECTOR and _mode(write) == "set"
     return whole and form_a_run(write.addresses)
 
 
@@ -168,12 +170,12 @@ class Storage:
 
     def write(self, write: Write) -> list[Instruction]:
         buffer = write.buffer
-        places = [self._locate(buffer, address) for address in write.addresses]
-        first = places[0][0]
+        first, _, _ = self._locate(buffer, write.addresses[0])
         mode = _mode_in(first.kind, write)
         values = tuple(_encoded(value, buffer.dtype) for value in write.values)
-        if first.width > 1:
-            return [SetWords(first, mode, tuple(_reinterpret(value, first.kind) for value in values))]
+        if first.width > 1 or write.masks:
+            words = tuple(_reinterpret(value, first.kind) for value in values)
+            return [SetWords(first, mode, (words, write.masks) if write.masks else (words,))]
         instructions: list[Instruction] = []
         if len(values) > 1:
             vector = Variable(f"{buffer.name}_value", next(self._serials), values[0].kind, len(values), False)
@@ -181,7 +183,7 @@ class Storage:
             values = tuple(Component(vector, Const(at)) for at in range(len(values)))
         step = buffer.dtype.lanes if mode == "set" else 1
         for at in range(0, len(values), step):
-            entry, _, part = places[at]
+            entry, _, part = self._locate(buffer, write.addresses[at])
             instructions.append(_set_word(entry, part, mode, buffer.dtype, values[at : at + step]))
         return instructions
 
@@ -194,9 +196,9 @@ def _encoded(value: Expr, dtype: DType) -> Expr:
 
 def _set_word(entry: Words, part: Expr, mode: str, dtype: DType, values: Pack) -> SetWords:
     if mode == "part":
-        return SetWords(entry, mode, values, (part * dtype.bits, Const(dtype.bits)))
+        return SetWords(entry, mode, (values, (part * dtype.bits,), (Const(dtype.bits),)))
     if mode != "set":
         assert dtype.lanes == 1, "only whole words are added to"
-        return SetWords(entry, mode, values)
+        return SetWords(entry, mode, (values,))
     word = values[0] if len(values) == 1 else Call("pack_bytes" if dtype.bits == 8 else "pack_halves", values, Kind.INT)
-    return SetWords(entry, mode, (_reinterpret(word, entry.kind),))
+    return SetWords(entry, mode, ((_reinterpret(word, entry.kind),),))

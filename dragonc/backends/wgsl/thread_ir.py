@@ -129,20 +129,22 @@ class Put:
 
 @dataclass(frozen=True)
 class Write:
+    """Only a vector of adjacent words may have `masks`, one for each."""
+
     buffer: Buffer
     addresses: tuple[Address, ...]
     values: Pack
     accumulate: bool
+    masks: Pack = ()
 
 
 @dataclass(frozen=True)
 class SetWords:
-    """What a Write becomes once arrays are chosen. `mode` names a macro in arrays.wgsl.j2; "part" has a bit `field`."""
+    """What a Write becomes once arrays are chosen. `mode` names a macro in arrays.wgsl.j2."""
 
     target: Words
     mode: str
-    values: Pack
-    field: tuple[Expr, ...] = ()
+    arguments: tuple[Pack, ...]
 
 
 @dataclass(frozen=True)
