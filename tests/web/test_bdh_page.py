@@ -58,7 +58,8 @@ def test_logits_match_pytorch(exported, page):
 def test_the_page_generates_what_pytorch_does(exported, page):
     url, model = exported
     page.goto(url)
-    page.click("[name=stop]")
+    page.wait_for_selector("#speed:not(:empty)")
+    page.dispatch_event("[name=stop]", "click")
     for field, value in {"prompt": "Café", "count": "4", "temperature": "0"}.items():
         page.fill(f"[name={field}]", value)
     page.click("[name=go]")

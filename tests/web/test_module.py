@@ -195,3 +195,26 @@ def test_a_manifest_of_another_version_is_refused(page, affine, tmp_path):
     url = affine()
     (tmp_path / "affine.json").write_text('{"format": "dragonc-wgsl", "version": 0}')
     assert "compile the op again" in fault_of(page, url, "await module.load();")
+
+
+FACTORS = [f"x{number}" for number in range(12)]
+MANY_TENSORS = f"""op steps({", ".join(f"{name}: float[N]" for name in FACTORS)}) -> (y: float[N]) {{
+    y[n] = {" * ".join(f"{name}[n]" for name in FACTORS)}
+}}"""
+WHOLE_STATE_MIXES = """op steps(x0: float[N], T: const = 5) -> (y: float[N]) {
+    y[n] = x0[n]
+    scan t < T { y[n] = tanh(y[n - 1] + y[n + 1] + t) }
+}"""
+
+
+@pytest.mark.parametrize(
+    ("step", "source", "names"),
+    [("copy", MANY_TENSORS, FACTORS), ("repeat", WHOLE_STATE_MIXES, ["x0"])],
+    ids=["copy", "repeat"],
+)
+def test_manifest_steps_beyond_dispatches(step, source, names, page, url_of, tmp_path):
+    (tmp_path / "steps.dragon").write_text(source)
+    succeeds("compile", tmp_path / "steps.dragon", "--target", "wgsl", "-o", tmp_path)
+    assert f'"op": "{step}"' in (tmp_path / "steps.json").read_text()
+    arguments = {name: Draw(seed).normal(301) for seed, name in enumerate(names)}
+    assert_page_matches(page, url_of(tmp_path) + "steps.js", dragonc.parse(source)["steps"], arguments)
