@@ -10,7 +10,7 @@ from dragonc.backends.wgsl.homes import elements, lanes_of, loads_in
 from dragonc.backends.wgsl.layout import VECTOR, Layout, Spread, coalesced_layout, size_of
 from dragonc.backends.wgsl.packed import word_of
 from dragonc.backends.wgsl.thread_ir import Call, Instruction
-from dragonc.ir.nodes import Apply, Axis, Expr
+from dragonc.ir.nodes import Axis, Expr
 from dragonc.ir.scalars import TRUE, all_of, apply, promote
 from dragonc.ir.traverse import substitute
 from dragonc.ir.types import DType, Kind
@@ -155,11 +155,7 @@ def _read(builder: Builder, operand: _Operand, shelf: Shelf, block: Layout, term
 
 def _accumulate(builder: Builder, sums: Tile, left: Sequence[Tile], right: Sequence[Tile]) -> None:
     def total(place: Place) -> Expr:
-        running = sums.at(place)
-        for a, b in zip(left, right, strict=True):
-            pair = a.at(place), b.at(place)
-            term = Call("dot_bytes", pair, Kind.INT) if pair[0].kind is Kind.INT else Apply("mul", pair)
-            running = Apply("add", (running, promote(term, running.kind)))
-        return running
+        factors = (side.at(place) for pair in zip(left, right, strict=True) for side in pair)
+        return Call("add_products", (sums.at(place), *factors), sums.kind)
 
     builder.assign(sums, Tile.of(sums.layout, total))

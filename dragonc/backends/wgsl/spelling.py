@@ -95,6 +95,8 @@ class Speller:
     def operation(self, op: str, result: Kind, operands: Sequence[Sequence[Expr]], args: Sequence[Text]) -> Text:
         """`operands` holds the pack behind each of `args`."""
         width, kinds = max(arg.width for arg in args), [pack[0].kind for pack in operands]
+        if op == "add_products":
+            return self._add_products(result, args, width)
         if all(arg.constant for arg in args) and kinds[-1] is not Kind.BOOL:
             args = [*args[:-1], self.library(f"at_run_time_{_SCALAR_TYPES[kinds[-1]]}", args[-1:], args[-1].width)]
         if op in ("floordiv", "mod") and kinds[0] is Kind.INT and (cheap := self._cheap_division(op, operands, args)):
@@ -108,6 +110,17 @@ class Speller:
         if op in CASTS:
             return self._cast(op, kinds[0], args[0])
         return _built_in(op, kinds[-1], result, wide) or self.library(_library_name(op, kinds[-1]), wide, width)
+
+    def _add_products(self, kind: Kind, args: Sequence[Text], width: int) -> Text:
+        """A sum plus the product of each following pair. Integers are words of four bytes."""
+
+        def product(pair: tuple[Text, Text]) -> str:
+            if kind is Kind.FLOAT:
+                return " * ".join(factor.within(Binds.UNARY) for factor in pair)
+            return self.library("dot_bytes", [widened(word, kind, width) for word in pair], width).code
+
+        pairs = zip(args[1::2], args[2::2], strict=True)
+        return Text(" + ".join([args[0].code, *map(product, pairs)]), width, Binds.SUM)
 
     def _cheap_division(self, op: str, operands: Sequence[Sequence[Expr]], args: Sequence[Text]) -> Text | None:
         divisor, width = operands[1][0], args[0].width
