@@ -33,11 +33,16 @@ class Op:
         results = _call(runtime, self._target, in_order(runtime.name, runtime.names, args, kwargs))
         return results[0] if len(results) == 1 else tuple(results)
 
-    def compile(self, target: str) -> Op:
-        """This op on "interp", "triton" or "wgsl", wherever its arguments lie. Kernels are built on first use."""
+    def compile(self, target: str, *, tune: bool = False) -> Op:
+        """This op on "interp", "triton" or "wgsl", wherever its arguments lie. Kernels are built on first use.
+
+        With `tune`, Triton kernels and those of the gradients are chosen by timing, and the choice is kept on disk.
+        """
         if target not in targets.NAMES:
             raise TargetError(f"there is no target {target!r}; choose from {', '.join(targets.NAMES)}")
-        return Op(self._runtime, target)
+        if tune and target != "triton":
+            raise TargetError(f"only the target 'triton' can be tuned; compile for {target!r} without tune=True")
+        return Op(self._runtime.with_tuning(bool(tune)), target)
 
     def vjp(self, wrt: str | Sequence[str] | None = None) -> Op:
         """The op that also takes `d_<result>` for each floating result, and returns `grad_<name>` for each of `wrt`.
@@ -63,7 +68,7 @@ class Op:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self._runtime.source, self._target)
+        return _restore, (self._runtime.source, self._target, self._runtime.tunes)
 
 
 class Ops(Mapping[str, Op]):
@@ -132,5 +137,5 @@ def _declaration(parameter: Parameter) -> str:
     return f"{parameter.name}: {format_type(parameter)}" + ("" if parameter.default is None else f" = {default}")
 
 
-def _restore(source: Source, target: str | None) -> Op:
-    return Op(Runtime(source.with_fresh_loops()), target)
+def _restore(source: Source, target: str | None, tunes: bool) -> Op:
+    return Op(Runtime(source.with_fresh_loops(), tunes), target)

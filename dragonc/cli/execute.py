@@ -19,7 +19,7 @@ from dragonc.runtime.stages import Runtime
 
 def call(job: Job, target: str, arguments: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """The results, by name."""
-    results = Op(Runtime(job.source), target)(**{**arguments, **job.consts})
+    results = Op(Runtime(job.source, job.choices.tune), target)(**{**arguments, **job.consts})
     names = [result.name for result in job.source.signature.results]
     return dict(zip(names, results if isinstance(results, tuple) else (results,), strict=True))
 

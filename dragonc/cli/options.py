@@ -22,6 +22,7 @@ class Choices:
     shared: list[str]
     without: list[str]
     wrt: list[str]
+    tune: bool = False
 
 
 def _list(example: str, meaning: str) -> dict[str, Any]:
@@ -42,6 +43,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "--without": _list("mask", "optional arguments that are left out"),
     "--wrt": _list("x,w", "the gradients to take; default: every floating argument's"),
     "--arch": {"default": "sm_90", "metavar": "sm_90", "help": "the GPU that Triton kernels are scheduled for"},
+    "--tune": {"action": "store_true", "help": "chooses Triton kernels by timing them on this GPU"},
     "--seed": {"type": int, "default": 0, "help": "seeds the random arguments"},
     "--json": {"action": "store_true", "help": "prints one JSON object"},
 }
@@ -54,7 +56,9 @@ def choices_of(given: Namespace) -> Choices:
         if not 0 <= size <= I32_MAX:
             raise UsageError(f"--dim: {name} must lie between 0 and {I32_MAX}")
     values = _assignments("--set", consts, "NAME=INTEGER, NAME=true or NAME=false", {"true": True, "false": False})
-    return Choices(DType(given.dtype or "f32"), sizes, values, shared, without, given.wrt)
+    if given.tune and given.target != "triton":
+        raise UsageError(f"--tune: only --target triton can be tuned, not {given.target}")
+    return Choices(DType(given.dtype or "f32"), sizes, values, shared, without, given.wrt, given.tune)
 
 
 def _assignments(option: str, items: list[str], form: str, words: Mapping[str, int]) -> dict[str, int]:

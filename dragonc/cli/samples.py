@@ -10,7 +10,8 @@ import numpy as np
 
 from dragonc.cli.selection import Job
 from dragonc.ir.dims import evaluate_dim, extent, substitute_dim, symbol_name, symbols
-from dragonc.ir.nodes import Input, Loop, Read
+from dragonc.ir.indexing import indexed_dims
+from dragonc.ir.nodes import Loop
 from dragonc.ir.signature import Parameter, Requirement
 from dragonc.ir.traverse import all_nodes
 from dragonc.ir.types import DType, Kind
@@ -55,13 +56,8 @@ def sample_arguments(job: Job, rng: np.random.Generator, low: float = -1, high: 
     """Floating tensors lie between `low` and `high`. Floating scalars, which tend to be scales, are positive."""
     variant = job.variant(every_size_known=True)
     sizes = variant.sizes(job.source.signature)
-    indexed = {
-        index.tensor.name: extent(substitute_dim(dim, sizes), {})
-        for node in all_nodes(job.source.definition.program.roots)
-        if isinstance(node, Read)
-        for dim, index in zip(node.tensor.shape, node.indices, strict=True)
-        if isinstance(index, Read) and isinstance(index.tensor, Input)
-    }
+    dims = indexed_dims(job.source.definition.program)
+    indexed = {name: extent(substitute_dim(dim, sizes), {}) for name, dim in dims.items()}
 
     def values(parameter: Parameter, shape: list[int]) -> np.ndarray:
         if prod(shape) > sys.maxsize // 8:

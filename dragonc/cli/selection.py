@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dragonc import pipeline
 from dragonc.cli.options import Choices, UsageError
-from dragonc.errors import ArgumentError, DragonError, UnknownOpError
+from dragonc.errors import ArgumentError, DragonError, TargetError, UnknownOpError
 from dragonc.frontend import load_definitions, standard_definitions
 from dragonc.ir.dims import symbol_name
 from dragonc.ir.signature import Definition, Parameter, Signature
@@ -62,8 +62,24 @@ class Job:
         return Variant(choices.precision, fixed, frozenset(full), frozenset(absent))
 
     def plan(self, target: Target, every_size_known: bool = False) -> tuple[Plan, Signature]:
-        variant = self.variant(every_size_known)
-        return pipeline.plan(self.source, variant, target), variant.signature(self.source.signature)
+        variant = self.variant(every_size_known or self.choices.tune)
+        plan = self._tuned_plan(variant, target) if self.choices.tune else pipeline.plan(self.source, variant, target)
+        return plan, variant.signature(self.source.signature)
+
+    def _tuned_plan(self, variant: Variant, target: Target) -> Plan:
+        from dragonc.runtime import targets
+
+        targets.require_triton()
+        import torch
+
+        from dragonc.runtime.tuning import tuned_plan
+
+        if not torch.cuda.is_available() or targets.triton_is_interpreted():
+            raise TargetError("--tune times kernels, which needs a CUDA device, and TRITON_INTERPRET unset")
+        device = torch.device("cuda", torch.cuda.current_device())
+        if (present := targets.machine("triton", str(device)).name) != target.name:
+            raise UsageError(f"--tune times kernels on this GPU, so it needs --arch {present}")
+        return tuned_plan(self.name, pipeline.optimised(self.source, variant), variant, device, {})
 
     def with_dims(self, dims: Mapping[str, int]) -> Job:
         choices = replace(self.choices, dims={**self.choices.dims, **dims})

@@ -43,8 +43,8 @@ class Request(NamedTuple):
 class Stage:
     """A program, with a plan for each class of run-time sizes and strides that it has met."""
 
-    def __init__(self, name: str, request: Request, program: Program, kept: tuple[int, ...] = ()) -> None:
-        self.name, self.request, self.program = name, request, program
+    def __init__(self, name: str, request: Request, program: Program, tunes: bool, kept: tuple[int, ...] = ()) -> None:
+        self.name, self.request, self.program, self._tunes = name, request, program, tunes
         self.kept = kept
         """The positions of the outputs that the backward pass reads."""
         numbers = request.variant.layouts.numbers
@@ -62,6 +62,8 @@ class Stage:
         return typed
 
     def _load(self, variant: Variant) -> Callable[..., Any]:
+        if self._tunes:
+            return targets.load_tuned(self.name, self.program, variant)
         return targets.load(self.name, self.program, variant, self.request.target, self.request.device)
 
 
@@ -72,8 +74,9 @@ class Runtime:
     by_token: ClassVar[WeakValueDictionary[str, Runtime]] = WeakValueDictionary()
     _serials = itertools.count()
 
-    def __init__(self, source: Source) -> None:
-        self.source, self.signature = source, source.signature
+    def __init__(self, source: Source, tunes: bool = False) -> None:
+        self.source, self.signature, self.tunes = source, source.signature, tunes
+        self._twin: Runtime | None = None
         self.name = source.signature.name
         self.names = tuple(parameter.name for parameter in self.signature.parameters)
         self._consts = [(position, p) for position, p in enumerate(self.signature.parameters) if p.is_const]
@@ -84,6 +87,15 @@ class Runtime:
         self.vjp = lru_cache(_PROGRAMS_KEPT)(self._vjp)
         self.prepared = lru_cache(_CALLS_KEPT)(self._prepare)
         self._training = lru_cache(_PROGRAMS_KEPT)(self._train)
+
+    def with_tuning(self, tunes: bool) -> Runtime:
+        """Tuned and untuned kernels are kept apart, so that asking for one never changes the other."""
+        if tunes == self.tunes:
+            return self
+        if self._twin is None:
+            self._twin = Runtime(self.source, tunes)
+            self._twin._twin = self
+        return self._twin
 
     def consts(self, values: Sequence[Any]) -> tuple[int, ...]:
         if not self._consts:
@@ -106,16 +118,16 @@ class Runtime:
         return build(self, *key)
 
     def _vjp(self, wrt: tuple[str, ...] | None) -> Runtime:
-        return Runtime(self.source.vjp(wrt))
+        return Runtime(self.source.vjp(wrt), self.tunes)
 
     def _stage(self, request: Request) -> Stage:
         if not request.wrt:
             lower = pipeline.as_written if request.target == "interp" else pipeline.optimised
-            return Stage(self.name, request, lower(self.source, request.variant))
+            return Stage(self.name, request, lower(self.source, request.variant), self.tunes)
         training = self._training(request._replace(used=None))
         if request.used is None:
-            return Stage(self.name, request, training.forward, training.kept)
-        return Stage(f"{self.name}_backward", request, training.backward(request.used))
+            return Stage(self.name, request, training.forward, self.tunes, training.kept)
+        return Stage(f"{self.name}_backward", request, training.backward(request.used), self.tunes)
 
     def _train(self, request: Request) -> pipeline.Training:
         # Only Triton's results stay on the device, so only there is saving worth more than recomputing.

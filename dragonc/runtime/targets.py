@@ -57,6 +57,14 @@ def load(name: str, program: Program, variant: Variant, target: str, device: str
     return triton_launch.load_plan(plan, limits)
 
 
+def load_tuned(name: str, program: Program, variant: Variant) -> Callable[..., Any]:
+    """Like `load` for Triton, with the kernels that timing chose."""
+    from dragonc.runtime import tuning
+
+    _refuse_interpreted_bf16(name, program)
+    return tuning.load_tuned(name, program, variant)
+
+
 def _refuse_interpreted_bf16(name: str, program: Program) -> None:
     stored = [program.precision, *(node.dtype for node in program.inputs), *(out.dtype for out in program.outputs)]
     if DType.BF16 in stored and triton_is_interpreted():

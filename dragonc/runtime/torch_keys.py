@@ -28,7 +28,13 @@ _traced: dict[str, Runtime] = {}
 def fingerprint(runtime: Runtime) -> str:
     source = runtime.source
     content = repr(
-        (_compiler_digest(), source.signature, source.derivatives, format_program(source.definition.program))
+        (
+            compiler_digest(),
+            source.signature,
+            source.derivatives,
+            format_program(source.definition.program),
+            runtime.tunes,
+        )
     )
     key = f"{runtime.name}:{hashlib.sha256(content.encode()).hexdigest()[:20]}"
     _traced.setdefault(key, runtime)
@@ -62,7 +68,7 @@ def decode(key: str) -> tuple[Runtime, Request, list[str]]:
 
 
 @cache
-def _compiler_digest() -> str:
+def compiler_digest() -> str:
     """Another version of the compiler may save other tensors for the backward pass."""
     files = sorted(Path(dragonc.__file__).parent.rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

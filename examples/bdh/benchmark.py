@@ -43,6 +43,7 @@ def benchmark(
     profile: Annotated[bool, Option(help="Also print the time of each kernel in one step.")] = False,
     int8: Annotated[bool, Option(help="Run dragonc's projections in int8.")] = False,
     output: Annotated[Path | None, Option(help="A directory for bdh.json and bdh.png.")] = None,
+    tune: Annotated[bool, Option(help="Choose dragonc's kernels by timing them on this GPU.")] = False,
 ) -> None:
     """Compare step time, peak memory and loss."""
     device = training.default_device()
@@ -52,7 +53,9 @@ def benchmark(
     print(setup)
     results = {}
     for contender in [only] if only else Contender:
-        results[contender.value] = result = _measure(_stepper(contender, preset, device, int8), steps, device, profile)
+        results[contender.value] = result = _measure(
+            _stepper(contender, preset, device, int8, tune), steps, device, profile
+        )
         memory = "" if result.peak_gib is None else f", peak {result.peak_gib:.2f} GiB"
         print(f"{contender}: {result.step_ms:.1f} ms a step{memory}, first step {result.first_step_seconds:.1f} s")
         print(f"  mean loss by part of the run: {_window_means(result.losses)}", flush=True)
@@ -65,9 +68,13 @@ def benchmark(
         training.plot_losses({name: result.losses for name, result in results.items()}, output / "bdh.png")
 
 
-def _stepper(contender: Contender, preset: training.Preset, device: torch.device, int8: bool) -> Callable[[int], float]:
+def _stepper(
+    contender: Contender, preset: training.Preset, device: torch.device, int8: bool, tune: bool
+) -> Callable[[int], float]:
     torch.manual_seed(0)
-    model = (BDH(preset.config, int8) if contender is Contender.dragonc else Reference(preset.config)).to(device)
+    model = (BDH(preset.config, int8, tune=tune) if contender is Contender.dragonc else Reference(preset.config)).to(
+        device
+    )
     forward = model if contender is Contender.dragonc else torch.compile(model)
     optimizer, text = training.make_optimizer(model, preset.rate), training.read_text(None)
 

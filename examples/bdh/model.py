@@ -21,12 +21,14 @@ class State(NamedTuple):
 
 
 class BDH(Weights):
-    """Without a `target`, CUDA tensors run on Triton and others on the interpreter."""
+    """Without a `target`, CUDA tensors run on Triton and others on the interpreter. `tune` implies Triton."""
 
-    def __init__(self, config: Config, int8: bool = False, target: str | None = None) -> None:
+    def __init__(self, config: Config, int8: bool = False, target: str | None = None, tune: bool = False) -> None:
         super().__init__(config)
         ops = OPS["int8_layer" if int8 else "layer"], OPS["layer_with_state"]
-        self.layer, self.layer_with_state = (op.compile(target) if target else op for op in ops)
+        self.layer, self.layer_with_state = (
+            op.compile(target or "triton", tune=tune) if target or tune else op for op in ops
+        )
 
     def forward(self, tokens: Tensor) -> Tensor:
         """The logits of the byte after each of `tokens`."""

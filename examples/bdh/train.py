@@ -51,6 +51,7 @@ def train(
     dropout: Annotated[float | None, Option(min=0, max=0.99)] = None,
     rate: Annotated[float | None, Option(min=0, help="AdamW's learning rate.")] = None,
     seed: Annotated[int | None, Option(min=0)] = None,
+    tune: Annotated[bool, Option(help="Choose dragonc's kernels by timing them on this GPU.")] = False,
 ) -> None:
     """Train BDH, and write a checkpoint with a plot of the loss beside it."""
     device = training.default_device(int(os.environ.get("LOCAL_RANK", 0)))
@@ -66,7 +67,7 @@ def train(
         raise BadParameter("neurons are turned in pairs, so their number must be even", param_hint="--neurons")
 
     torch.manual_seed(settings.seed)
-    model = BDH(config, settings.int8, target).to(device)
+    model = BDH(config, settings.int8, target, tune).to(device)
     optimizer, losses = training.make_optimizer(model, settings.rate), []
     if earlier and init:
         earlier.load_weights(model)

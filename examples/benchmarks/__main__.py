@@ -24,6 +24,7 @@ def _options() -> argparse.Namespace:
     parser.add_argument("rows", nargs="*", default=["*"], help=f"names, glob patterns or groups: {', '.join(GROUPS)}")
     parser.add_argument("--passes", nargs="+", choices=[FORWARD, TRAINING], default=[FORWARD, TRAINING])
     parser.add_argument("--no-peers", action="store_true", help="time dragonc alone")
+    parser.add_argument("--tune", action="store_true", help="time dragonc's tuned kernels, not its default ones")
     parser.add_argument("--kernels", action="store_true", help="also show the time of each of dragonc's kernels")
     parser.add_argument("--workers", type=int, default=os.cpu_count(), help="processes that compile first; 0 for none")
     parser.add_argument(
@@ -56,7 +57,7 @@ def _run_pass(row: Row, which: str, options: argparse.Namespace) -> report.Resul
     reference = trial.reference()
     measured = {
         contender.name: asdict(measure(trial, contender, reference, options.kernels and contender.name == OURS))
-        for contender in row.contenders()[: 1 if options.no_peers else None]
+        for contender in row.contenders(options.tune)[: 1 if options.no_peers else None]
     }
     return {
         "row": row.name,
@@ -74,7 +75,7 @@ def _results(options: argparse.Namespace) -> Iterator[report.Result]:
     for row in options.rows:
         yield from (_run_pass(row, which, options) for which in row.passes if which in options.passes)
     if options.trains:
-        yield training_step.measure_training_step(not options.no_peers, options.kernels)
+        yield training_step.measure_training_step(not options.no_peers, options.kernels, options.tune)
 
 
 def main() -> None:
@@ -84,7 +85,7 @@ def main() -> None:
     if options.workers:
         warm_up(options.rows, options.passes, not options.no_peers, options.workers)
     results: list[report.Result] = []
-    run = {"machine": _machine(), "seed": torch.seed(), "results": results}
+    run = {"machine": _machine(), "tuned": options.tune, "seed": torch.seed(), "results": results}
     options.output.parent.mkdir(parents=True, exist_ok=True)
     options.output.write_text(json.dumps(run))
     for result in _results(options):

@@ -58,8 +58,8 @@ class Row:
         with torch.device(device):
             return self.make(**self.sizes)
 
-    def contenders(self) -> tuple[Contender, ...]:
-        return (Contender(OURS, self.op.compile("triton")), *self.peers)
+    def contenders(self, tune: bool = False) -> tuple[Contender, ...]:
+        return (Contender(OURS, self.op.compile("triton", tune=tune)), *self.peers)
 
     def resized(self, suffix: str, **sizes: int) -> Row:
         known = {name: size for name, size in sizes.items() if name in self.sizes}

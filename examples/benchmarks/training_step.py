@@ -19,22 +19,22 @@ _TARGET = 1.6
 _LOSS_TOLERANCE = 0.05
 
 
-def _train(contender: str, kernels: bool) -> tuple[Measurement, float | None]:
+def _train(contender: str, *options: str) -> tuple[Measurement, float | None]:
     """The figures and the mean loss."""
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, str(_SCRIPT), "--only", contender, "--output", folder, *["--profile"] * kernels]
+        command = [sys.executable, str(_SCRIPT), "--only", contender, "--output", folder, *options]
         if status := subprocess.run(command).returncode:
             return Measurement(failure=f"{_SCRIPT.name} ended with status {status}"), None
         run = json.loads(Path(folder, "bdh.json").read_text())[contender]
     return Measurement(run["step_ms"], (run["peak_gib"] or 0) * 1024, error=0.0), fmean(run["losses"])
 
 
-def measure_training_step(with_peer: bool, kernels: bool) -> Result:
+def measure_training_step(with_peer: bool, kernels: bool, tune: bool = False) -> Result:
     """Its peak memory includes the weights and the optimiser, and its error is that of the mean loss."""
-    ours, loss = _train("dragonc", kernels)
+    ours, loss = _train("dragonc", *["--profile"] * kernels, *["--tune"] * tune)
     measured = {OURS: ours}
     if with_peer:
-        measured["PyTorch, compiled"], expected = _train("pytorch", False)
+        measured["PyTorch, compiled"], expected = _train("pytorch")
         if loss is not None and expected is not None:
             ours.error = abs(loss - expected) / expected
             if not ours.error <= _LOSS_TOLERANCE:
