@@ -8,7 +8,7 @@ from itertools import count
 from math import inf
 
 from dragonc.ir.bounds import UNBOUNDED, Bounds
-from dragonc.ir.dims import Dim, at_least_one, ceil_div, symbols
+from dragonc.ir.dims import Dim, at_least_one, ceil_div, never_negative, symbols
 from dragonc.ir.nodes import Apply, Axis, Expr, Size, Tensor
 from dragonc.ir.scalars import (
     FALSE,
@@ -113,7 +113,6 @@ class _Lowering:
             price.threads,
             price.stages,
             self.labels,
-            price.registers,
         )
 
     # --- Variables
@@ -249,7 +248,9 @@ class _Lowering:
                     self.store(write, scope)
             states = [self.lower(entry.updated, scope) for entry in entries]
         carried = tuple(map(Carried, inside, initial, states, final))
-        top.statements.append(For(counter, as_expr(0), as_expr(rounds), carried, tuple(statements), unroll > 1))
+        # A negative length is an empty scan, though it leaves a remainder.
+        stop = as_expr(rounds) if done == 0 or never_negative(serial.size) else apply("minimum", rounds, serial.size)
+        top.statements.append(For(counter, as_expr(0), stop, carried, tuple(statements), unroll > 1))
         return list(final)
 
     # --- Reductions
@@ -299,7 +300,9 @@ class _Lowering:
         block = self.block(variable)
         first = start = as_expr(0)
         last = stop = as_expr(self.rounds(variable))
-        limits = [limit for limit in limits_on(variable, self.inequalities(loop.conditions, variable, scope))]
+        # An enclosing loop may run over a variable that `inner` binds anew.
+        conditions = [condition for condition in loop.conditions if condition.free.isdisjoint(inner)]
+        limits = limits_on(variable, self.inequalities(conditions, variable, scope))
         for limit in limits:
             low, high = limit.extremes(lambda term: self.span(term, scope), skip=variable)
             if limit.terms[variable] > 0:

@@ -119,7 +119,9 @@ def inequalities(conditions: Iterable[Expr], is_uniform: Callable[[Expr], bool])
             left, right = condition.args
             terms, constant = linear_form(Apply("sub", (right, left)))
             cannot_wrap = all(None not in side.bounds or side in terms for side in condition.args)
-            if cannot_wrap and all(isinstance(term, Axis) or is_uniform(term) for term in terms):
+            # Clamping keeps an unknown integer's order with small ones only.
+            large = sum(None in term.bounds for term in terms) + (abs(constant) > _FAR // 2)
+            if cannot_wrap and large < 2 and all(isinstance(term, Axis) or is_uniform(term) for term in terms):
                 found.append(Inequality(condition, terms, constant - (condition.op == "lt")))
     return found
 

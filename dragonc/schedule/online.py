@@ -4,8 +4,9 @@ from functools import cache
 from math import inf
 
 from dragonc.ir.nodes import Apply, Expr
-from dragonc.ir.scalars import is_const
+from dragonc.ir.scalars import apply, conjuncts, is_const
 from dragonc.ir.traverse import subexpressions, substitute
+from dragonc.schedule.masks import support
 from dragonc.schedule.nest import Fold, Running
 
 
@@ -14,16 +15,20 @@ def made_online(fold: Fold) -> Fold:
         for part in subexpressions(fold.body):
             match part:
                 case Apply("exp", (Apply("sub", (value, Fold("max", fold.over) as peak)),)):
-                    if _is_maximum_of(peak, value) and _is_proportional(fold.body, part, peak):
+                    if _is_maximum_of(peak, value, support(fold.body)) and _is_proportional(fold.body, part, peak):
                         return Fold("sum", fold.over, substitute(fold.body, {peak: Running(peak)}), fold.coarse, peak)
     return fold
 
 
-def _is_maximum_of(peak: Fold, value: Expr) -> bool:
-    """If so, the running maximum is never below a value that counts, and exp cannot overflow."""
+def _is_maximum_of(peak: Fold, value: Expr, counts: list[Expr]) -> bool:
+    """If so, the running maximum is never below a value for which `counts` hold, and exp cannot overflow."""
     body = peak.body
     while body is not value and isinstance(body, Apply) and body.op == "where":
-        body = body.args[2] if is_const(body.args[1], -inf) else body.args[1]
+        condition, body, other = body.args
+        if is_const(body, -inf):
+            condition, body = apply("not", condition), other
+        if not all(part in counts for part in conjuncts(condition)):
+            return False
     return body is value
 
 

@@ -66,7 +66,6 @@ class Price(NamedTuple):
     threads: int
     stages: int
     unroll: int = 1  # Steps of a scan in each round of its loop, whose loads then go first.
-    registers: int = 0  # The most that a thread may use, so that one more program fits a processor. 0 is no limit.
 
 
 class Target(ABC):

@@ -181,7 +181,6 @@ class Kernel:
     threads: int
     stages: int
     labels: Mapping[Expr, str] = field(default_factory=dict, compare=False)  # The user's names for some tiles.
-    registers: int = 0
 
 
 def all_statements(body: Sequence[Statement]) -> Iterator[Statement]:

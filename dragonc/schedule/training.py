@@ -13,7 +13,7 @@ from dragonc.schedule.target import Layouts, Target
 
 # A tensor this many times smaller than the op's arguments and results is always worth saving.
 _SMALL_SHARE = 8
-_LEAST_SECONDS_PER_BYTE = 0.5e-12
+_LEAST_SECONDS_PER_BYTE = 0.3e-12
 
 
 def split_for_training(

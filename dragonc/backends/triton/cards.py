@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 from math import ceil, sqrt
 from types import MappingProxyType
+from typing import NamedTuple
 
 from dragonc.backends.triton import calibration as fitted
 from dragonc.ir.types import DType
@@ -14,6 +15,18 @@ _MOST_REGISTERS = 255
 _SECTOR_BYTES = 32
 # Wanting more than this many times the registers at hand rules a tiling out.
 _WORST_SHORTAGE = 1.25
+
+
+class _Demand(NamedTuple):
+    """Seconds for one program: of a processor that overlaps it with others, of one that runs it alone, and of waiting.
+
+    `streams` is the wait of a round for its loads, in units of the wait for the cache.
+    """
+
+    busy: float
+    alone: float
+    waiting: float
+    streams: float
 
 
 @dataclass(frozen=True)
@@ -56,12 +69,7 @@ class Card(Target):
         wanted, most = self.registers(work, threads), min(_MOST_REGISTERS, _REGISTERS_PER_PROCESSOR // threads)
         if wanted > most * _WORST_SHORTAGE:
             return []
-        scale = fitted.RANK[min(max(work.rank - 2, 0), 2)]
-        parts = (
-            scale * sum([self._product_seconds(product, warps) for product in work.products]),
-            scale * sum([self._access_seconds(access) for access in work.accesses]),
-            scale * work.operations / self.scalar_rate * fitted.ARITHMETIC[bool(work.products)],
-        )
+        demand = self._demand(work, warps)
         loads = sum([access.elements for access in work.accesses if access.in_loop and not access.is_store])
         fixed, per_stage = self.shared_bytes_of(work)
         prices = []
@@ -70,29 +78,15 @@ class Card(Target):
             ahead = 0 if work.products else loads * (stages - 1) / threads
             if shared > self.shared_bytes or (ahead and wanted + ahead > most):
                 continue
-            unhidden = (fitted.UNHIDDEN[stages - 1] if work.products else fitted.UNHIDDEN_ALONE[stages // 4]) * (
-                loads > 0
-            )
             room = max(min(self.shared_bytes // (shared + 1024), _THREADS_PER_PROCESSOR // threads, 32), 1)
-            for limit in self._register_limits(work, threads, wanted, room):
-                allowed = limit or most
-                resident = min(
-                    _REGISTERS_PER_PROCESSOR // int(min((wanted + ahead) * fitted.REGISTER_DOUBT, allowed) * threads),
-                    room,
-                )
-                seconds = self._seconds(work, parts, warps, unhidden, resident)
-                seconds *= 1 + fitted.SPILL[bool(limit)] * max(wanted / allowed - 0.95, 0)
-                prices.append(Price(seconds, threads, *((stages, 1) if work.products else (1, stages)), limit))
+            resident = min(
+                _REGISTERS_PER_PROCESSOR // int(min((wanted + ahead) * fitted.REGISTER_DOUBT, most) * threads), room
+            )
+            seconds = self._seconds(work, demand, warps, stages, resident) * (
+                1 + fitted.SPILL * max(wanted / most - 0.95, 0)
+            )
+            prices.append(Price(seconds, threads, *((stages, 1) if work.products else (1, stages))))
         return prices
-
-    def _register_limits(self, work: Work, threads: int, wanted: float, room: int) -> list[int]:
-        """No limit, and one that makes room for a further program where shared memory has room for it."""
-        resident = int(_REGISTERS_PER_PROCESSOR / (wanted * fitted.REGISTER_DOUBT * threads)) + 1
-        limit = _REGISTERS_PER_PROCESSOR // (resident * threads) // 8 * 8
-        worthwhile = self.has_warp_groups and work.products and 1 < resident <= min(room, 4) and limit < _MOST_REGISTERS
-        # An accumulator cannot be spilled: ptxas would refuse the kernel.
-        held = (work.held + max([p.m * p.n for p in work.products], default=0) * bool(work.temporaries)) / threads
-        return [0, limit] if worthwhile and max(wanted / _WORST_SHORTAGE, held + 36) <= limit else [0]
 
     def _stage_counts(self, work: Work, warps: int, streaming: bool) -> tuple[int, ...]:
         """A scan without products loads ahead by unrolling, and the count is of steps."""
@@ -147,33 +141,57 @@ class Card(Target):
                 rate *= fitted.SPLIT_COLUMNS if m < 16 * warps else 1
             else:
                 rate *= fitted.SMALL_PRODUCT if self.has_warp_groups else min(1, sqrt(m * n / warps) / 56)
-            if product.dtype is DType.I8 and not product.k_major:
-                rate *= 0.2
         # A computed right operand goes through shared memory, and a computed left one out of it.
         staged = k * n * (not product.loaded[1]) * fitted.STAGING[product.from_products[1]]
         staged += m * k * (not product.loaded[0] and not product.from_products[0]) * fitted.PROLOGUE
+        if product.dtype is DType.I8 and not product.k_major:  # The instruction cannot transpose bytes.
+            staged += k * n * fitted.BYTE_TRANSPOSE
         return (2 * m * n * k / rate + staged / self.scalar_rate) * product.count
 
     def _access_seconds(self, access: Access) -> float:
         # Triton sees that elements are adjacent only along one lane.
         run = access.vector * access.element_bytes
         waste = max(_SECTOR_BYTES / run, 1) * (1 + fitted.SHORT_RUN / max(run, _SECTOR_BYTES))
-        cost = fitted.STORE if access.is_store else fitted.OPERAND_LOAD if access.feeds_product else fitted.LOAD
+        cost = (
+            fitted.STORE
+            if access.is_store
+            else fitted.OPERAND_LOAD[access.in_loop]
+            if access.feeds_product
+            else fitted.LOAD
+        )
         return access.elements * access.element_bytes * waste * cost * access.count / self.cache_rate
 
-    def _seconds(self, work: Work, parts: tuple[float, ...], warps: int, unhidden: float, resident: int) -> float:
-        rounds = ceil(work.programs / self.processors)
-        busy = max(parts) + fitted.OVERLAP * (sum(parts) - max(parts))
-        latency = fitted.START + work.iterations * (fitted.ROUND + unhidden)
-        latency += fitted.RESTART * work.nested_loops * bool(work.products)
-        latency += fitted.PRODUCT_WAIT * sum([p.count for p in work.products])
-        latency += (
-            fitted.REDUCTION_WAIT[warps > 1 and not work.products] * work.lane_reductions
-            + fitted.COLUMN_WAIT * work.column_reductions
-        )
-        alone = latency + (busy + fitted.SERIAL * (sum(parts) - busy)) * max(4 / warps, 1)
+    def _demand(self, work: Work, warps: int) -> _Demand:
+        has_products = bool(work.products)
+        products = sum([self._product_seconds(product, warps) for product in work.products])
+        arithmetic = work.operations / self.scalar_rate * fitted.ARITHMETIC[has_products]
+        operands = sum([self._access_seconds(a) for a in work.accesses if a.feeds_product])
+        others = sum([self._access_seconds(a) for a in work.accesses if not a.feeds_product])
+        # Where every operand comes from memory, the other work cannot start until the products are done.
+        has_epilogue = has_products and all(p.loaded[0] and p.loaded[1] for p in work.products)
+        parts = (products, operands + others, arithmetic)
+        busy = max(parts) + fitted.OVERLAP[has_epilogue] * (sum(parts) - max(parts))
+        alone = busy + fitted.SERIAL[has_epilogue] * (sum(parts) - busy)
+        scale = fitted.RANK[min(max(work.rank - 2, 0), 2)]
+        waiting = fitted.START + fitted.ROUND * work.iterations + fitted.COLUMN_WAIT * work.column_reductions
+        waiting += fitted.REDUCTION_WAIT[warps > 1 and not has_products] * work.lane_reductions
+        if has_products:
+            waiting += fitted.RESTART * work.nested_loops + fitted.PRODUCT_WAIT * sum([p.count for p in work.products])
+            tiles = [a for a in work.accesses if not a.feeds_product and a.elements > 1024]
+            waiting += sum([fitted.TILE_WAIT[a.is_store] * a.count for a in tiles if a.is_store or not a.in_loop])
+        streamed = sum([a.elements * a.element_bytes * a.count for a in work.accesses if a.in_loop and not a.is_store])
+        missed = min(work.memory_bytes / max(streamed * work.programs, 1), 1)
+        streams = 1 + fitted.MISS * sqrt(missed) if streamed else 0
+        return _Demand(scale * busy, scale * alone * max(4 / warps, 1), waiting, streams)
+
+    def _seconds(self, work: Work, demand: _Demand, warps: int, stages: int, resident: int) -> float:
+        rounds, busy = ceil(work.programs / self.processors), demand.busy
+        unhidden = fitted.UNHIDDEN[stages - 1] if work.products else fitted.UNHIDDEN_ALONE[stages // 4]
+        alone = demand.alone + demand.waiting + work.iterations * unhidden * demand.streams
         waves = max(rounds / resident, 1)
         waves += fitted.LAST_WAVE * (ceil(waves) - waves)
+        # Programs that share a processor get in each other's way before any unit of it is full.
+        alone += fitted.CROWDING * busy * (min(resident, rounds) - 1)
         on_chip = _soft_maximum(rounds * busy, waves * alone, fitted.SHARPNESS[0])
         return self.launch_seconds + _soft_maximum(on_chip, work.memory_bytes / self.memory_rate, fitted.SHARPNESS[1])
 

@@ -13,7 +13,7 @@ from dragonc.backends.triton.peephole import Intrinsic, with_cheaper_arithmetic
 from dragonc.ir.dims import Dim, Shape, format_dim, never_negative, product, symbol_name
 from dragonc.ir.nodes import Apply, Axis, Const, Expr, Size
 from dragonc.ir.scalars import TRUE, is_const
-from dragonc.ir.traverse import subexpressions
+from dragonc.ir.traverse import subexpressions, substitute
 from dragonc.ir.types import I32_MAX, DType, Kind
 from dragonc.naming import Names
 from dragonc.schedule.tile import (
@@ -51,6 +51,7 @@ class Code(NamedTuple):
 class _Block:
     lines: list[str] = field(default_factory=list)
     tiles: dict[tuple[Expr, Order], Code] = field(default_factory=dict)
+    loads: dict[tuple[Expr, Order], str] = field(default_factory=dict)
 
 
 class KernelWriter:
@@ -268,6 +269,7 @@ class KernelWriter:
             if _is_plain(arg) and (all(map(_is_plain, node.args)) or (needs_tensors and arg.kind is Kind.FLOAT)):
                 args[position] = Code(self.full(arg, ()))
         may_wrap = node.op in ("add", "sub", "mul") and node.kind is Kind.INT and node.bounds.low is None
+        may_wrap &= not self.far  # Its positions are 64 bits wide.
         if not node.free and (may_wrap or node.op == "not") and isinstance(node.args[0], Value | Apply):
             # On Triton's interpreter a loop's counter is a Python integer, which never wraps, and `~True` is -2.
             args[0] = Code(f"tl.cast({args[0].text}, {KIND_TYPES[node.kind]})")
@@ -297,14 +299,17 @@ class KernelWriter:
     def load(self, load: Load, order: Order) -> str:
         """The name of the loaded tile, in the buffer's own type."""
         depth = self.depth(load)
-        known, key = self.blocks[depth].tiles, (load, (*order, *order[:1]) if order else (Axis("", 0, 0),))
+        # Loads that differ only in what they call their lanes are one.
+        known = self.blocks[depth].loads
+        anonymous = {lane: Axis("", lane.size, position) for position, lane in enumerate(order)}
+        # A Value keeps its own lanes, so a load that depends on one must keep its order too.
+        key = (renamed := substitute(load, anonymous), () if renamed.free.isdisjoint(order) else order)
         if key not in known:
             pointer = self.pointer(load.buffer, load.indices, order, depth)
             mask = None if load.mask is TRUE else self.broadcast(load.mask, order).text
-            name = self.names.fresh(f"{load.buffer.name}_{'tile' if order else 'value'}")
-            self.blocks[depth].lines.append(str(self.macros.load(name, pointer, mask)))
-            known[key] = Code(name)
-        return known[key].text
+            known[key] = self.names.fresh(f"{load.buffer.name}_{'tile' if order else 'value'}")
+            self.blocks[depth].lines.append(str(self.macros.load(known[key], pointer, mask)))
+        return known[key]
 
     def pointer(self, buffer: Buffer, indices: Sequence[Expr], order: Order, depth: int) -> str:
         """Scalar offsets come first, so that they are added once and not for each lane."""

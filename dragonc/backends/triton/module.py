@@ -21,9 +21,14 @@ from dragonc.schedule.plan import Allocate, Launch, Plan, PlanStep, Release, Rep
 from dragonc.schedule.tile import Buffer, Kernel, Role
 
 _RESERVED = (
-    *keyword.kwlist, *FUNCTIONS, "torch", "triton", "tl", "device", "launch", "INTERPRETED",
+    *keyword.kwlist, "torch", "triton", "tl", "device", "launch", "INTERPRETED",
     "range", "max", "min", "float", "int", "bool", "len", "list", "isinstance", "next", "ValueError", "TypeError",
     "quotient", "size_from", "first", "broadcast_size", "checked", "devices", "anywhere",
+)  # fmt: skip
+# Triton binds a kernel's arguments in generated code that has names of its own, and beside the launch's options.
+_RESERVED_IN_KERNELS = (
+    *_RESERVED, *FUNCTIONS, "params", "options", "backend", "specialize_impl",
+    "num_warps", "num_stages", "maxnreg", "debug", "instrumentation_mode", "fpsan_homomorphic_casts",
 )  # fmt: skip
 
 
@@ -45,7 +50,7 @@ def emit_module(plan: Plan, signature: Signature | None = None, card: Card = H10
 
 def emit_library(ops: Sequence[tuple[Plan, Signature | None]], card: Card = H100) -> str:
     """Several ops in one module. Each then has a `launch_<name>` of its own."""
-    shared = Names(_RESERVED)
+    shared = Names((*_RESERVED, *FUNCTIONS))
     entries = [shared.fresh(plan.name) for plan, _ in ops]
     launches = [shared.fresh(f"launch_{entry}") for entry in entries] if len(ops) > 1 else ["launch"]
     writers = [_OpWriter(plan, card, shared, *names) for (plan, _), *names in zip(ops, entries, launches, strict=True)]
@@ -116,7 +121,8 @@ class _OpWriter:
         return text if never_negative(dim) else f"max({text}, 0)"
 
     def kernel(self, name: str, kernel: Kernel) -> str:
-        writer = KernelWriter(kernel, self.macros, Names(_RESERVED), lambda b: b in self.plan.wide, self.functions)
+        names = Names(_RESERVED_IN_KERNELS)
+        writer = KernelWriter(kernel, self.macros, names, lambda b: b in self.plan.wide, self.functions)
         body = writer.body()
         # Triton would compile again for each value of these that is 1 or a multiple of 16.
         changing = [b for b in writer.buffers if b.role is Role.NUMBER] + [
@@ -150,6 +156,4 @@ class _OpWriter:
             else " * ".join(f"({self.dim(c)})" for c in counts)
         )
         warps = kernel.threads // self.card.warp
-        return str(
-            self.macros.launch(self.kernels[id(step)], programs, arguments, warps, kernel.stages, kernel.registers)
-        )
+        return str(self.macros.launch(self.kernels[id(step)], programs, arguments, warps, kernel.stages))
