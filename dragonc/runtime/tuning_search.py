@@ -19,7 +19,7 @@ from dragonc.runtime.tuning_workers import Built, Workers
 from dragonc.schedule.plan import Launch, Plan, PlanStep
 
 # The most time that each phase may start new work in. The default's kernels are always waited for.
-_SCHEDULING_SECONDS, _PLAN_SECONDS, _TILE_SECONDS, _TIMING_SECONDS = 3.0, 2.5, 5.0, 4.0
+_SCHEDULING_SECONDS, _PLAN_SECONDS, _TILE_SECONDS, _TIMING_SECONDS = 4.0, 2.5, 5.0, 4.0
 _MOST_CANDIDATES = 48
 # A launch with a smaller share of the time is left alone, and a smaller gain is taken for noise.
 _LEAST_SHARE, _LEAST_GAIN = 0.03, 0.02
@@ -43,7 +43,9 @@ class Candidate(NamedTuple):
 class Search:
     def __init__(self, plans: Plans, bench: Bench, workers: Workers, show: ShowProgress) -> None:
         self.plans, self.bench, self.workers, self.show = plans, bench, workers, show
+        started = time.monotonic()
         types = {plans.program.precision, *(buffer.dtype for buffer in buffers_of(plans[0].steps))}
+        self.seconds_to_schedule = time.monotonic() - started
         self.tolerance = _HALF_TOLERANCE if types & {DType.F16, DType.BF16} else _TOLERANCE
 
     def best(self) -> Choice:
@@ -63,7 +65,7 @@ class Search:
     def distinct_plans(self) -> dict[int, list[Future[Built]]]:
         """By bias, the kernels of each plan, which start to compile while the next plan is scheduled."""
         builds: dict[int, list[Future[Built]]] = {}
-        deadline = time.monotonic() + _SCHEDULING_SECONDS
+        deadline = time.monotonic() + _SCHEDULING_SECONDS - self.seconds_to_schedule
         for bias in range(len(BIASES)):
             if bias and time.monotonic() > deadline:
                 break
@@ -114,7 +116,8 @@ class Search:
         candidates = list(self.candidates(plan, self.launch_seconds(plan, arguments)))
         self.wait("compiling other tiles", [build for candidate in candidates for build in candidate.builds], deadline)
         usable = [candidate for candidate in candidates if self.are_usable(candidate.builds)]
-        trial, tilings = Trial(self.bench, plan, arguments), {}
+        trial = Trial(self.bench, plan, arguments)
+        tilings: dict[int, int] = {}
         deadline, done = time.monotonic() + _TIMING_SECONDS, 0
         for step in working_steps(plan):
             own = [candidate for candidate in usable if candidate.original is step]
@@ -127,7 +130,7 @@ class Search:
 
     def launch_seconds(self, plan: Plan, arguments: Memory) -> dict[int, float]:
         """By `id`. The launches of a host loop share its time as the cost model expects."""
-        seconds = {}
+        seconds: dict[int, float] = {}
         for step, run in zip(working_steps(plan), Trial(self.bench, plan, arguments).runners(), strict=True):
             run()
             launches, measured = launches_in([step]), self.bench.timer(run)

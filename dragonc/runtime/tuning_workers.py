@@ -160,8 +160,11 @@ def _serve() -> None:
     # Triton prints pages about a candidate that it cannot compile.
     for stream in (sys.stdout, sys.stderr):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
-        gpu, *job = pickle.load(sys.stdin.buffer)
+    while True:
+        try:
+            gpu, *job = pickle.load(sys.stdin.buffer)
+        except EOFError:  # The parent has gone.
+            return
         try:
             built = Built(compile_job(gpu, Job(*job)))
         except Exception as error:

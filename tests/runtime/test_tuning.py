@@ -27,6 +27,10 @@ TEXT = """
 op rows(x: float[T, E], gain: f32 = 1.0) -> (y: float[T]) { y[t] = sum[e](tanh(x[t, e])) * gain }
 op logs(x: float[T, E]) -> (y: float[T]) { y[t] = sum[e](log(x[t, e])) }
 op never(x: float[T, E]) -> (y: float[T]) { y[t] = sum[e](relu(x[t, e] - 5.0)) }
+op shifting(x: f32[T, E]) -> (y: f32[E]) {
+    y[e] = x[0, e]
+    scan t < T { y[e] = tanh(y[(e + 1) % E] + x[t, e]) }
+}
 """
 
 
@@ -141,6 +145,13 @@ def test_another_plan_wins_only_with_the_same_results(timed, folder, monkeypatch
 def test_tamer_data_is_tried_and_without_any_the_default_stays(timed, folder, name, tilings):
     tuned(name)(data())
     assert entries(folder)[0]["tilings"] == tilings
+
+
+def test_launches_in_a_host_loop_are_tuned(timed, folder):
+    x, op = torch.rand(2, 70_000, device=DEVICE), tuned("shifting")
+    assert_close(op(x), op.compile("interp")(x))
+    (entry,) = entries(folder)
+    assert len(entry["tilings"]) > 2 and any(entry["tilings"][1:-1])
 
 
 def test_the_default_stays_when_time_is_up(timed, folder, monkeypatch):
