@@ -24,7 +24,7 @@ from dragonc.schedule.tile import Buffer, Role
 
 _SIZES_KEPT = 64
 _STORABLE = ["uint32", *(name for dtype, name in STORAGE_NAMES.items() if dtype is not DType.F64)]
-_TIMED_SECONDS, _MOST_TIMED_REPEATS = 0.05, 200
+_TIMED_SECONDS, _TIMED_REPEATS = 0.02, (1, 6, 36, 216, 1296)
 
 
 def adapters() -> list[str]:
@@ -105,10 +105,15 @@ class LoadedPlan:
                 device.wait()
                 return time.perf_counter() - start
 
+        def per_repeat(kernel: int, once: float) -> float:
+            # The wait for a submission varies by a millisecond, so the repeats must take much longer than that.
+            for extra in _TIMED_REPEATS:
+                if (added := min(timed({kernel: 1 + extra}) for _ in range(3)) - once) >= _TIMED_SECONDS:
+                    break
+            return max(added, 0.0) / extra
+
         once = min(timed({}) for _ in range(3))
-        extra = min(max(round(_TIMED_SECONDS / once), 1), _MOST_TIMED_REPEATS)
-        longer = (min(timed({kernel: 1 + extra}) for _ in range(3)) for kernel in range(len(self.plan.launches)))
-        return [max(seconds - once, 0.0) / extra for seconds in longer]
+        return [per_repeat(kernel, once) for kernel in range(len(self.plan.launches))]
 
     def _one_device(self, held: Sequence[Device]) -> Device:
         if other := next((device for device in held if device is not held[0]), None):

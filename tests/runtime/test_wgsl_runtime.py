@@ -120,3 +120,10 @@ def test_without_vulkan_the_error_says_what_to_install(tmp_path):
     done = subprocess.run([sys.executable, "-c", code], env=os.environ | hidden, capture_output=True, text=True)
     assert "TargetError" in done.stderr
     assert "apt-get install mesa-vulkan-drivers libvulkan1" in done.stderr
+
+
+def test_a_launch_is_timed_by_repeating_it():
+    p = TileProgram(1, i=4)
+    p.store(p.load(X, p.i), p.i)
+    (seconds,) = load_plan(p.plan).launch_seconds(X, sizes={})
+    assert 0 < seconds < 0.1

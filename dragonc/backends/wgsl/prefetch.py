@@ -13,7 +13,7 @@ _FEWEST_STEPS, _MOST_REGISTERS = 8, 24
 
 
 def is_worth_prefetching(loop: For) -> bool:
-    """A loop that stores as it goes is a scan. Products have enough work to hide the wait, and no registers to spare."""
+    """A loop that stores as it goes is a scan. Products have work to hide the wait, and no registers to spare."""
     kinds = {type(statement) for statement in loop.body}
     short = isinstance(loop.stop, Const) and loop.stop.value < _FEWEST_STEPS
     return Store in kinds and kinds.isdisjoint((For, MatMul)) and loop.start is Const(0) and not short
