@@ -22,6 +22,8 @@ _RENT = 0.1e-12
 _LONGEST_FIRST_CHAIN = 24
 # A tensor that more kernels than this have in common, such as a shared weight, suggests no merge.
 _MOST_SHARERS = 8
+# Kernels that take this share of the time of a result's kernel are left as they are.
+_NEGLIGIBLE = 0.002
 # A tensor is weighty if writing and reading it, at these seconds for each element, is this share of a program that is
 # not brief. The wider search offers it to so many kernels, and goes on unless they become this much slower.
 _ROUND_TRIP, _WEIGHTY, _BRIEF, _MOST_MAKERS, _WORST_DETOUR = 1.3e-12, 0.03, 500e-6, 4, 1.25
@@ -58,6 +60,7 @@ class Fusion:
         self.group_of: dict[Tensor, Group] = {}
         self.stored: set[Tensor] = set()
         self._fixed: set[Tensor] = set()
+        self.negligible = 0.0
         self._users: dict[Tensor, dict[Group, None]] = defaultdict(dict)
         self._evaluated: dict[tuple[tuple[Root, ...], tuple[Tensor, ...]], Group] = {}
 
@@ -102,6 +105,7 @@ class Fusion:
 
     def improve(self) -> None:
         start = self._snapshot()
+        self.negligible = _NEGLIGIBLE * max((self.group_of[tensor].seconds for tensor in self.required), default=0)
         self._settle()
         if operands := self._weighty(self._matrix_operands()):
             # The other classic shape of a plan: operands in memory, and element-wise work after each product.
@@ -236,6 +240,8 @@ class Fusion:
         self, old: Sequence[Group], new_roots: Sequence[tuple[Root, ...]], margin: float = 1.0
     ) -> bool:
         budget, new = self._cost(old) * margin, []
+        if budget < self.negligible:
+            return False
         for roots in new_roots:
             new.append(self.evaluate(roots))
             if not self._cost(new) < budget:

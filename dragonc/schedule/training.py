@@ -70,7 +70,7 @@ def _choose(
 ) -> list[Tensor]:
     """Saves the results of the kernels that cost most to run again for their size.
 
-    `budget` is the op's own size. Beyond it, one more activation may be saved if running again is much the slower.
+    `budget` is the op's own size. Beyond it, one more activation and some lesser tensors may be saved.
     """
 
     def rerun(saved: list[Tensor]) -> list[Group]:
@@ -83,7 +83,7 @@ def _choose(
         return sum(map(fusion.bytes_of, tensors))
 
     saved = [t for t in candidates if t not in fusion.group_of or fusion.bytes_of(t) * _SMALL_SHARE <= budget]
-    limit = budget + max(map(fusion.bytes_of, candidates), default=0)
+    limit = budget + max(map(fusion.bytes_of, candidates), default=0) * 3 // 2
     while True:
         running = rerun(saved)
         loaded = {tensor for group in running for tensor in group.loads}

@@ -28,6 +28,8 @@ _OPERATION_COST = {
     **dict.fromkeys(("sin", "cos"), 120),
     "pow": 300,
 }
+# The longest functions branch and need many registers, which a kernel with products does not have to spare.
+_BESIDE_PRODUCTS = 30
 # The share of a loop's tiles that is left by a mask between two variables, such as a causal one.
 _UNMASKED_SHARE = 0.56
 
@@ -107,7 +109,8 @@ class Workload:
             self._transfer(node.tensor, node.indices, place, feeds_product=feeds_product)
         elif isinstance(node, Apply):
             by_constant = node.op in ("floordiv", "mod", "div") and not node.args[1].free
-            self.operations[place] += 1 if by_constant else _OPERATION_COST.get(node.op, 1)
+            cost = 1 if by_constant else _OPERATION_COST.get(node.op, 1)
+            self.operations[place] += cost * (_BESIDE_PRODUCTS if cost > 100 and self.pattern.products else 1)
         elif isinstance(node, Swapped):
             self.operations[place] += 1
         for operand in node.operands:

@@ -20,13 +20,13 @@ PROLOGUE = 6.4
 BYTE_TRANSPOSE = 20.0
 
 # The cost of an operation, without and beside matrix instructions.
-ARITHMETIC = (0.49, 0.72)
+ARITHMETIC = (0.8, 0.72)
 # The cost of any work on tiles of up to two, three, and more lanes, which Triton lays out less well.
 RANK = (1.0, 1.1, 6.0)
 # The cost of a byte, and the length of run, in bytes, that doubles it.
 LOAD = 1.0
 OPERAND_LOAD = (1.2, 0.82)  # Outside a loop, an operand passes through registers.
-STORE = 2.7
+STORE = 2.3
 SHORT_RUN = 35.0
 
 # Seconds of waiting: at the start, in each round, for each round's loads by the number of stages (with and without
@@ -47,7 +47,7 @@ MISS = 1.2
 
 # How much of the lesser kinds of work shows beside the greatest, on a full processor and then for one program alone.
 # Each is for a kernel without and with an epilogue.
-OVERLAP = (0.11, 0.012)
+OVERLAP = (0.11, 0.08)
 SERIAL = (0.048, 0.0075)
 # The share of each neighbour's work that delays a program.
 CROWDING = 0.49
