@@ -122,7 +122,7 @@ class Builder:
     def declare(self, name: str, values: Pack, mutable: bool = False) -> Pack:
         if not mutable and all(map(_is_settled, values)):
             return values
-        variable = Variable(name, self.serial(), values[0].kind, len(values), mutable)
+        variable = Variable(values[0].kind, name, self.serial(), len(values), mutable)
         self.emit(Declare(variable, values))
         return (variable,) if len(values) == 1 else tuple(Component(variable, Const(c)) for c in range(len(values)))
 

@@ -72,7 +72,7 @@ class Shelf:
     def read(self, position: Position, turn: int = 0) -> tuple[Expr, Expr]:
         """The slice that holds an element, and the element while that slice is there."""
         own_turn, slot, component = self._locate(position)
-        element = Component(Slot((self._epoch, turn), self._stored_kind, slot), component)
+        element = Component(Slot(self._stored_kind, slot, (self._epoch, turn)), component)
         return own_turn, truth(element) if self._kind is Kind.BOOL else element
 
 

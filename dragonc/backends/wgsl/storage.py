@@ -156,7 +156,7 @@ class Storage:
         if len(array.members) > 1:
             word = Address.total([Address.of(Size(symbol(start_symbol(buffer))), VECTOR), word])
         entry, component = word.split(array.width)
-        return Words(number, array.kind, array.width, entry.expr), component, part
+        return Words(array.kind, entry.expr, number, array.width), component, part
 
     def read(self, fetch: Fetch) -> Expr:
         dtype = fetch.buffer.dtype
@@ -178,7 +178,7 @@ class Storage:
             return [SetWords(first, mode, (words, write.masks) if write.masks else (words,))]
         instructions: list[Instruction] = []
         if len(values) > 1:
-            vector = Variable(f"{buffer.name}_value", next(self._serials), values[0].kind, len(values), False)
+            vector = Variable(values[0].kind, f"{buffer.name}_value", next(self._serials), len(values), False)
             instructions.append(Declare(vector, values))
             values = tuple(Component(vector, Const(at)) for at in range(len(values)))
         step = buffer.dtype.lanes if mode == "set" else 1

@@ -17,51 +17,42 @@ from dragonc.schedule.tile import Buffer
 Pack: TypeAlias = tuple[Expr, ...]
 
 
-class Variable(Expr):
+class _Place(Expr):
+    element: Kind
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.kind = self.element
+
+
+class Variable(_Place):
     """A scalar or a vector in registers. `name` is only a wish."""
 
     name: str
     serial: int
-    element: Kind
     width: int
     mutable: bool
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.kind = self.element
+
+class _Entry(_Place):
+    index: Expr
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return (self.index,)
 
 
-class Slot(Expr):
+class Slot(_Entry):
     """A vector of workgroup memory. `epoch` tells apart the tiles that lie there at different times."""
 
     epoch: tuple[int, int]
-    element: Kind
-    index: Expr
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.kind = self.element
-
-    @property
-    def operands(self) -> tuple[Expr, ...]:
-        return (self.index,)
 
 
-class Words(Expr):
+class Words(_Entry):
     """An entry of the storage array with this number: one word, or a vector of them."""
 
     array: int
-    element: Kind
     width: int
-    index: Expr
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.kind = self.element
-
-    @property
-    def operands(self) -> tuple[Expr, ...]:
-        return (self.index,)
 
 
 class Component(Expr):
