@@ -10,9 +10,8 @@ import torch
 
 import dragonc
 from dragonc.frontend import standard_definitions
-from dragonc.ir.types import Kind
-from tests.support.arguments import random_arguments
-from tests.support.formulas import HALF, as_tuple
+from tests.support.arguments import random_arguments, results_and_gradients
+from tests.support.formulas import HALF
 
 # No size but the experts' I, which whole groups must fill, is a multiple of a tile or of a word.
 SIZES = {"B": 2, "H": 3, "T": 203, "E": 75, "N": 141, "D": 53, "M": 3, "K": 2, "X": 5, "O": 77, "I": 192, "group": 64}
@@ -20,23 +19,9 @@ SIZES = {"B": 2, "H": 3, "T": 203, "E": 75, "N": 141, "D": 53, "M": 3, "K": 2, "
 TOLERANCE = 3e-2
 
 
-def results_and_gradients(run, arguments):
-    results = as_tuple(run(**arguments))
-    tracked = [y for y in results if y.requires_grad]
-    if not tracked:
-        return results
-    generator = torch.Generator().manual_seed(1)
-    cotangents = [torch.randn(y.shape, generator=generator).to(y) for y in tracked]
-    leaves = [x for x in arguments.values() if x.requires_grad]
-    return (*results, *torch.autograd.grad(tracked, leaves, cotangents, materialize_grads=True))
-
-
 def worst_error(name, device):
     signature, op = standard_definitions()[name].signature, getattr(dragonc.ops, name)
     arguments = {name: x.to(device) for name, x in random_arguments(signature, SIZES, HALF).items()}
-    for parameter in signature.parameters:
-        if parameter.dtype.kind is Kind.FLOAT and parameter.shape:
-            arguments[parameter.name].requires_grad_()
     found, expected = (results_and_gradients(op.compile(target), arguments) for target in ("triton", "interp"))
     pairs = [(a.detach().cpu().double(), b.detach().cpu().double()) for a, b in zip(found, expected, strict=True)]
     return torch.stack([(a - b).norm() / (b.norm() + 1e-9) for a, b in pairs]).max().item()

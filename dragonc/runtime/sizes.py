@@ -6,10 +6,12 @@ from math import isqrt
 from dragonc.ir.program import SizeFacts
 
 _SMALL = 256
+# Kernels take it that arithmetic on a run-time size fits i32.
+_HUGE = 2**30
 
 
 class SizePolicy:
-    """Fixes each dimension's first size, and every size that is 0 or a power of two.
+    """Fixes each dimension's first size, and every size that is 0, a power of two, or huge.
 
     A size always gets the same answer, so a recomputed forward pass saves the same tensors as the original.
     """
@@ -18,7 +20,7 @@ class SizePolicy:
         self._first: dict[str, int] = {}
 
     def fixes(self, name: str, size: int) -> bool:
-        return self._first.setdefault(name, size) == size or size & (size - 1) == 0
+        return self._first.setdefault(name, size) == size or size & (size - 1) == 0 or size > _HUGE
 
 
 def bucket(size: int) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""Random arguments for any op, from its signature."""
+"""Random arguments for any op, from its signature, and all that a call with them gives."""
 
 import numpy as np
 import torch
@@ -6,6 +6,7 @@ import torch
 import dragonc
 from dragonc.ir.dims import extent
 from dragonc.ir.types import DType, Kind
+from tests.support.formulas import as_tuple
 
 TORCH_TYPES = {
     DType.F32: torch.float32,
@@ -40,3 +41,17 @@ def _draw(parameter, shape, rng):
         return rng.random(shape) < 0.5
     low, high = (-1, 5) if parameter.dtype is DType.I32 else parameter.dtype.limits
     return rng.integers(low, high + 1, shape)
+
+
+def results_and_gradients(run, arguments, gradients=True):
+    """The gradients are those of the floating tensors, scalars aside, for cotangents that every type holds."""
+    wrt = [
+        name for name, x in arguments.items() if gradients and torch.is_tensor(x) and x.is_floating_point() and x.ndim
+    ]
+    leaves = {name: arguments[name].detach().requires_grad_() for name in wrt}
+    results = as_tuple(run(**arguments | leaves))
+    if not (tracked := [y for y in results if y.requires_grad]):
+        return results
+    rng = np.random.default_rng(1)
+    cotangents = [torch.tensor(rng.integers(-8, 9, y.shape) / 8).to(y) for y in tracked]
+    return (*results, *torch.autograd.grad(tracked, list(leaves.values()), cotangents, materialize_grads=True))

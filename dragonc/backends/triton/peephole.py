@@ -74,9 +74,6 @@ class _Rewriter:
         for node in postorder([root], lambda node: () if node in self.done else node.operands):
             if node not in self.done:
                 rebuilt = rebuild(node, self.done) if any(self.done[o] is not o for o in node.operands) else node
-                if rebuilt.free != node.free:  # A lane that only spreads a tile must not be folded away.
-                    assert isinstance(node, Apply)
-                    rebuilt = Apply(node.op, tuple(self.done[arg] for arg in node.args))
                 self.done[node] = self.cheaper(rebuilt)
         return self.done[root]
 

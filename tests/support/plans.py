@@ -1,0 +1,44 @@
+"""Plans for a GPU that is not there."""
+
+from dragonc import pipeline
+from dragonc.backends.triton import H100
+from dragonc.frontend import load_definitions, parse_definitions, standard_definitions
+from dragonc.ir.types import DType, Kind
+from dragonc.schedule import schedule
+from dragonc.schedule.tile import all_statements
+from dragonc.source import Source
+from dragonc.variant import Variant
+from tests.support.formulas import EXAMPLES
+
+
+def definition_of(op):
+    """`op` is the name of a standard op, `file:name` in the examples, or a program whose op is `main`."""
+    if "{" in op:
+        return parse_definitions(op)["main"]
+    file, _, name = op.rpartition(":")
+    return (load_definitions(EXAMPLES / f"{file}.dragon") if file else standard_definitions())[name]
+
+
+def variant_of(definition, sizes, precision=DType.BF16, shared=False, absent=()):
+    own = [size for p in definition.signature.parameters for _, size in p.broadcast]
+    ones, full = (dict.fromkeys(own, 1), ()) if shared else ({}, own)
+    return Variant(precision, sizes | ones, frozenset(full), frozenset(absent))
+
+
+def forward_plan(op, sizes, card=H100, **options):
+    definition = definition_of(op)
+    return pipeline.plan(Source.of(definition), variant_of(definition, sizes, **options), card)
+
+
+def training_plans(op, sizes, wrt, card=H100, **options):
+    """The forward plan that saves tensors, and the backward plan that reads them."""
+    definition = definition_of(op)
+    variant = variant_of(definition, sizes, **options)
+    training = pipeline.Training(Source.of(definition), variant, tuple(wrt), True, card)
+    used = tuple(result.name for result in definition.signature.results if result.dtype.kind is Kind.FLOAT)
+    programs = training.forward, training.backward(used)
+    return [schedule(program, definition.signature.name, card, variant.facts, variant.layouts) for program in programs]
+
+
+def statements(plan, kind):
+    return [s for launch in plan.launches for s in all_statements(launch.kernel.body) if isinstance(s, kind)]
