@@ -74,7 +74,8 @@ class _Interpreter:
         states = [frame.tensors[init] for init in scan.inits]
         steps = range(extent(scan.loop.length, frame.sizes))
         for step in reversed(steps) if scan.reverse else steps:
-            tensors = {**outside, **dict(zip(scan.carries, states, strict=True))}
+            tensors = dict(outside)
+            tensors.update(zip(scan.carries, states, strict=True))
             inner = replace(frame, tensors=tensors, steps={**frame.steps, scan.loop: step})
             values = self.run((*scan.updates, *(stack.value for stack in stacks)), scan.loop, inner)
             states = values[: len(states)]
