@@ -9,9 +9,9 @@ struct Uniforms {
 @group(0) @binding(1) var<storage, read> x: array<vec4f>;
 @group(0) @binding(2) var<storage, read_write> y: array<vec4f>;
 
-var<workgroup> exchange: array<vec4f, 32>;
+var<workgroup> exchange: array<vec4f, 64>;
 
-@compute @workgroup_size(32)
+@compute @workgroup_size(64)
 fn normalise_y(
     @builtin(local_invocation_index) local_index: u32,
     @builtin(workgroup_id) group_id: vec3u,
@@ -19,13 +19,13 @@ fn normalise_y(
 ) {
     let thread = i32(local_index);
     let program = i32(group_id.y * group_count.x + group_id.x);
-    if (program >= floordiv_i32((uniforms.T + 3), 4)) { return; }
+    if (program >= floordiv_i32((uniforms.T + 7), 8)) { return; }
     let t_thread = thread >> 3u;
     let j_thread = thread & 7;
     let t_tile = program;
     // y_mean_sum: the sum over j.
-    let ok = (t_tile * 4 + t_thread < uniforms.T) & (j_thread * 4 < 24);
-    let i = t_tile * 24 + t_thread * 6 + j_thread;
+    let ok = (t_tile * 8 + t_thread < uniforms.T) & (j_thread * 4 < 24);
+    let i = t_tile * 48 + t_thread * 6 + j_thread;
     let x_in = x[i];
     let x_2 = select(0.0, x_in.x, ok);
     let x_3 = select(0.0, x_in.y, ok);
@@ -61,9 +61,9 @@ struct Uniforms {
 @group(0) @binding(2) var<storage, read> d_y: array<vec4f>;
 @group(0) @binding(3) var<storage, read_write> grad_x: array<vec4f>;
 
-var<workgroup> exchange: array<vec4f, 32>;
+var<workgroup> exchange: array<vec4f, 64>;
 
-@compute @workgroup_size(32)
+@compute @workgroup_size(64)
 fn normalise_vjp_d_x(
     @builtin(local_invocation_index) local_index: u32,
     @builtin(workgroup_id) group_id: vec3u,
@@ -71,13 +71,13 @@ fn normalise_vjp_d_x(
 ) {
     let thread = i32(local_index);
     let program = i32(group_id.y * group_count.x + group_id.x);
-    if (program >= floordiv_i32((uniforms.T + 3), 4)) { return; }
+    if (program >= floordiv_i32((uniforms.T + 7), 8)) { return; }
     let t_thread = thread >> 3u;
     let j_thread = thread & 7;
     let t_tile = program;
     // y_mean_sum: the sum over j.
-    let ok = (t_tile * 4 + t_thread < uniforms.T) & (j_thread * 4 < 24);
-    let i = t_tile * 24 + t_thread * 6 + j_thread;
+    let ok = (t_tile * 8 + t_thread < uniforms.T) & (j_thread * 4 < 24);
+    let i = t_tile * 48 + t_thread * 6 + j_thread;
     let x_in = x[i];
     let x_2 = select(0.0, x_in.x, ok);
     let x_3 = select(0.0, x_in.y, ok);

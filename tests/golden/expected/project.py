@@ -44,13 +44,10 @@ def checked(name, x, shape, dtype, device, default=None):
 
 @triton.jit
 def project_y_kernel(x, w, y, T):
-    program = tl.program_id(0)
-    t = program // 2
-    n_tile = program % 2
+    t = tl.program_id(0)
     e = tl.arange(0, 32)
     x_tile = tl.load(x + tl.cast(t, tl.int64) * 32 + e)
-    n_lanes = tl.arange(0, 8)
-    n = n_tile * 8 + n_lanes
+    n = tl.arange(0, 16)
     w_tile = tl.load(w + e[:, None] * 16 + n[None, :])
     y_sum = tl.sum(x_tile[:, None] * w_tile, 0)
     tl.store(y + tl.cast(t, tl.int64) * 16 + n, tanh(y_sum))
@@ -58,7 +55,7 @@ def project_y_kernel(x, w, y, T):
 
 def launch_project(device, x, w, T):
     y = torch.empty((T, 16), dtype=torch.float32, device=device)
-    project_y_kernel[(2 * T,)](x, w, y, T, num_warps=1, num_stages=1)
+    project_y_kernel[(T,)](x, w, y, T, num_warps=4, num_stages=1)
     return y,
 
 
@@ -90,15 +87,13 @@ def project_vjp_d_x_kernel(x, w, d_y, d_y_sum, grad_x, T):
     d_y_tile = tl.load(d_y + tl.cast(t[:, None], tl.int64) * 16 + n[None, :], mask=mask[:, None], other=0)
     y = tanh(y_sum)
     tl.store(d_y_sum_at, d_y_tile * (1.0 - y * y), mask=(mask & tl.where(e_tile == 0, True, False))[:, None])
-    n_2 = tl.arange(0, 16)
-    w_tile_2 = tl.load(w + e[:, None] * 16 + n_2[None, :])
-    y_sum_2 = tl.dot(x_tile, w_tile_2, input_precision="ieee")
-    d_y_tile_2 = tl.load(d_y + tl.cast(t[:, None], tl.int64) * 16 + n_2[None, :], mask=mask[:, None], other=0)
+    y_sum_2 = tl.dot(x_tile, w_tile, input_precision="ieee")
     y_2 = tanh(y_sum_2)
     e_lanes = tl.arange(0, 16)
     e_2 = e_tile * 16 + e_lanes
-    w_tile_3 = tl.load(w + e_2[:, None] * 16 + n_2[None, :])
-    d_x = tl.dot(d_y_tile_2 * (1.0 - y_2 * y_2), tl.trans(w_tile_3), input_precision="ieee")
+    n_2 = tl.arange(0, 16)
+    w_tile_2 = tl.load(w + e_2[:, None] * 16 + n_2[None, :])
+    d_x = tl.dot(d_y_tile * (1.0 - y_2 * y_2), tl.trans(w_tile_2), input_precision="ieee")
     grad_x_at = grad_x + tl.cast(t[:, None], tl.int64) * 32 + e_2[None, :]
     tl.store(grad_x_at, d_x, mask=mask[:, None])
 

@@ -45,20 +45,56 @@ def checked(name, x, shape, dtype, device, default=None):
 @triton.jit
 def recur_state_kernel(x, y, N):
     n_tile = tl.program_id(0)
-    state = tl.full((4,), 0.0, tl.float32)
-    n_lanes = tl.arange(0, 4)
-    n = n_tile * 4 + n_lanes
+    state = tl.full((8,), 0.0, tl.float32)
+    n_lanes = tl.arange(0, 8)
+    n = n_tile * 8 + n_lanes
     mask = n < N
-    for t in tl.range(12, num_stages=8):
-        x_tile = tl.load(x + tl.cast(t, tl.int64) * N + n, mask=mask, other=0)
+    for t in range(1):
+        t_2 = t * 8
+        x_tile = tl.load(x + tl.cast(t_2, tl.int64) * N + n, mask=mask, other=0)
+        t_3 = t_2 + 1
+        x_tile_2 = tl.load(x + tl.cast(t_3, tl.int64) * N + n, mask=mask, other=0)
+        t_4 = t_2 + 2
+        x_tile_3 = tl.load(x + tl.cast(t_4, tl.int64) * N + n, mask=mask, other=0)
+        t_5 = t_2 + 3
+        x_tile_4 = tl.load(x + tl.cast(t_5, tl.int64) * N + n, mask=mask, other=0)
+        t_6 = t_2 + 4
+        x_tile_5 = tl.load(x + tl.cast(t_6, tl.int64) * N + n, mask=mask, other=0)
+        t_7 = t_2 + 5
+        x_tile_6 = tl.load(x + tl.cast(t_7, tl.int64) * N + n, mask=mask, other=0)
+        t_8 = t_2 + 6
+        x_tile_7 = tl.load(x + tl.cast(t_8, tl.int64) * N + n, mask=mask, other=0)
+        t_9 = t_2 + 7
+        x_tile_8 = tl.load(x + tl.cast(t_9, tl.int64) * N + n, mask=mask, other=0)
         state_2 = tanh(state + x_tile)
-        tl.store(y + tl.cast(t, tl.int64) * N + n, state_2, mask=mask)
-        state = state_2
+        tl.store(y + tl.cast(t_2, tl.int64) * N + n, state_2, mask=mask)
+        state_3 = tanh(state_2 + x_tile_2)
+        tl.store(y + tl.cast(t_3, tl.int64) * N + n, state_3, mask=mask)
+        state_4 = tanh(state_3 + x_tile_3)
+        tl.store(y + tl.cast(t_4, tl.int64) * N + n, state_4, mask=mask)
+        state_5 = tanh(state_4 + x_tile_4)
+        tl.store(y + tl.cast(t_5, tl.int64) * N + n, state_5, mask=mask)
+        state_6 = tanh(state_5 + x_tile_5)
+        tl.store(y + tl.cast(t_6, tl.int64) * N + n, state_6, mask=mask)
+        state_7 = tanh(state_6 + x_tile_6)
+        tl.store(y + tl.cast(t_7, tl.int64) * N + n, state_7, mask=mask)
+        state_8 = tanh(state_7 + x_tile_7)
+        tl.store(y + tl.cast(t_8, tl.int64) * N + n, state_8, mask=mask)
+        state_9 = tanh(state_8 + x_tile_8)
+        tl.store(y + tl.cast(t_9, tl.int64) * N + n, state_9, mask=mask)
+        state = state_9
+    state_10 = state
+    for t_10 in range(4):
+        t_11 = t_10 + 8
+        x_tile_9 = tl.load(x + tl.cast(t_11, tl.int64) * N + n, mask=mask, other=0)
+        state_11 = tanh(state_10 + x_tile_9)
+        tl.store(y + tl.cast(t_11, tl.int64) * N + n, state_11, mask=mask)
+        state_10 = state_11
 
 
 def launch_recur(device, x, N):
     y = torch.empty((12, N), dtype=torch.float32, device=device)
-    recur_state_kernel[(((N + 3) // 4),)](x, y, N, num_warps=1, num_stages=8)
+    recur_state_kernel[(((N + 7) // 8),)](x, y, N, num_warps=1, num_stages=1)
     return y,
 
 
@@ -75,39 +111,134 @@ def recur(x):
 @triton.jit
 def recur_vjp_state_kernel(x, state, N):
     i0_tile = tl.program_id(0)
-    state_2 = tl.full((4,), 0.0, tl.float32)
-    i0_lanes = tl.arange(0, 4)
-    i0 = i0_tile * 4 + i0_lanes
+    state_2 = tl.full((8,), 0.0, tl.float32)
+    i0_lanes = tl.arange(0, 8)
+    i0 = i0_tile * 8 + i0_lanes
     mask = i0 < N
-    for t in tl.range(12, num_stages=8):
-        tl.store(state + tl.cast(t, tl.int64) * N + i0, state_2, mask=mask)
-        x_tile = tl.load(x + tl.cast(t, tl.int64) * N + i0, mask=mask, other=0)
-        state_2 = tanh(state_2 + x_tile)
+    for t in range(1):
+        t_2 = t * 8
+        x_tile = tl.load(x + tl.cast(t_2, tl.int64) * N + i0, mask=mask, other=0)
+        t_3 = t_2 + 1
+        x_tile_2 = tl.load(x + tl.cast(t_3, tl.int64) * N + i0, mask=mask, other=0)
+        t_4 = t_2 + 2
+        x_tile_3 = tl.load(x + tl.cast(t_4, tl.int64) * N + i0, mask=mask, other=0)
+        t_5 = t_2 + 3
+        x_tile_4 = tl.load(x + tl.cast(t_5, tl.int64) * N + i0, mask=mask, other=0)
+        t_6 = t_2 + 4
+        x_tile_5 = tl.load(x + tl.cast(t_6, tl.int64) * N + i0, mask=mask, other=0)
+        t_7 = t_2 + 5
+        x_tile_6 = tl.load(x + tl.cast(t_7, tl.int64) * N + i0, mask=mask, other=0)
+        t_8 = t_2 + 6
+        x_tile_7 = tl.load(x + tl.cast(t_8, tl.int64) * N + i0, mask=mask, other=0)
+        t_9 = t_2 + 7
+        x_tile_8 = tl.load(x + tl.cast(t_9, tl.int64) * N + i0, mask=mask, other=0)
+        tl.store(state + tl.cast(t_2, tl.int64) * N + i0, state_2, mask=mask)
+        state_3 = tanh(state_2 + x_tile)
+        tl.store(state + tl.cast(t_3, tl.int64) * N + i0, state_3, mask=mask)
+        state_4 = tanh(state_3 + x_tile_2)
+        tl.store(state + tl.cast(t_4, tl.int64) * N + i0, state_4, mask=mask)
+        state_5 = tanh(state_4 + x_tile_3)
+        tl.store(state + tl.cast(t_5, tl.int64) * N + i0, state_5, mask=mask)
+        state_6 = tanh(state_5 + x_tile_4)
+        tl.store(state + tl.cast(t_6, tl.int64) * N + i0, state_6, mask=mask)
+        state_7 = tanh(state_6 + x_tile_5)
+        tl.store(state + tl.cast(t_7, tl.int64) * N + i0, state_7, mask=mask)
+        state_8 = tanh(state_7 + x_tile_6)
+        tl.store(state + tl.cast(t_8, tl.int64) * N + i0, state_8, mask=mask)
+        state_9 = tanh(state_8 + x_tile_7)
+        tl.store(state + tl.cast(t_9, tl.int64) * N + i0, state_9, mask=mask)
+        state_2 = tanh(state_9 + x_tile_8)
+    state_10 = state_2
+    for t_10 in range(4):
+        t_11 = t_10 + 8
+        tl.store(state + tl.cast(t_11, tl.int64) * N + i0, state_10, mask=mask)
+        x_tile_9 = tl.load(x + tl.cast(t_11, tl.int64) * N + i0, mask=mask, other=0)
+        state_10 = tanh(state_10 + x_tile_9)
 
 
 @triton.jit
 def recur_vjp_d_x_kernel(d_y, state, x, grad_x, N):
     n_tile = tl.program_id(0)
-    d_state = tl.full((4,), 0.0, tl.float32)
-    n_lanes = tl.arange(0, 4)
-    n = n_tile * 4 + n_lanes
+    d_state = tl.full((8,), 0.0, tl.float32)
+    n_lanes = tl.arange(0, 8)
+    n = n_tile * 8 + n_lanes
     mask = n < N
-    for t in tl.range(12, num_stages=8):
-        t_2 = 11 - t
+    for t in range(1):
+        index = t * 8
+        t_2 = 11 - index
         d_y_tile = tl.load(d_y + tl.cast(t_2, tl.int64) * N + n, mask=mask, other=0)
         state_tile = tl.load(state + tl.cast(t_2, tl.int64) * N + n, mask=mask, other=0)
         x_tile = tl.load(x + tl.cast(t_2, tl.int64) * N + n, mask=mask, other=0)
+        t_3 = 11 - (index + 1)
+        d_y_tile_2 = tl.load(d_y + tl.cast(t_3, tl.int64) * N + n, mask=mask, other=0)
+        state_tile_2 = tl.load(state + tl.cast(t_3, tl.int64) * N + n, mask=mask, other=0)
+        x_tile_2 = tl.load(x + tl.cast(t_3, tl.int64) * N + n, mask=mask, other=0)
+        t_4 = 11 - (index + 2)
+        d_y_tile_3 = tl.load(d_y + tl.cast(t_4, tl.int64) * N + n, mask=mask, other=0)
+        state_tile_3 = tl.load(state + tl.cast(t_4, tl.int64) * N + n, mask=mask, other=0)
+        x_tile_3 = tl.load(x + tl.cast(t_4, tl.int64) * N + n, mask=mask, other=0)
+        t_5 = 11 - (index + 3)
+        d_y_tile_4 = tl.load(d_y + tl.cast(t_5, tl.int64) * N + n, mask=mask, other=0)
+        state_tile_4 = tl.load(state + tl.cast(t_5, tl.int64) * N + n, mask=mask, other=0)
+        x_tile_4 = tl.load(x + tl.cast(t_5, tl.int64) * N + n, mask=mask, other=0)
+        t_6 = 11 - (index + 4)
+        d_y_tile_5 = tl.load(d_y + tl.cast(t_6, tl.int64) * N + n, mask=mask, other=0)
+        state_tile_5 = tl.load(state + tl.cast(t_6, tl.int64) * N + n, mask=mask, other=0)
+        x_tile_5 = tl.load(x + tl.cast(t_6, tl.int64) * N + n, mask=mask, other=0)
+        t_7 = 11 - (index + 5)
+        d_y_tile_6 = tl.load(d_y + tl.cast(t_7, tl.int64) * N + n, mask=mask, other=0)
+        state_tile_6 = tl.load(state + tl.cast(t_7, tl.int64) * N + n, mask=mask, other=0)
+        x_tile_6 = tl.load(x + tl.cast(t_7, tl.int64) * N + n, mask=mask, other=0)
+        t_8 = 11 - (index + 6)
+        d_y_tile_7 = tl.load(d_y + tl.cast(t_8, tl.int64) * N + n, mask=mask, other=0)
+        state_tile_7 = tl.load(state + tl.cast(t_8, tl.int64) * N + n, mask=mask, other=0)
+        x_tile_7 = tl.load(x + tl.cast(t_8, tl.int64) * N + n, mask=mask, other=0)
+        t_9 = 11 - (index + 7)
+        d_y_tile_8 = tl.load(d_y + tl.cast(t_9, tl.int64) * N + n, mask=mask, other=0)
+        state_tile_8 = tl.load(state + tl.cast(t_9, tl.int64) * N + n, mask=mask, other=0)
+        x_tile_8 = tl.load(x + tl.cast(t_9, tl.int64) * N + n, mask=mask, other=0)
         state_2 = tanh(state_tile + x_tile)
         d_x = (d_state + d_y_tile) * (1.0 - state_2 * state_2)
         tl.store(grad_x + tl.cast(t_2, tl.int64) * N + n, d_x, mask=mask)
-        d_state = d_x
+        state_3 = tanh(state_tile_2 + x_tile_2)
+        d_x_2 = (d_x + d_y_tile_2) * (1.0 - state_3 * state_3)
+        tl.store(grad_x + tl.cast(t_3, tl.int64) * N + n, d_x_2, mask=mask)
+        state_4 = tanh(state_tile_3 + x_tile_3)
+        d_x_3 = (d_x_2 + d_y_tile_3) * (1.0 - state_4 * state_4)
+        tl.store(grad_x + tl.cast(t_4, tl.int64) * N + n, d_x_3, mask=mask)
+        state_5 = tanh(state_tile_4 + x_tile_4)
+        d_x_4 = (d_x_3 + d_y_tile_4) * (1.0 - state_5 * state_5)
+        tl.store(grad_x + tl.cast(t_5, tl.int64) * N + n, d_x_4, mask=mask)
+        state_6 = tanh(state_tile_5 + x_tile_5)
+        d_x_5 = (d_x_4 + d_y_tile_5) * (1.0 - state_6 * state_6)
+        tl.store(grad_x + tl.cast(t_6, tl.int64) * N + n, d_x_5, mask=mask)
+        state_7 = tanh(state_tile_6 + x_tile_6)
+        d_x_6 = (d_x_5 + d_y_tile_6) * (1.0 - state_7 * state_7)
+        tl.store(grad_x + tl.cast(t_7, tl.int64) * N + n, d_x_6, mask=mask)
+        state_8 = tanh(state_tile_7 + x_tile_7)
+        d_x_7 = (d_x_6 + d_y_tile_7) * (1.0 - state_8 * state_8)
+        tl.store(grad_x + tl.cast(t_8, tl.int64) * N + n, d_x_7, mask=mask)
+        state_9 = tanh(state_tile_8 + x_tile_8)
+        d_x_8 = (d_x_7 + d_y_tile_8) * (1.0 - state_9 * state_9)
+        tl.store(grad_x + tl.cast(t_9, tl.int64) * N + n, d_x_8, mask=mask)
+        d_state = d_x_8
+    d_state_2 = d_state
+    for t_10 in range(4):
+        t_11 = 11 - (t_10 + 8)
+        d_y_tile_9 = tl.load(d_y + tl.cast(t_11, tl.int64) * N + n, mask=mask, other=0)
+        state_tile_9 = tl.load(state + tl.cast(t_11, tl.int64) * N + n, mask=mask, other=0)
+        x_tile_9 = tl.load(x + tl.cast(t_11, tl.int64) * N + n, mask=mask, other=0)
+        state_10 = tanh(state_tile_9 + x_tile_9)
+        d_x_9 = (d_state_2 + d_y_tile_9) * (1.0 - state_10 * state_10)
+        tl.store(grad_x + tl.cast(t_11, tl.int64) * N + n, d_x_9, mask=mask)
+        d_state_2 = d_x_9
 
 
 def launch_recur_vjp(device, x, d_y, N):
     grad_x = torch.empty((12, N), dtype=torch.float32, device=device)
     state = torch.empty((12, N), dtype=torch.float32, device=device)
-    recur_vjp_state_kernel[(((N + 3) // 4),)](x, state, N, num_warps=1, num_stages=8)
-    recur_vjp_d_x_kernel[(((N + 3) // 4),)](d_y, state, x, grad_x, N, num_warps=1, num_stages=8)
+    recur_vjp_state_kernel[(((N + 7) // 8),)](x, state, N, num_warps=1, num_stages=1)
+    recur_vjp_d_x_kernel[(((N + 7) // 8),)](d_y, state, x, grad_x, N, num_warps=1, num_stages=1)
     del state
     return grad_x,
 

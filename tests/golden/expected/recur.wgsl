@@ -6,10 +6,10 @@ struct Uniforms {
 }
 
 @group(0) @binding(0) var<uniform> uniforms: Uniforms;
-@group(0) @binding(1) var<storage, read> x: array<f32>;
+@group(0) @binding(1) var<storage, read> x: array<vec4f>;
 @group(0) @binding(2) var<storage, read_write> y: array<f32>;
 
-@compute @workgroup_size(8)
+@compute @workgroup_size(32)
 fn recur_state(
     @builtin(local_invocation_index) local_index: u32,
     @builtin(workgroup_id) group_id: vec3u,
@@ -17,27 +17,34 @@ fn recur_state(
 ) {
     let thread = i32(local_index);
     let program = i32(group_id.y * group_count.x + group_id.x);
-    if (program >= floordiv_i32((uniforms.N + 31), 32)) { return; }
+    if (program >= floordiv_i32((uniforms.N + 127), 128)) { return; }
     let n_tile = program;
     var state = vec4f(0.0);
+    let i = n_tile * 128;
+    let i_2 = thread * 4;
+    let ok = i + i_2 + vec4i(0, 1, 2, 3) < vec4i(uniforms.N);
+    let i_3 = n_tile * 32 + thread;
+    var x_ahead = select(vec4f(0.0), x[i_3], ok);
     for (var t = 0; t < 12; t++) {
+        let x_now = x_ahead;
+        let i_4 = (t + 1) * uniforms.N;
+        let i_5 = i_4 + 1;
+        let i_6 = i_4 + 2;
+        let i_7 = i_4 + 3;
+        let v = vec4f(x[i_3 + (i_4 >> 2u)][i_4 & 3], x[i_3 + (i_5 >> 2u)][i_5 & 3], x[i_3 + (i_6 >> 2u)][i_6 & 3], x[i_3 + (i_7 >> 2u)][i_7 & 3]);
+        x_ahead = select(vec4f(0.0), v, ok);
         // Store y.
-        let i = n_tile * 32;
-        let i_2 = thread * 4;
-        let n = i + i_2;
-        let i_3 = t * uniforms.N + i + i_2;
-        let i_4 = i_3 + 1;
-        let i_5 = i_3 + 2;
-        let i_6 = i_3 + 3;
-        let v = state + select(vec4f(0.0), vec4f(x[i_3], x[i_4], x[i_5], x[i_6]), n + vec4i(0, 1, 2, 3) < vec4i(uniforms.N));
-        let state_2 = tanh_f32_x4(v);
-        let y_value = state_2;
-        if (n < uniforms.N) { y[i_3] = y_value.x; }
-        if (n + 1 < uniforms.N) { y[i_4] = y_value.y; }
-        if (n + 2 < uniforms.N) { y[i_5] = y_value.z; }
-        if (n + 3 < uniforms.N) { y[i_6] = y_value.w; }
+        let state_2 = tanh_f32_x4(state + x_now);
+        set_some_y(t * uniforms.N + i + i_2, state_2, ok);
         state = state_2;
     }
+}
+
+fn set_some_y(first: i32, values: vec4<f32>, wanted: vec4<bool>) {
+    if (wanted.x) { y[first + 0] = values.x; }
+    if (wanted.y) { y[first + 1] = values.y; }
+    if (wanted.z) { y[first + 2] = values.z; }
+    if (wanted.w) { y[first + 3] = values.w; }
 }
 
 fn tanh_f32_x4(x: vec4<f32>) -> vec4<f32> {
@@ -73,10 +80,10 @@ struct Uniforms {
 }
 
 @group(0) @binding(0) var<uniform> uniforms: Uniforms;
-@group(0) @binding(1) var<storage, read> x: array<f32>;
+@group(0) @binding(1) var<storage, read> x: array<vec4f>;
 @group(0) @binding(2) var<storage, read_write> state: array<f32>;
 
-@compute @workgroup_size(8)
+@compute @workgroup_size(32)
 fn recur_vjp_state(
     @builtin(local_invocation_index) local_index: u32,
     @builtin(workgroup_id) group_id: vec3u,
@@ -84,26 +91,33 @@ fn recur_vjp_state(
 ) {
     let thread = i32(local_index);
     let program = i32(group_id.y * group_count.x + group_id.x);
-    if (program >= floordiv_i32((uniforms.N + 31), 32)) { return; }
+    if (program >= floordiv_i32((uniforms.N + 127), 128)) { return; }
     let i0_tile = program;
     var state_2 = vec4f(0.0);
+    let i = i0_tile * 128;
+    let i_2 = thread * 4;
+    let ok = i + i_2 + vec4i(0, 1, 2, 3) < vec4i(uniforms.N);
+    let i_3 = i0_tile * 32 + thread;
+    var x_ahead = select(vec4f(0.0), x[i_3], ok);
     for (var t = 0; t < 12; t++) {
+        let x_now = x_ahead;
+        let i_4 = (t + 1) * uniforms.N;
+        let i_5 = i_4 + 1;
+        let i_6 = i_4 + 2;
+        let i_7 = i_4 + 3;
+        let v = vec4f(x[i_3 + (i_4 >> 2u)][i_4 & 3], x[i_3 + (i_5 >> 2u)][i_5 & 3], x[i_3 + (i_6 >> 2u)][i_6 & 3], x[i_3 + (i_7 >> 2u)][i_7 & 3]);
+        x_ahead = select(vec4f(0.0), v, ok);
         // Store state.
-        let state_value = state_2;
-        let i = i0_tile * 32;
-        let i_2 = thread * 4;
-        let i_3 = t * uniforms.N + i + i_2;
-        let i0 = i + i_2;
-        if (i0 < uniforms.N) { state[i_3] = state_value.x; }
-        let i_4 = i_3 + 1;
-        if (i0 + 1 < uniforms.N) { state[i_4] = state_value.y; }
-        let i_5 = i_3 + 2;
-        if (i0 + 2 < uniforms.N) { state[i_5] = state_value.z; }
-        let i_6 = i_3 + 3;
-        if (i0 + 3 < uniforms.N) { state[i_6] = state_value.w; }
-        let x_2 = select(vec4f(0.0), vec4f(x[i_3], x[i_4], x[i_5], x[i_6]), i0 + vec4i(0, 1, 2, 3) < vec4i(uniforms.N));
-        state_2 = tanh_f32_x4(state_2 + x_2);
+        set_some_state(t * uniforms.N + i + i_2, state_2, ok);
+        state_2 = tanh_f32_x4(state_2 + x_now);
     }
+}
+
+fn set_some_state(first: i32, values: vec4<f32>, wanted: vec4<bool>) {
+    if (wanted.x) { state[first + 0] = values.x; }
+    if (wanted.y) { state[first + 1] = values.y; }
+    if (wanted.z) { state[first + 2] = values.z; }
+    if (wanted.w) { state[first + 3] = values.w; }
 }
 
 fn tanh_f32_x4(x: vec4<f32>) -> vec4<f32> {
@@ -144,7 +158,7 @@ struct Uniforms {
 @group(0) @binding(3) var<storage, read> x: array<f32>;
 @group(0) @binding(4) var<storage, read_write> grad_x: array<f32>;
 
-@compute @workgroup_size(8)
+@compute @workgroup_size(32)
 fn recur_vjp_d_x(
     @builtin(local_invocation_index) local_index: u32,
     @builtin(workgroup_id) group_id: vec3u,
@@ -152,29 +166,43 @@ fn recur_vjp_d_x(
 ) {
     let thread = i32(local_index);
     let program = i32(group_id.y * group_count.x + group_id.x);
-    if (program >= floordiv_i32((uniforms.N + 31), 32)) { return; }
+    if (program >= floordiv_i32((uniforms.N + 127), 128)) { return; }
     let n_tile = program;
     var d_state = vec4f(0.0);
+    let i = n_tile * 128;
+    let i_2 = thread * 4;
+    let ok = i + i_2 + vec4i(0, 1, 2, 3) < vec4i(uniforms.N);
+    let i_3 = uniforms.N * 11 + i + i_2;
+    let i_4 = i_3 + 1;
+    let i_5 = i_3 + 2;
+    let i_6 = i_3 + 3;
+    var d_y_ahead = select(vec4f(0.0), vec4f(d_y[i_3], d_y[i_4], d_y[i_5], d_y[i_6]), ok);
+    var state_ahead = select(vec4f(0.0), vec4f(state[i_3], state[i_4], state[i_5], state[i_6]), ok);
+    var x_ahead = select(vec4f(0.0), vec4f(x[i_3], x[i_4], x[i_5], x[i_6]), ok);
     for (var t = 0; t < 12; t++) {
+        let d_y_now = d_y_ahead;
+        let i_7 = (10 - t) * uniforms.N + i + i_2;
+        let i_8 = i_7 + 1;
+        let i_9 = i_7 + 2;
+        let i_10 = i_7 + 3;
+        d_y_ahead = select(vec4f(0.0), vec4f(d_y[i_7], d_y[i_8], d_y[i_9], d_y[i_10]), ok);
+        let state_now = state_ahead;
+        state_ahead = select(vec4f(0.0), vec4f(state[i_7], state[i_8], state[i_9], state[i_10]), ok);
+        let x_now = x_ahead;
+        x_ahead = select(vec4f(0.0), vec4f(x[i_7], x[i_8], x[i_9], x[i_10]), ok);
         // Store grad_x.
-        let i = n_tile * 32;
-        let i_2 = thread * 4;
-        let n = i + i_2;
-        let ok = n + vec4i(0, 1, 2, 3) < vec4i(uniforms.N);
-        let i_3 = (11 - t) * uniforms.N + i + i_2;
-        let i_4 = i_3 + 1;
-        let i_5 = i_3 + 2;
-        let i_6 = i_3 + 3;
-        let v = select(vec4f(0.0), vec4f(state[i_3], state[i_4], state[i_5], state[i_6]), ok) + select(vec4f(0.0), vec4f(x[i_3], x[i_4], x[i_5], x[i_6]), ok);
-        let state_2 = tanh_f32_x4(v);
-        let d_x = (d_state + select(vec4f(0.0), vec4f(d_y[i_3], d_y[i_4], d_y[i_5], d_y[i_6]), ok)) * (1.0 - state_2 * state_2);
-        let grad_x_value = d_x;
-        if (n < uniforms.N) { grad_x[i_3] = grad_x_value.x; }
-        if (n + 1 < uniforms.N) { grad_x[i_4] = grad_x_value.y; }
-        if (n + 2 < uniforms.N) { grad_x[i_5] = grad_x_value.z; }
-        if (n + 3 < uniforms.N) { grad_x[i_6] = grad_x_value.w; }
+        let state_2 = tanh_f32_x4(state_now + x_now);
+        let d_x = (d_state + d_y_now) * (1.0 - state_2 * state_2);
+        set_some_grad_x((11 - t) * uniforms.N + i + i_2, d_x, ok);
         d_state = d_x;
     }
+}
+
+fn set_some_grad_x(first: i32, values: vec4<f32>, wanted: vec4<bool>) {
+    if (wanted.x) { grad_x[first + 0] = values.x; }
+    if (wanted.y) { grad_x[first + 1] = values.y; }
+    if (wanted.z) { grad_x[first + 2] = values.z; }
+    if (wanted.w) { grad_x[first + 3] = values.w; }
 }
 
 fn tanh_f32_x4(x: vec4<f32>) -> vec4<f32> {
