@@ -13,6 +13,7 @@ pytest.register_assert_rewrite("tests.support")
 
 def pytest_addoption(parser):
     parser.addoption("--update-golden", action="store_true", help="rewrite the files in tests/golden/expected")
+    parser.addoption("--all-cards", action="store_true", help="compile every standard op for every known GPU")
 
 
 def pytest_runtest_setup(item):

@@ -4,12 +4,14 @@ import re
 import subprocess
 import tempfile
 from dataclasses import replace
+from typing import NamedTuple
 
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
 
-from dragonc.backends.triton import emit_module
+from dragonc.backends.triton import H100, emit_module
 from dragonc.ir.types import Kind
 from dragonc.runtime.triton_launch import import_source
 from dragonc.schedule.tile import Role
@@ -17,23 +19,65 @@ from dragonc.schedule.tile import Role
 POINTERS = {"f32": "*fp32", "f16": "*fp16", "bf16": "*bf16", "i32": "*i32", "i8": "*i8", "u8": "*u8", "bool": "*i1"}
 
 
-def compile_launch(plan, launch, card):
-    module = import_source(emit_module(replace(plan, steps=(launch,)), card=card))
-    (function,) = (value for name, value in vars(module).items() if name.endswith("_kernel"))
-    kernel = launch.kernel
+class Compiled(NamedTuple):
+    """`sass` begins with the resources that the kernel uses."""
+
+    name: str
+    shared_bytes: int
+    ptx: str
+    sass: str
+
+
+def compile_plans(make_plans, card, size=16, listing=False):
+    """Every kernel of the plan, or the plans, that `make_plans(card=card)` gives."""
+    plans = make_plans(card=card)
+    found = []
+    for plan in plans if isinstance(plans, list) else [plans]:
+        for launch in plan.launches:
+            binary = compile_launch(plan, launch, card, size)
+            texts = (binary.asm["ptx"], disassemble(binary)) if listing else ("", "")
+            found.append(Compiled(launch.kernel.name, binary.metadata.shared, *texts))
+    return found
+
+
+def compile_launch(plan, launch, card, size=3):
+    """Specialised as Triton would for aligned tensors, and for run-time sizes that all equal `size`."""
+    function, kernel = _kernel_of(plan, launch, card), launch.kernel
     types = [
         ("fp32" if buffer.dtype.kind is Kind.FLOAT else "i32")
         if buffer.role is Role.NUMBER
         else POINTERS[buffer.dtype.value]
         for buffer in dict.fromkeys(kernel.reads + kernel.writes)
-    ] + ["i32"] * len(kernel.sizes)
-    aligned = {(position,): [["tt.divisibility", 16]] for position, name in enumerate(types) if name.startswith("*")}
-    source = ASTSource(function, dict(zip(function.arg_names, types, strict=True)), attrs=aligned)
-    gpu = GPUTarget("hip", card.name, 64) if card.name.startswith("gfx") else GPUTarget("cuda", int(card.name[3:]), 32)
-    limit = {"maxnreg": kernel.registers} if kernel.registers else {}
-    return triton.compile(
-        source, target=gpu, options={"num_warps": kernel.threads // card.warp, "num_stages": kernel.stages, **limit}
+    ] + ["constexpr" if size == 1 else "i32"] * len(kernel.sizes)
+    sizes = range(len(types) - len(kernel.sizes), len(types))
+    aligned = [n for n, name in enumerate(types) if name.startswith("*") or (n in sizes and size % 16 == 0)]
+    source = ASTSource(
+        function,
+        dict(zip(function.arg_names, types, strict=True)),
+        constexprs={(n,): 1 for n in sizes if size == 1},
+        attrs={(n,): [["tt.divisibility", 16]] for n in aligned},
     )
+    return triton.compile(
+        source, target=_gpu_of(card), options={"num_warps": kernel.threads // card.warp, "num_stages": kernel.stages}
+    )
+
+
+def bound_arguments(make_plan):
+    """Binds the first kernel's arguments as a launch on a GPU does, and returns how many were bound."""
+    plan = make_plan()
+    function = _kernel_of(plan, plan.launches[0], H100)
+    bind = create_function_from_signature(function.signature, function.params, make_backend(_gpu_of(H100)))
+    return len(bind(*[2] * len(function.params), num_warps=4, num_stages=1, debug=False)[0])
+
+
+def _kernel_of(plan, launch, card):
+    module = import_source(emit_module(replace(plan, steps=(launch,)), card=card))
+    (function,) = (value for name, value in vars(module).items() if name.endswith("_kernel"))
+    return function
+
+
+def _gpu_of(card):
+    return GPUTarget("hip", card.name, 64) if card.name.startswith("gfx") else GPUTarget("cuda", int(card.name[3:]), 32)
 
 
 def disassemble(compiled):
@@ -44,16 +88,31 @@ def disassemble(compiled):
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
-def early_reads(sass):
-    """The instructions that read a warp group's accumulator while its product may still be running."""
-    groups, open_group, found = [], set(), []
-    for instruction in re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*?);", sass):
-        if product := re.search(r"[HI]GMMA\.64x(\d+)x\S+ R(\d+)", instruction):
-            open_group.update(range(int(product[2]), int(product[2]) + int(product[1]) // 2))
-            if "gsb0" in instruction:
-                groups, open_group = [*groups, open_group], set()
-        elif wait := re.search(r"WARPGROUP\.DEPBAR\.LE gsb0, 0x(\d)", instruction):
+def early_uses(sass):
+    """The instructions that read a warp group's accumulator, or write its left operand, while it may be running.
+
+    Each loop is followed twice, since a product may run on into the next round.
+    """
+    listing = [(int(address, 16), text) for address, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", sass)]
+    position_of = {address: position for position, (address, _) in enumerate(listing)}
+    groups, started, found, repeated, position = [], set(), [], set(), 0
+    while position < len(listing):
+        address, text = listing[position]
+        position += 1
+        if product := re.search(r"[HI]GMMA\.64x(\d+)x\S+ R(\d+), (?:R(\d+))?", text):
+            started |= {("read", int(product[2]) + n) for n in range(int(product[1]) // 2)}
+            started |= {("write", int(product[3]) + n) for n in range(4)} if product[3] else set()
+            if "gsb0" in text:
+                groups, started = [*groups, started], set()
+        elif wait := re.search(r"WARPGROUP\.DEPBAR\.LE gsb0, 0x(\d)", text):
             groups = groups[max(len(groups) - int(wait[1]), 0) :]
-        elif set(map(int, re.findall(r"\bR(\d+)", instruction.partition(",")[2]))) & open_group.union(*groups):
-            found.append(instruction)
+        elif (branch := re.search(r"BRA (0x\w+)", text)) and int(branch[1], 16) < address and address not in repeated:
+            repeated.add(address)
+            position = position_of[int(branch[1], 16)]
+        else:
+            written, _, read = text.partition(",")
+            uses = {("read", int(number)) for number in re.findall(r"\bR(\d+)", read)}
+            uses |= {("write", int(number)) for number in re.findall(r" R(\d+)$", written)}
+            if uses & started.union(*groups):
+                found.append(text)
     return found

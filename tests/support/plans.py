@@ -19,8 +19,8 @@ def definition_of(op):
     return (load_definitions(EXAMPLES / f"{file}.dragon") if file else standard_definitions())[name]
 
 
-def variant_of(definition, sizes, precision=DType.BF16, shared=False, absent=()):
-    own = [size for p in definition.signature.parameters for _, size in p.broadcast]
+def variant_of(op, sizes, precision=DType.BF16, shared=False, absent=()):
+    own = [size for p in op.signature.parameters for _, size in p.broadcast]
     ones, full = (dict.fromkeys(own, 1), ()) if shared else ({}, own)
     return Variant(precision, sizes | ones, frozenset(full), frozenset(absent))
 
@@ -28,6 +28,12 @@ def variant_of(definition, sizes, precision=DType.BF16, shared=False, absent=())
 def forward_plan(op, sizes, card=H100, **options):
     definition = definition_of(op)
     return pipeline.plan(Source.of(definition), variant_of(definition, sizes, **options), card)
+
+
+def gradient_plan(op, sizes, card=H100, wrt=None, **options):
+    """The plan of the op's `vjp`, which has no forward pass to save anything for it."""
+    source = Source.of(definition_of(op)).vjp(wrt)
+    return pipeline.plan(source, variant_of(source, sizes, **options), card)
 
 
 def training_plans(op, sizes, wrt, card=H100, **options):

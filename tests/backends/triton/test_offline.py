@@ -1,0 +1,125 @@
+"""What Triton's compiler makes of the kernels, for GPUs that are not here. `--all-cards` compiles the whole matrix."""
+
+import os
+import re
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from multiprocessing import get_context
+from unittest.mock import patch
+
+import pytest
+
+from dragonc.backends.triton import H100, TARGETS
+from dragonc.frontend import standard_definitions
+from dragonc.ir.types import Kind
+from tests.support.offline import bound_arguments, compile_plans, early_uses
+from tests.support.plans import forward_plan, gradient_plan
+
+PROJECTION = {"B": 8, "H": 4, "T": 512, "E": 256, "N": 8192}
+EXPERTS = {"M": 1, "K": 8, "X": 64, "O": 1536, "I": 4096}
+ATTENTION = {"B": 4, "H": 8, "T": 4096, "N": 64, "D": 64}
+SIZES = {
+    "row_l1_attention": ATTENTION,
+    "recurrent_attention": {"B": 4, "H": 16, "T": 8192, "N": 128, "D": 128},
+    **dict.fromkeys(("selected_affine", "selected_pair_u4", "selected_pair_u8"), EXPERTS),
+}
+# Each card, each kind of kernel, and the least shared memory for the largest tiles.
+USUAL_BUILDS = {
+    "relu_lowrank-gradient-sm_89-known",
+    "packed_lowrank-forward-sm_80-unknown",
+    "row_l1_attention-forward-gfx942-known",
+    "recurrent_attention-forward-sm_89-known",
+    "selected_pair_u4-forward-gfx942-unknown",
+    "quantize_pack-forward-sm_90-unknown",
+}
+
+
+@pytest.fixture(scope="module")
+def offline():
+    """Calls a function in a process where Triton compiles and does not interpret."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        with patch.dict(os.environ, TRITON_INTERPRET="0"):
+            pool.submit(int).result()
+        yield lambda function, *arguments, **options: pool.submit(function, *arguments, **options).result()
+
+
+def builds():
+    for name, definition in standard_definitions().items():
+        differentiable = any(result.dtype.kind is Kind.FLOAT for result in definition.signature.results)
+        for direction, make in [("forward", forward_plan), ("gradient", gradient_plan)][: 1 + differentiable]:
+            for card in TARGETS:
+                for knowledge, sizes in (("known", SIZES.get(name, PROJECTION)), ("unknown", {})):
+                    yield f"{name}-{direction}-{card}-{knowledge}", (partial(make, name, sizes), TARGETS[card])
+
+
+BUILDS = dict(builds())
+
+
+def pytest_generate_tests(metafunc):
+    if "build" in metafunc.fixturenames:
+        metafunc.parametrize("build", list(BUILDS) if metafunc.config.option.all_cards else sorted(USUAL_BUILDS))
+
+
+def test_kernels_fit_the_shared_memory_of_their_card(build, offline):
+    make_plan, card = BUILDS[build]
+    kernels = offline(compile_plans, make_plan, card)
+    assert kernels
+    assert [(kernel.name, kernel.shared_bytes) for kernel in kernels if kernel.shared_bytes > card.shared_bytes] == []
+
+
+def spilled_bytes(kernel):
+    return int(re.search(r"STACK:(\d+)", kernel.sass)[1])
+
+
+def test_a_projection_is_one_kernel_on_the_tensor_cores(offline):
+    make_plan = partial(forward_plan, "relu_lowrank", PROJECTION, shared=True)
+    (kernel,) = offline(compile_plans, make_plan, H100, listing=True)
+    assert re.search(r"wgmma\.mma_async\S*\.f32\.bf16\.bf16", kernel.ptx)
+    assert spilled_bytes(kernel) == 0
+
+
+@pytest.mark.parametrize("op", ["int8_lowrank", "packed_lowrank", "packed_lowrank_from_float", "packed_decoder_tail"])
+def test_integer_products_use_the_int8_tensor_cores(op, offline):
+    kernels = offline(compile_plans, partial(forward_plan, op, PROJECTION, shared=True), H100, listing=True)
+    assert any(re.search(r"wgmma\.mma_async\S*\.s32\.s8\.s8", kernel.ptx) for kernel in kernels)
+    assert not any(map(spilled_bytes, kernels))
+
+
+@pytest.mark.parametrize(
+    "op, sizes",
+    [
+        ("softmax_attention:causal_attention", ATTENTION),
+        ("softmax_attention:windowed_attention", ATTENTION),
+        ("row_l1_attention", {"N": 64, "D": 64}),
+        ("decoder_tail", {"E": 256}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_no_product_is_read_early_after_a_loop_that_may_be_empty(op, sizes, offline):
+    kernels = offline(compile_plans, partial(forward_plan, op, sizes), H100, listing=True)
+    assert any("HGMMA" in kernel.sass for kernel in kernels)
+    assert [read for kernel in kernels for read in early_uses(kernel.sass)] == []
+
+
+def test_an_early_read_would_be_noticed():
+    product, wait = "HGMMA.64x64x16.F32.BF16 R24, gdesc[UR4], R24, gsb0", "WARPGROUP.DEPBAR.LE gsb0, 0x0"
+    read = "FMUL R3, R55, 0.5"
+    early, late = (
+        "".join(f"/*0010*/ {line};" for line in order) for order in ([product, read, wait], [product, wait, read])
+    )
+    assert (early_uses(early), early_uses(late)) == ([read], [])
+
+
+def test_a_run_time_size_of_one_is_a_python_number_in_the_kernel(offline):
+    op = """op main(x: float[H|1, T], w: float[H, S]) -> (y: float[H, T], n: i32) {
+        y[h, t] = sum[s](where(s <= t + S - T, x[h, t] * w[h, s], 0.0)) / sqrt(S) + (T - S) // H + T % S + 2.0 ** H
+        n = maximum(T, S) + abs(T - 3) + i8(H) + (not T < S) + where(T == S, 1, T) + sign(S - 2)
+    }"""
+    assert offline(compile_plans, partial(forward_plan, op, {}), H100, size=1)
+
+
+def test_parameters_may_have_the_names_that_triton_uses_to_launch(offline):
+    names = ["params", "options", "backend", "specialization", "specialize_impl", "num_warps", "num_stages", "debug"]
+    parameters, terms = ", ".join(f"{name}: f32" for name in names), " + ".join(names)
+    op = f"op main({parameters}) -> (grid: f32) {{ grid = {terms} }}"
+    assert offline(bound_arguments, partial(forward_plan, op, {})) == len(names) + 1
