@@ -107,16 +107,18 @@ class Fusion:
         start = self._snapshot()
         self.negligible = _NEGLIGIBLE * max((self.group_of[tensor].seconds for tensor in self.required), default=0)
         self._settle()
-        if operands := self._weighty(self._matrix_operands()):
-            # The other classic shape of a plan: operands in memory, and element-wise work after each product.
-            first = self._snapshot()
+        # The other classic plans: operands in memory with element-wise work after each product, and plain products.
+        operands = self._weighty(self._matrix_operands())
+        products = self._weighty([tensor for tensor in self.tensors() if operand_factors(tensor)])
+        for stored in (operands, operands + products)[: bool(operands) + bool(operands and len(products) > 1)]:
+            best = self._snapshot()
             self._restore(start)
-            self._store_and_fix(operands)
+            self._store_and_fix(stored)
             self._settle()
             self._fixed = set()
             self._drop_stores(self.tensors())
-            if self._cost(self.groups()) > 0.99 * self._cost(first.groups):
-                self._restore(first)
+            if self._cost(self.groups()) > 0.99 * self._cost(best.groups):
+                self._restore(best)
         for tensor in self._weighty(self.tensors()):
             if tensor not in self.stored:
                 self._try_as_side_result(tensor)
@@ -164,6 +166,8 @@ class Fusion:
         ingredients = [t for t in (tensor, *inlines, *loads) if t not in self.external]
         makers = [g for t in ingredients if isinstance(t, Reduce) for g in self._users[t] if t in g.inlines]
         makers += [self.group_of[t] for t in loads if t in self.group_of]
+        makers += [g for t in loads if t in self.group_of for g in self._users[t] if set(loads) <= set(g.loads)]
+        makers.sort(key=lambda group: -len({*group.loads, *group.inlines} & {*loads, *inlines}))
         for maker in list(dict.fromkeys(makers))[:_MOST_MAKERS]:
             before, alone = self._snapshot(), self.evaluate(lone_root(tensor))
             readers = [group for group in self._users[tensor] if group is not maker]

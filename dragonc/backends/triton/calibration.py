@@ -25,7 +25,7 @@ ARITHMETIC = (0.8, 0.72)
 RANK = (1.0, 1.1, 6.0)
 # The cost of a byte, and the length of run, in bytes, that doubles it.
 LOAD = 1.0
-OPERAND_LOAD = (1.2, 0.82)  # Outside a loop, an operand passes through registers.
+OPERAND_LOAD = (1.2, 0.86)  # Outside a loop, an operand passes through registers.
 STORE = 2.3
 SHORT_RUN = 35.0
 

@@ -27,6 +27,7 @@ class _Demand(NamedTuple):
     alone: float
     waiting: float
     streams: float
+    in_turn: float  # For the whole launch, where the work before or after the products cannot overlap them.
 
 
 @dataclass(frozen=True)
@@ -182,7 +183,12 @@ class Card(Target):
         streamed = sum([a.elements * a.element_bytes * a.count for a in work.accesses if a.in_loop and not a.is_store])
         missed = min(work.memory_bytes / max(streamed * work.programs, 1), 1)
         streams = 1 + fitted.MISS * sqrt(missed) if streamed else 0
-        return _Demand(scale * busy, scale * alone * max(4 / warps, 1), waiting, streams)
+        late = sum([a.elements * a.element_bytes for a in work.accesses if not (a.in_loop or a.feeds_product)])
+        in_turn = min(late * work.programs, work.memory_bytes) / self.memory_rate
+        has_prologue = len(work.products) == 1 and not has_epilogue
+        in_turn += (products + arithmetic) * work.programs / self.processors
+        in_turn *= has_epilogue or has_prologue
+        return _Demand(scale * busy, scale * alone * max(4 / warps, 1), waiting, streams, in_turn)
 
     def _seconds(self, work: Work, demand: _Demand, warps: int, stages: int, resident: int) -> float:
         rounds, busy = ceil(work.programs / self.processors), demand.busy
@@ -193,6 +199,7 @@ class Card(Target):
         # Programs that share a processor get in each other's way before any unit of it is full.
         alone += fitted.CROWDING * busy * (min(resident, rounds) - 1)
         on_chip = _soft_maximum(rounds * busy, waves * alone, fitted.SHARPNESS[0])
+        on_chip = _soft_maximum(on_chip, demand.in_turn, fitted.SHARPNESS[0])
         return self.launch_seconds + _soft_maximum(on_chip, work.memory_bytes / self.memory_rate, fitted.SHARPNESS[1])
 
 

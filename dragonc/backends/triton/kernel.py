@@ -52,6 +52,7 @@ class _Block:
     lines: list[str] = field(default_factory=list)
     tiles: dict[tuple[Expr, Order], Code] = field(default_factory=dict)
     loads: dict[tuple[Expr, Order], str] = field(default_factory=dict)
+    only_accumulates: bool = False  # A loop in which no product's result is needed before the end.
 
 
 class KernelWriter:
@@ -119,7 +120,11 @@ class KernelWriter:
                 m, n = result.lanes
                 operands = self.operand(left, (m, over), dtype), self.operand(right, (over, n), dtype)
                 total = None if is_const(addend, 0) else self.full(addend, result.lanes)
-                return str(self.macros.product(self.define(result), *operands, total, dtype.value))
+                # Triton would leave this product running into the next round, and ptxas before 13.3 reuses the
+                # registers of its left operand too soon.
+                waits = self.blocks[-1].only_accumulates and dtype is not DType.F32 and not _is_direct(left, dtype)
+                self.functions.update(["finished"] * waits)
+                return str(self.macros.product(self.define(result), *operands, total, dtype.value, waits))
             case LaneReduce(result, op, operand):
                 order = self.order(operand)
                 axes = [position for position, lane in enumerate(order) if lane not in result.lanes]
@@ -144,7 +149,8 @@ class KernelWriter:
         for entry in loop.carried:
             initial = self.full(entry.initial, entry.inside.lanes)
             self.blocks[-1].lines.append(f"{self.define(entry.final)} = {initial}")
-        self.blocks.append(_Block())
+        products = [statement for statement in loop.body if isinstance(statement, MatMul)]
+        self.blocks.append(_Block(only_accumulates=not any(is_const(product.addend, 0) for product in products)))
         counter = self.define(loop.counter)
         for entry in loop.carried:
             self.values[entry.inside], self.depths[entry.inside] = self.values[entry.final], len(self.blocks) - 1
@@ -158,7 +164,7 @@ class KernelWriter:
         text = str(self.macros.loop(counter, start, stop, "\n".join(self.blocks.pop().lines), updates))
         # Where a branch can skip a pipelined loop, ptxas 12.8 may read its products before it has waited for them.
         # Inside an explicit test, the wait comes before the paths meet.
-        pipelined = any(isinstance(inner, MatMul) and inner.operand_type.bits < 32 for inner in loop.body)
+        pipelined = any(product.operand_type.bits < 32 for product in products)
         if pipelined and not (isinstance(loop.start, Const) and isinstance(loop.stop, Const)):
             return str(self.macros.unless_empty(start, stop, text))
         return text
@@ -326,6 +332,10 @@ class KernelWriter:
         if not all(any(lane in index.free for index, _ in used) for lane in order):
             text = f"{text} + tl.zeros({_shape(order)}, tl.int32)"
         return self.named(Code(text), f"{buffer.name}_at", depth).text if len(text) > _LONGEST_INLINE else text
+
+
+def _is_direct(operand: Expr, dtype: DType) -> bool:
+    return isinstance(operand, Load) and operand.buffer.dtype is dtype
 
 
 def _is_plain(expr: Expr) -> bool:

@@ -21,7 +21,7 @@ from dragonc.schedule.plan import Allocate, Launch, Plan, PlanStep, Release, Rep
 from dragonc.schedule.tile import Buffer, Kernel, Role
 
 _RESERVED = (
-    *keyword.kwlist, "torch", "triton", "tl", "device", "launch", "INTERPRETED",
+    *keyword.kwlist, "torch", "triton", "tl", "device", "launch", "INTERPRETED", "ON_NVIDIA",
     "range", "max", "min", "float", "int", "bool", "len", "list", "isinstance", "next", "ValueError", "TypeError",
     "quotient", "size_from", "first", "broadcast_size", "checked", "devices", "anywhere",
 )  # fmt: skip
