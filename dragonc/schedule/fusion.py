@@ -105,7 +105,9 @@ class Fusion:
 
     def improve(self) -> None:
         start = self._snapshot()
-        self.negligible = _NEGLIGIBLE * max((self.group_of[tensor].seconds for tensor in self.required), default=0)
+        # A reduction is no yardstick, since splitting may yet make it thousands of times faster.
+        settled = [self.group_of[tensor].seconds for tensor in self.required if not isinstance(tensor, Reduce)]
+        self.negligible = _NEGLIGIBLE * max(settled, default=0)
         self._settle()
         # The other classic plans: operands in memory with element-wise work after each product, and plain products.
         operands = self._weighty(self._matrix_operands())
@@ -124,16 +126,20 @@ class Fusion:
                 self._try_as_side_result(tensor)
 
     def _settle(self) -> None:
+        self._reconsider_all()
+        # Until it is split, a reduction with few results has too few programs to compute its operands itself.
+        if any([self._split_reduction(tensor) for tensor in self.tensors()]):
+            self._reconsider_all()
+        while self._merge_once():
+            self._drop_stores(self.tensors())
+
+    def _reconsider_all(self) -> None:
         # Large tensors go first, or a cheap choice about a small one could keep them in memory.
         ordered = sorted(self.tensors(), key=lambda tensor: -self.setting.sizes.elements(tensor.shape))
         for _ in range(2):
             changed = [self._reconsider(tensor) for tensor in ordered]
             if not any(changed):
                 break
-        for tensor in self.tensors():
-            self._split_reduction(tensor)
-        while self._merge_once():
-            self._drop_stores(self.tensors())
 
     def _drop_stores(self, tensors: Sequence[Tensor]) -> None:
         for tensor in tensors:
@@ -297,12 +303,12 @@ class Fusion:
         least = self.setting.target.launch_seconds
         return sum(group.seconds - least for group in users) > 2 * least + self.bytes_of(tensor) * _RENT * 6
 
-    def _split_reduction(self, tensor: Tensor) -> None:
+    def _split_reduction(self, tensor: Tensor) -> bool:
         """Shares out a reduction among programs, where the results alone are too few to fill the device."""
         definition, target = self.graph.definition(tensor), self.setting.target
         old = [self.group_of[tensor]] if tensor in self.stored else list(self._users[tensor])
         if not isinstance(definition, Reduce) or sum(group.seconds for group in old) < 3 * target.launch_seconds:
-            return
+            return False
         best: tuple[float, list[Group], Tensor] | None = None
         for partial, total in split_reduction(definition, self.setting.sizes, target.processors):
             self.storage.adopt(partial, tensor)
@@ -318,6 +324,8 @@ class Fusion:
             _, new, self.graph.definitions[tensor] = best
             self.stored.add(new[0].roots[0].tensor)
             self._commit(old, new)
+            return True
+        return False
 
     def _merge_once(self) -> bool:
         """One sweep over the pairs of kernels that have work or operands in common."""
