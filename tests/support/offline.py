@@ -5,6 +5,7 @@ import subprocess
 import tempfile
 from dataclasses import replace
 from typing import NamedTuple
+from unittest.mock import patch
 
 import triton
 from triton.backends.compiler import GPUTarget
@@ -71,7 +72,9 @@ def bound_arguments(make_plan):
 
 
 def _kernel_of(plan, launch, card):
-    module = import_source(emit_module(replace(plan, steps=(launch,)), card=card))
+    # The module asks torch whose GPU it is on, and the comment keeps each card's module apart.
+    with patch("torch.version.hip", "6.4" if _gpu_of(card).backend == "hip" else None):
+        module = import_source(emit_module(replace(plan, steps=(launch,)), card=card) + f"# {card.name}\n")
     (function,) = (value for name, value in vars(module).items() if name.endswith("_kernel"))
     return function
 
