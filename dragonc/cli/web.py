@@ -2,8 +2,9 @@
 
 from functools import cache
 
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from jinja2 import Environment
 
+from dragonc.backends.templates import templates
 from dragonc.ir.signature import Parameter, Signature
 from dragonc.ir.types import DType
 from dragonc.resources import TEMPLATES
@@ -42,8 +43,6 @@ def _accepted(parameter: Parameter) -> str:
 
 @cache
 def _environment() -> Environment:
-    environment = Environment(
-        loader=FileSystemLoader(_FOLDER), undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True
-    )
+    environment = templates("web", strip_indents=False)
     environment.globals.update(declared=format_type, accepted=_accepted, arrays=_arrays)
     return environment

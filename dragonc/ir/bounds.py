@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
-from functools import lru_cache
 from typing import NamedTuple
 
 from dragonc.ir.dims import Dim, evaluate_dim, floor_div, is_unwieldy, never_negative

@@ -17,7 +17,7 @@ class Place:
 
 
 class Graph:
-    """Tensors in `given` are in memory already. One in `definitions` is computed as the equal tensor that it maps to."""
+    """Tensors in `given` are in memory already. One in `definitions` is computed as the equal tensor it maps to."""
 
     def __init__(self, given: dict[Tensor, Place], definitions: dict[Tensor, Tensor]) -> None:
         self.given = given

@@ -25,11 +25,8 @@ def build_launch(
     def launch(tiling: Tiling, others: tuple[Launch, ...] = ()) -> Launch:
         return Launch(lower_kernel(name, tiling, place), _report(tiling, host_forms), others)
 
-    # The search is not worth its time where the sizes are a guess.
     for search in group.searches:
-        sizes = search.outline.setting.sizes
-        known = all(sizes.upper_bound(v.size) is not None or sizes.typical for v in search.outline.variables)
-        search.best(thorough=known or len(search.outline.variables) < 6)
+        search.best(thorough=True)
     tilings = [tiling for search in group.searches for tiling in search.ranked()]
     best = min(tilings, key=lambda tiling: tiling.price.seconds)
     if not alternatives:

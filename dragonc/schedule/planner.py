@@ -14,11 +14,12 @@ from dragonc.ir.traverse import postorder, replace_in_body
 from dragonc.ir.types import COMPUTE_DTYPE, Kind
 from dragonc.naming import Names
 from dragonc.schedule.boundary import declare_argument, declare_result
-from dragonc.schedule.fusion import Fusion
+from dragonc.schedule.fusion import improve
 from dragonc.schedule.graph import Graph, Place, scan_body
 from dragonc.schedule.group import Group
 from dragonc.schedule.launches import build_launch, wide_buffers, with_lifetimes
 from dragonc.schedule.outline import outline_candidates, with_summed_axis_last
+from dragonc.schedule.partition import Partition
 from dragonc.schedule.pattern import Setting
 from dragonc.schedule.plan import Plan, PlanStep, Repeat
 from dragonc.schedule.storage import Storage, dense_buffer
@@ -46,7 +47,7 @@ class Region:
 
     graph: Graph
     sinks: dict[Tensor, Place]
-    fusion: Fusion
+    partition: Partition
     host_scans: dict[Scan, list[Final | Stack]] = field(default_factory=dict)
 
 
@@ -63,9 +64,7 @@ class Planner:
         self.kernel_names = Names()
         self.host_forms: list[str] = []
 
-    def decide(
-        self, jobs: Sequence[Job], graph: Graph, phase: Callable[[Tensor], object] = lambda tensor: None
-    ) -> Region:
+    def first_partition(self, jobs: Sequence[Job], graph: Graph) -> Region:
         roots = [tensor for tensor, _ in jobs]
         for tensor in graph.computed(roots):
             if transposing := with_summed_axis_last(tensor):
@@ -93,22 +92,22 @@ class Planner:
             for tensor in [tensor for tensor in external if tensor in sinks and isinstance(tensor, Final)]:
                 sinks[_copy(tensor)] = sinks.pop(tensor)
             feeding = [operand for tensor in external for operand in graph.operands(tensor)]
-            fusion = Fusion(graph, setting, storage, [*sinks, *feeding], external, phase)
-            failed = fusion.start()
+            partition = Partition(graph, setting, storage, [*sinks, *feeding], external)
+            failed = partition.start()
             if not failed:
-                return Region(graph, sinks, fusion, on_host)
+                return Region(graph, sinks, partition, on_host)
             if not any(isinstance(tensor, Final | Stack) for tensor in failed):
                 raise TargetError(f"`{failed[0].label}` does not fit the limits of {self.target.name}")
             on_host |= {tensor.scan: results[tensor.scan] for tensor in failed if isinstance(tensor, Final | Stack)}
 
     def region(self, jobs: Sequence[Job], graph: Graph) -> list[PlanStep]:
-        region = self.decide(jobs, graph)
-        region.fusion.improve()
+        region = self.first_partition(jobs, graph)
+        improve(region.partition)
         places = graph.given | region.sinks
 
         def place(tensor: Tensor) -> Place:
             if tensor not in places:
-                like = region.fusion.setting.buffer(tensor)
+                like = region.partition.setting.buffer(tensor)
                 places[tensor] = Place(dense_buffer(self.names.fresh(like.name), like.role, like.dtype, like.shape))
             return places[tensor]
 
@@ -190,7 +189,7 @@ def _sinks(jobs: Sequence[Job], graph: Graph, storage: Storage) -> dict[Tensor, 
 
 
 def _in_order(region: Region) -> list[Group | Scan]:
-    group_of = region.fusion.group_of
+    group_of = region.partition.group_of
 
     def makers(tensors: Sequence[Tensor]) -> list[Group | Scan]:
         on_host = [t.scan for t in tensors if isinstance(t, Final | Stack) and t in region.host_scans.get(t.scan, ())]

@@ -66,9 +66,10 @@ class TileSearch:
         if thorough or not any(tiling.work.products and min(tiling.blocks.values()) >= 32 for tiling in starts):
             starts += [tiling for blocks in self._plain_seeds() if (tiling := self._shrunk_to_fit(blocks, False))]
         starts.sort(key=_seconds)
-        return min(
-            (self._descend(start, thorough) for start in starts[: 3 if thorough else 1]), key=_seconds, default=None
-        )
+        if not (thorough or self.outline.knows_sizes):
+            return starts[0] if starts else None
+        wide = thorough and (self.outline.knows_sizes or len(self.outline.variables) < 6)
+        return min((self._descend(start, wide) for start in starts[: 3 if wide else 1]), key=_seconds, default=None)
 
     def ranked(self) -> list[Tiling]:
         return sorted(filter(None, self.tried.values()), key=_seconds)

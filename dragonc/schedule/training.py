@@ -6,8 +6,9 @@ from dragonc.ir.nodes import Input, Tensor
 from dragonc.ir.program import Output, Program, SizeFacts
 from dragonc.ir.traverse import all_tensors, postorder, replace
 from dragonc.naming import Names
-from dragonc.schedule.fusion import Fusion
+from dragonc.schedule.fusion import improve
 from dragonc.schedule.group import Group
+from dragonc.schedule.partition import Partition
 from dragonc.schedule.planner import Planner
 from dragonc.schedule.target import Layouts, Target
 
@@ -38,23 +39,23 @@ def split_for_training(
     for tensor in graph.computed(roots):
         if not late.isdisjoint(graph.operands(tensor)):
             late.add(tensor)
-    region = planner.decide(planner.jobs, graph, is_late)
-    region.fusion.improve()
-    fusion = region.fusion
+    region = planner.first_partition(planner.jobs, graph)
+    partition = region.partition
+    improve(partition, is_late)
     early = set(graph.computed(forward.roots))
-    at_hand = early | {root.tensor for t in early if t in fusion.group_of for root in fusion.group_of[t].roots}
+    at_hand = early | {root.tensor for t in early if t in partition.group_of for root in partition.group_of[t].roots}
     needed = set(all_tensors(backward.roots))
     on_host = [tensor for wanted in region.host_scans.values() for tensor in wanted]
-    stored = [t for t in (*fusion.tensors(), *on_host) if t in fusion.stored or t in on_host]
+    stored = [t for t in (*partition.tensors(), *on_host) if t in partition.stored or t in on_host]
     candidates = [tensor for tensor in stored if tensor in at_hand and tensor in needed and tensor not in late]
     results = {output.tensor: output for output in forward.outputs if output.packed_axis is None}
     free = [tensor for tensor in candidates if tensor in results and tensor in region.sinks]
-    budget = sum(fusion.bytes_of(tensor) for tensor in (*graph.given.keys() & set(forward.inputs), *forward.roots))
-    late_groups = [group for group in fusion.groups() if any(is_late(root.tensor) for root in group.roots)]
-    saved = _choose([tensor for tensor in candidates if tensor not in free], free, late_groups, fusion, budget)
+    budget = sum(partition.bytes_of(tensor) for tensor in (*graph.given.keys() & set(forward.inputs), *forward.roots))
+    late_groups = [group for group in partition.groups() if any(is_late(root.tensor) for root in group.roots)]
+    saved = _choose([tensor for tensor in candidates if tensor not in free], free, late_groups, partition, budget)
 
     names = Names(item.name for item in (*inputs, *forward.outputs, *backward.outputs))
-    extra = [Output(names.fresh(f"saved_{t.label}"), t, fusion.setting.buffer(t).dtype) for t in saved]
+    extra = [Output(names.fresh(f"saved_{t.label}"), t, partition.setting.buffer(t).dtype) for t in saved]
     outputs = [*(results[tensor] for tensor in free), *extra]
     stand_ins = {output.tensor: Input(output.name, output.tensor.shape, output.dtype, None) for output in outputs}
     backward = backward.with_roots(replace(backward.roots, stand_ins))
@@ -66,7 +67,7 @@ def split_for_training(
 
 
 def _choose(
-    candidates: list[Tensor], free: list[Tensor], late: list[Group], fusion: Fusion, budget: int
+    candidates: list[Tensor], free: list[Tensor], late: list[Group], partition: Partition, budget: int
 ) -> list[Tensor]:
     """Saves the results of the kernels that cost most to run again for their size.
 
@@ -75,15 +76,15 @@ def _choose(
 
     def rerun(saved: list[Tensor]) -> list[Group]:
         def producers(group: Group) -> list[Group]:
-            return [fusion.group_of[t] for t in group.loads if t in fusion.group_of and t not in saved + free]
+            return [partition.group_of[t] for t in group.loads if t in partition.group_of and t not in saved + free]
 
         return postorder(late, producers)
 
     def size(tensors: list[Tensor]) -> int:
-        return sum(map(fusion.bytes_of, tensors))
+        return sum(map(partition.bytes_of, tensors))
 
-    saved = [t for t in candidates if t not in fusion.group_of or fusion.bytes_of(t) * _SMALL_SHARE <= budget]
-    limit = budget + max(map(fusion.bytes_of, candidates), default=0) * 3 // 2
+    saved = [t for t in candidates if t not in partition.group_of or partition.bytes_of(t) * _SMALL_SHARE <= budget]
+    limit = budget + max(map(partition.bytes_of, candidates), default=0) * 3 // 2
     while True:
         running = rerun(saved)
         loaded = {tensor for group in running for tensor in group.loads}

@@ -70,7 +70,7 @@ class Workload:
         self.lane_reductions: list[_Place] = []
         self.column_reductions: list[_Place] = []
         self.loops: dict[tuple[SharedLoop, Chain], Chain] = {}
-        self.accumulators: list[tuple[frozenset[Axis], Chain, tuple[Axis, ...], bool]] = []
+        self.accumulators: list[tuple[frozenset[Axis], tuple[Axis, ...], bool]] = []
         self._seen: set[tuple[Expr, Chain, bool]] = set()
         nest = self.outline.nest
         top: Chain = ((nest.serial, 1.0),) if nest.serial else ()
@@ -144,7 +144,7 @@ class Workload:
                 if self.pattern.products and len(lanes) > 1 and lanes[0] in fold.over:
                     self.column_reductions.append(place)
         spread = fold.free if terms or self.pattern.products else fold.body.free
-        self.accumulators.append((spread, chain, fold.over, bool(terms)))
+        self.accumulators.append((spread, fold.over, bool(terms)))
 
     def _is_k_major(self, side: Expr, k: Axis) -> bool:
         return not isinstance(side, Fetch) or k in dict(self._contiguous(side.tensor, side.indices))
@@ -221,7 +221,7 @@ class Workload:
         ]
         held = sum(lanes(frozenset(entry.state.variables)) for entry in nest.recurrences)
         temporaries = 0
-        for spread, chain, over, is_product in self.accumulators:
+        for spread, over, is_product in self.accumulators:
             if any(rounds[variable] > 1 for variable in over):
                 held += lanes(spread)
             elif is_product:

@@ -138,7 +138,8 @@ class KernelWriter:
             case SwapPairs(result, source, lane):
                 order = (*(other for other in result.lanes if other is not lane), lane)
                 self.functions.add("swap_pairs")
-                text = f"swap_pairs({self.tile(source, order).text}, {_shape((*order[:-1], Axis('', lane.size // 2, 0), Axis('', 2, 0)))})"
+                pairs = (*(other.size for other in order[:-1]), lane.size // 2, 2)
+                text = f"swap_pairs({self.tile(source, order).text}, {pairs})"
                 return f"{self.define(result)} = {_permuted(text, order, result.lanes)}"
             case Store():
                 return self.store(statement)
@@ -173,9 +174,11 @@ class KernelWriter:
         """A load cannot pass a store, so otherwise each step would wait for memory in turn."""
         used = [expr for statement in loop.body for expr in expressions_of(statement)]
         for part in subexpressions(*used, *(entry.updated for entry in loop.carried)):
-            if isinstance(part, Load) and part.buffer.role is not Role.NUMBER:
-                if all(value in self.values for value in subexpressions(part) if isinstance(value, Value)):
-                    self.load(part, self.order(part))
+            if isinstance(part, Load) and part.buffer.role is not Role.NUMBER and self.is_ready(part):
+                self.load(part, self.order(part))
+
+    def is_ready(self, expr: Expr) -> bool:
+        return all(part in self.values for part in subexpressions(expr) if isinstance(part, Value))
 
     def bound(self, end: Expr, wish: str) -> str:
         code = self.tile(end, ())

@@ -2,11 +2,9 @@
 
 import keyword
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
-
+from dragonc.backends.templates import templates
 from dragonc.backends.triton.cards import H100, Card
 from dragonc.backends.triton.entry import describe_entry
 from dragonc.backends.triton.kernel import KernelWriter
@@ -16,7 +14,6 @@ from dragonc.ir.primitives import MIX_STEPS
 from dragonc.ir.signature import Signature
 from dragonc.ir.types import DType
 from dragonc.naming import Names
-from dragonc.resources import TEMPLATES
 from dragonc.schedule.plan import Allocate, Launch, Plan, PlanStep, Release, Repeat, all_steps
 from dragonc.schedule.tile import Buffer, Kernel, Role
 
@@ -30,14 +27,6 @@ _RESERVED_IN_KERNELS = (
     *_RESERVED, *FUNCTIONS, "params", "options", "backend", "specialize_impl",
     "num_warps", "num_stages", "maxnreg", "debug", "instrumentation_mode", "fpsan_homomorphic_casts",
 )  # fmt: skip
-
-
-@cache
-def _templates() -> Environment:
-    loader = FileSystemLoader(TEMPLATES / "triton")
-    return Environment(
-        loader=loader, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True
-    )
 
 
 def emit_module(plan: Plan, signature: Signature | None = None, card: Card = H100) -> str:
@@ -56,7 +45,7 @@ def emit_library(ops: Sequence[tuple[Plan, Signature | None]], card: Card = H100
     writers = [_OpWriter(plan, card, shared, *names) for (plan, _), *names in zip(ops, entries, launches, strict=True)]
     parts = [writer.parts(signature) for writer, (_, signature) in zip(writers, ops, strict=True)]
     functions = {function for writer in writers for function in writer.functions}
-    return _templates().get_template("module.py.j2").render(ops=parts, functions=functions, mix_steps=MIX_STEPS)
+    return templates("triton").get_template("module.py.j2").render(ops=parts, functions=functions, mix_steps=MIX_STEPS)
 
 
 def launch_sizes(plan: Plan) -> list[str]:
@@ -78,7 +67,7 @@ def torch_type(dtype: DType) -> str:
 class _OpWriter:
     def __init__(self, plan: Plan, card: Card, shared: Names, entry: str, launch: str) -> None:
         self.plan, self.card, self.entry, self.launch = plan, card, entry, launch
-        self.macros: Any = _templates().get_template("constructs.j2").module
+        self.macros: Any = templates("triton").get_template("constructs.j2").module
         self.functions: set[str] = set()
         self.kernels = {id(step): shared.fresh(f"{step.kernel.name}_kernel") for step in plan.launches}
         self.names = Names((*_RESERVED, launch, *self.kernels.values()))

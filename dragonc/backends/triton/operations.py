@@ -4,8 +4,9 @@ import math
 import struct
 
 from dragonc.ir.bounds import at_most
-from dragonc.ir.nodes import Apply, Const
+from dragonc.ir.nodes import Apply
 from dragonc.ir.primitives import CASTS
+from dragonc.ir.scalars import as_dim
 from dragonc.ir.types import DType, Kind
 
 TYPES = {
@@ -27,6 +28,7 @@ _INFIX = {
     "and": ("&", BIT_AND), "or": ("|", BIT_OR), "bit_and": ("&", BIT_AND), "bit_xor": ("^", BIT_XOR),
     "shift_left": ("<<", SHIFT),
 }  # fmt: skip
+_DIVISIONS = {"floordiv": "//", "mod": "%"}
 _BUILT_IN = {
     **{name: f"tl.{name}({{}})" for name in ("abs", "exp", "log", "rsqrt", "sin", "cos", "erf", "floor", "ceil")},
     "sqrt": "tl.sqrt_rn({})",
@@ -48,16 +50,16 @@ _ON_INTEGERS = {
 FUNCTIONS = (
     "maximum", "minimum", "relu", "clamp", "sign", "is_nan", "trunc", "round_even", "round_away", "log1p", "tanh",
     "sigmoid", "softplus", "power", "floordiv", "mod", "float_floordiv", "float_mod", "saturate", "float_to_i32",
-    "round_to_bf16", "shift_right", "mix", "reduce_max", "reduce_min", "swap_pairs", "small_to_float", "times_sign", "finished",
+    "round_to_bf16", "shift_right", "mix", "reduce_max", "reduce_min", "swap_pairs", "small_to_float",
+    "times_sign", "finished",
 )  # fmt: skip
 _RENAMED = {"round": "round_even", "pow": "power", "bf16": "round_to_bf16", "i32": "float_to_i32"}
 
 
 def infix(node: Apply) -> tuple[str, int] | None:
     """The operator and its precedence. Triton's `//` and `%` truncate, which is right only without negatives."""
-    if node.op in ("floordiv", "mod") and node.kind is Kind.INT:
-        if at_most(0, node.args[0].bounds.low) and at_most(1, node.args[1].bounds.low):
-            return ("//" if node.op == "floordiv" else "%"), PRODUCT
+    if node.op in _DIVISIONS and at_most(0, node.args[0].bounds.low) and at_most(1, node.args[1].bounds.low):
+        return _DIVISIONS[node.op], PRODUCT
     return _INFIX.get(node.op)
 
 
@@ -73,13 +75,11 @@ def call(node: Apply) -> tuple[str, str | None]:
         if kind is Kind.INT:
             return _ON_INTEGERS["clamp"].format("{}", low, high), None
         return f"saturate({{}}, {low}.0, {high}.0)", "saturate"
-    if op in ("floordiv", "mod") and kind is Kind.INT and isinstance(divisor := node.args[1], Const):
-        if divisor.value > 0 and int(divisor.value).bit_count() == 1:
-            size = int(divisor.value)
-            return (f"(({{0}}) >> {size.bit_length() - 1})" if op == "floordiv" else f"(({{0}}) & {size - 1})"), None
+    if op in _DIVISIONS and isinstance(size := as_dim(node.args[1]), int) and size > 0 and size.bit_count() == 1:
+        return (f"(({{0}}) >> {size.bit_length() - 1})" if op == "floordiv" else f"(({{0}}) & {size - 1})"), None
     if op == "shift_right" and at_most(0, node.args[0].bounds.low):
         return "(({}) >> ({}))", None
-    name = f"float_{op}" if op in ("floordiv", "mod") and kind is Kind.FLOAT else _RENAMED.get(op, op)
+    name = f"float_{op}" if op in _DIVISIONS and kind is Kind.FLOAT else _RENAMED.get(op, op)
     return f"{name}({', '.join(['{}'] * len(node.args))})", name
 
 

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any, NamedTuple
 
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from jinja2 import Environment
 
+from dragonc.backends.templates import templates
 from dragonc.ir.primitives import MIX_STEPS
 from dragonc.ir.traverse import postorder
 from dragonc.resources import TEMPLATES
@@ -23,11 +24,8 @@ class Function(NamedTuple):
     source: str
 
 
-@cache
 def environment() -> Environment:
-    return Environment(
-        loader=FileSystemLoader(_FOLDER), undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
+    return templates("wgsl", keep_last_newline=False)
 
 
 def macros(template: str) -> Any:
