@@ -67,7 +67,7 @@ class Node(metaclass=_Interned):
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), tuple(getattr(self, name) for name in self.__match_args__)  # type: ignore[attr-defined]
+        return type(self), tuple(getattr(self, name) for name in vars(type(self))["__match_args__"])
 
     def __repr__(self) -> str:
         from dragonc.ir.printer import describe

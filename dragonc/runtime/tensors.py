@@ -145,7 +145,7 @@ def run(
     described = tuple(
         [(v.shape, v.dtype, v.device, v.requires_grad) if isinstance(v, Tensor) else type(v) for v in values]
     )
-    key = (target, described, consts, precision, torch.is_grad_enabled())
+    key: tuple[Any, ...] = (target, described, consts, precision, torch.is_grad_enabled())
     if dispatched and any(type(size) is not int for v in values if isinstance(v, Tensor) for size in v.shape):
         return Call(runtime, *key)(values, dispatched)  # Symbolic sizes belong to one trace.
     return runtime.prepared(Call, *key)(values, dispatched)  # type: ignore[no-any-return]

@@ -96,7 +96,9 @@ class _Search:
         users = partition.users(tensor)
         if self.may_pay_to_store(tensor, users) and self.toggle(tensor):
             return True
-        operands = filter(partition.is_optional, partition.reach((tensor,))[0])
+        loads = filter(partition.is_optional, partition.reach((tensor,))[0])
+        operands = [other for other in loads if set(partition.users(other)) <= set(users)]
+        operands = [other for other in operands if partition.bytes_of(tensor) <= partition.bytes_of(other)]
         worthwhile = [other for other in operands if self.may_pay_to_store(tensor, [*users, partition.group_of[other]])]
         return any(self.toggle(tensor, other) for other in worthwhile)
 

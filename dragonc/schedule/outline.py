@@ -27,15 +27,16 @@ def _outline_parts(body: Expr, scope: tuple[Axis, ...]) -> Expr:
     """A table is costly work over fewer axes than its tensor. A mask is a byte that stands in for wider or costly
     values. A term is one side of a sum, which stands in for several tensors."""
     costly: set[Expr] = set()
-    computed: dict[Expr, frozenset[Expr]] = {}
+    computed: dict[Expr, frozenset[Tensor]] = {}
     terms: set[Expr] = set()
     for part in subexpressions(body):
-        is_computed = isinstance(part, Read) and not isinstance(part.tensor, Input) and part.free == body.free
-        computed[part] = frozenset([part] if is_computed else ()).union(*(computed[o] for o in part.operands))
+        computed[part] = frozenset[Tensor]().union(*(computed[operand] for operand in part.operands))
+        if isinstance(part, Read) and not isinstance(part.tensor, Input) and part.free == body.free:
+            computed[part] |= {part.tensor}
         if isinstance(part, Apply) and (part.op in _COSTLY or not costly.isdisjoint(part.args)):
             costly.add(part)
         if isinstance(part, Apply) and part.op == "add" and all(computed[arg] for arg in part.args):
-            terms.update(arg for arg in part.args if len({read.tensor for read in computed[arg]}) > 2)
+            terms.update(arg for arg in part.args if len(computed[arg]) > 2)
 
     def name(part: Expr) -> str | None:
         if part is body or not isinstance(part, Apply):

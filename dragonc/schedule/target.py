@@ -9,7 +9,7 @@ from dragonc.ir.types import DType
 
 
 class Product(NamedTuple):
-    """An [m, k] by [k, n] matrix instruction that one program runs `count` times.
+    """An [m, k] by [k, n] matrix instruction that one program runs so many `times`.
 
     An operand is `loaded` if it comes straight from memory, and `streams` if it changes inside a loop. `k_major` says
     that every loaded operand lies with k innermost. `from_products` marks operands that another product made.
@@ -19,7 +19,7 @@ class Product(NamedTuple):
     n: int
     k: int
     dtype: DType
-    count: float
+    times: float
     loaded: tuple[bool, bool]
     streams: tuple[bool, bool]
     k_major: bool
@@ -27,14 +27,14 @@ class Product(NamedTuple):
 
 
 class Access(NamedTuple):
-    """A tile that one program loads or stores `count` times. `run` of its elements lie side by side in memory,
+    """A tile that one program loads or stores so many `times`. `run` of its elements lie side by side in memory,
     `vector` of them along one lane.
     """
 
     elements: int
     element_bytes: int
     run: int
-    count: float
+    times: float
     is_store: bool
     in_loop: bool
     feeds_product: bool

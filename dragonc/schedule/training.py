@@ -54,7 +54,7 @@ def split_for_training(
     late_groups = [group for group in partition.groups() if any(is_late(root.tensor) for root in group.roots)]
     saved = _choose([tensor for tensor in candidates if tensor not in free], free, late_groups, partition, budget)
 
-    names = Names(item.name for item in (*inputs, *forward.outputs, *backward.outputs))
+    names = Names([*(tensor.name for tensor in inputs), *(output.name for output in planner.program.outputs)])
     extra = [Output(names.fresh(f"saved_{t.label}"), t, partition.setting.buffer(t).dtype) for t in saved]
     outputs = [*(results[tensor] for tensor in free), *extra]
     stand_ins = {output.tensor: Input(output.name, output.tensor.shape, output.dtype, None) for output in outputs}

@@ -147,7 +147,7 @@ class Card(Target):
         staged += m * k * (not product.loaded[0] and not product.from_products[0]) * fitted.PROLOGUE
         if product.dtype is DType.I8 and not product.k_major:  # The instruction cannot transpose bytes.
             staged += k * n * fitted.BYTE_TRANSPOSE
-        return (2 * m * n * k / rate + staged / self.scalar_rate) * product.count
+        return (2 * m * n * k / rate + staged / self.scalar_rate) * product.times
 
     def _access_seconds(self, access: Access) -> float:
         # Triton sees that elements are adjacent only along one lane.
@@ -160,7 +160,7 @@ class Card(Target):
             if access.feeds_product
             else fitted.LOAD
         )
-        return access.elements * access.element_bytes * waste * cost * access.count / self.cache_rate
+        return access.elements * access.element_bytes * waste * cost * access.times / self.cache_rate
 
     def _demand(self, work: Work, warps: int) -> _Demand:
         has_products = bool(work.products)
@@ -177,10 +177,10 @@ class Card(Target):
         waiting = fitted.START + fitted.ROUND * work.iterations + fitted.COLUMN_WAIT * work.column_reductions
         waiting += fitted.REDUCTION_WAIT[warps > 1 and not has_products] * work.lane_reductions
         if has_products:
-            waiting += fitted.RESTART * work.nested_loops + fitted.PRODUCT_WAIT * sum([p.count for p in work.products])
+            waiting += fitted.RESTART * work.nested_loops + fitted.PRODUCT_WAIT * sum([p.times for p in work.products])
             tiles = [a for a in work.accesses if not a.feeds_product and a.elements > 1024]
-            waiting += sum([fitted.TILE_WAIT[a.is_store] * a.count for a in tiles if a.is_store or not a.in_loop])
-        streamed = sum([a.elements * a.element_bytes * a.count for a in work.accesses if a.in_loop and not a.is_store])
+            waiting += sum([fitted.TILE_WAIT[a.is_store] * a.times for a in tiles if a.is_store or not a.in_loop])
+        streamed = sum([a.elements * a.element_bytes * a.times for a in work.accesses if a.in_loop and not a.is_store])
         missed = min(work.memory_bytes / max(streamed * work.programs, 1), 1)
         streams = 1 + fitted.MISS * sqrt(missed) if streamed else 0
         late = sum([a.elements * a.element_bytes for a in work.accesses if not (a.in_loop or a.feeds_product)])

@@ -99,7 +99,7 @@ def _elementwise_instructions(work: Work) -> float:
         return work.operations
     # Most operations unpack bytes, which a packed product skips. Operands that are stored wide must be packed instead.
     wide = (access for access in work.accesses if access.feeds_product and access.element_bytes > 1)
-    return work.operations / 4 + sum(2 * access.elements * access.count for access in wide)
+    return work.operations / 4 + sum(2 * access.elements * access.times for access in wide)
 
 
 def _written_accesses(work: Work, threads: int) -> float:
@@ -112,7 +112,7 @@ def _written_accesses(work: Work, threads: int) -> float:
 
 def _access_cycles(access: Access) -> float:
     sectors = -(-access.run * access.element_bytes // _SECTOR_BYTES)
-    return access.count * access.elements / access.run * (sectors + _RUN_START)
+    return access.times * access.elements / access.run * (sectors + _RUN_START)
 
 
 def _add_product(cycles: _Cycles, product: Product, threads: int) -> None:
@@ -125,9 +125,9 @@ def _add_product(cycles: _Cycles, product: Product, threads: int) -> None:
     reads = (tall + wide) * terms / VECTOR
     # A packed dot product issues at half the rate of a multiplication, and other instructions fill some gaps.
     instructions = tall * wide * terms * (1.6 if in_words else 1) + reads + terms + 30 * slices
-    cycles.arithmetic += product.count * (instructions * warps / _SCHEDULERS + staged * _STAGED_TERM)
-    cycles.transfers += product.count * (reads * warps * _VECTOR_READ + staged / _WARP)
-    cycles.waits += product.count * (slices * _EXCHANGE_LATENCY + (slices - 1) * _LOAD_LATENCY * any(product.loaded))
+    cycles.arithmetic += product.times * (instructions * warps / _SCHEDULERS + staged * _STAGED_TERM)
+    cycles.transfers += product.times * (reads * warps * _VECTOR_READ + staged / _WARP)
+    cycles.waits += product.times * (slices * _EXCHANGE_LATENCY + (slices - 1) * _LOAD_LATENCY * any(product.loaded))
 
 
 WEBGPU = WebGpu()
