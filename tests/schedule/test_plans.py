@@ -1,0 +1,70 @@
+"""The shape of plans at real sizes: what is stored, and in how many kernels."""
+
+from math import isqrt, prod
+
+import pytest
+
+from dragonc.schedule.partition import Partition
+from dragonc.schedule.plan import Allocate, all_steps
+from dragonc.schedule.tile import MatMul
+from tests.support.plans import forward_plan, gradient_plan, statements, training_plans
+
+GIB = 2**30
+ATTENTION = {"B": 4, "H": 8, "T": 16384, "N": 64, "D": 64}
+
+
+def buffers_of(plan):
+    return [*plan.results, *(step.buffer for step in all_steps(plan.steps) if isinstance(step, Allocate))]
+
+
+@pytest.mark.parametrize("op, wrt", [("row_l1_attention", "qv"), ("softmax_attention:causal_attention", "qkv")])
+def test_attention_never_stores_its_matrix(op, wrt):
+    plans = [forward_plan(op, ATTENTION), gradient_plan(op, ATTENTION), *training_plans(op, ATTENTION, wrt)]
+    for plan in plans:
+        assert plan.scratch_bytes({}) < GIB
+        assert all(prod(buffer.shape) < ATTENTION["T"] ** 2 for buffer in buffers_of(plan))
+
+
+def test_softmax_attention_is_one_kernel():
+    assert len(forward_plan("softmax_attention:causal_attention", ATTENTION).launches) == 1
+
+
+def test_a_long_recurrence_with_all_its_gradients_keeps_one_state_for_each_chunk():
+    sizes, wrt = {"B": 4, "H": 16, "T": 8192, "N": 128, "D": 128}, ("q", "v", "rho", "decay")
+    plan = gradient_plan("recurrent_attention", sizes, wrt=wrt)
+    assert plan.scratch_bytes({}) < 1.5 * GIB
+    assert statements(plan, MatMul)
+    # The decay's gradient has 16 entries, but the large sums behind it must still fill the card.
+    heavy = [launch.kernel for launch in plan.launches if launch.report.bytes > GIB / 8]
+    assert all(prod(count for _, count in kernel.grid) >= 64 for kernel in heavy)
+
+
+def test_the_gradient_of_a_delta_rule_keeps_a_square_root_of_its_states():
+    steps = 16384
+    sizes = {"B": 4, "H": 8, "T": steps, "N": 64, "D": 64}
+    plan, state = gradient_plan("delta_rule:delta_rule", sizes), 4 * 8 * 64 * 64
+    of_states = [buffer for buffer in buffers_of(plan) if buffer.shape[-4:] == (4, 8, 64, 64)]
+    assert isqrt(steps) <= sum(prod(buffer.shape) for buffer in of_states) / state <= 8 * isqrt(steps)
+    # All else is a few vectors for each step.
+    assert plan.scratch_bytes({}) <= 4 * (8 * isqrt(steps) * state + 8 * steps * state // 64)
+
+
+def test_a_state_too_wide_for_one_program():
+    sizes = {"B": 8, "H": 4, "T": 512, "N": 8192, "D": 256}
+    plan = forward_plan("recurrent_attention", sizes, shared=True)
+    assert statements(plan, MatMul) and plan.scratch_bytes({}) < 2 * GIB
+
+
+def chain(layers):
+    lines = [f"x{n + 1}[t, e] = x{n}[t, e] + tanh(sum[f](x{n}[t, f] * w[f, e]))" for n in range(layers)]
+    return f"op main(x0: float[T, E], w: float[E, E]) -> (x{layers}: float[T, E]) {{\n" + "\n".join(lines) + "\n}"
+
+
+def test_ten_times_the_layers_take_about_ten_times_the_search(monkeypatch):
+    """Counts the kernels that are considered, which is steadier than a clock."""
+    considered, evaluate = [], Partition.evaluate
+    monkeypatch.setattr(Partition, "evaluate", lambda self, roots: considered.append(1) or evaluate(self, roots))
+    forward_plan(chain(10), {"T": 256, "E": 64})
+    for_ten = len(considered)
+    forward_plan(chain(100), {"T": 256, "E": 64})
+    assert len(considered) - for_ten <= 15 * for_ten
