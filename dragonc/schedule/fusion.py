@@ -53,9 +53,10 @@ class _Search:
                 self.try_as_side_result(tensor)
 
     def settle(self) -> None:
-        # These are so slow unsplit that inlining them anywhere could pass for a gain.
+        # These are so slow unsplit that moving them into a scan could pass for a gain, and it is hard to undo.
         for tensor in self.partition.tensors():
-            if self.sizes.elements(tensor.shape) < self.target.processors:
+            feeds_scan = any(user.nest.serial for user in self.partition.users(tensor))
+            if feeds_scan and self.sizes.elements(tensor.shape) < self.target.processors:
                 self.split(tensor, margin=0.1)
         self.reconsider_all()
         # Until it is split, a reduction with few results has too few programs to compute its operands itself.

@@ -52,6 +52,8 @@ def test_a_shift_that_is_the_maximum_of_only_some_terms(filler):
     check(op, {"T": 3, "S": 50})
 
 
+# On so slow a card, even a reduction of a few parts is worth splitting.
+SLOW = replace(H100, processors=8, cache_rate=1e8)
 SPLITS = {
     "sum": "(x: float[T, E]) -> (y: float) { y = sum[t, e](x[t, e] + 1.0) }",
     "max": "(x: float[T, E]) -> (y: float[E]) { y[e] = max[t](x[t, e] - 2.0) }",
@@ -63,7 +65,7 @@ SPLITS = {
 @pytest.mark.parametrize("name", SPLITS)
 def test_a_long_reduction_is_split(name):
     sizes = [{"T": t, "E": 8} for t in (301, 1, 0)]
-    (plan,) = check(f"op main{SPLITS[name]}", *sizes, typical={"T": 2**20}, card=replace(H100, processors=8))
+    (plan,) = check(f"op main{SPLITS[name]}", *sizes, typical={"T": 2**13}, card=SLOW)
     assert any("part" in buffer.name for buffer in scratch_of(plan))
 
 

@@ -69,5 +69,6 @@ def test_a_state_that_is_read_shifted_and_transposed():
 def test_a_chunked_scan_at_the_tiles_of_a_long_one():
     sizes = {"B": 1, "H": 1, "T": 131, "N": 20, "D": 18}
     typical = {"B": 4, "H": 16, "T": 8192, "N": 128, "D": 128}
-    plans = check("recurrent_attention", sizes, typical=typical, card=H100, precision=torch.float16, gradients=True)
+    options = {"typical": typical, "card": H100, "precision": torch.float16, "gradients": True}
+    plans = check("recurrent_attention", sizes, decay=None, **options)
     assert all(statements(plan, MatMul) for plan in plans)
