@@ -64,7 +64,7 @@ def test_ten_times_the_layers_take_about_ten_times_the_search(monkeypatch):
     """Counts the kernels that are considered, which is steadier than a clock."""
     considered, evaluate = [], Partition.evaluate
     monkeypatch.setattr(Partition, "evaluate", lambda self, roots: considered.append(1) or evaluate(self, roots))
-    forward_plan(chain(10), {"T": 256, "E": 64})
-    for_ten = len(considered)
-    forward_plan(chain(100), {"T": 256, "E": 64})
-    assert len(considered) - for_ten <= 15 * for_ten
+    forward_plan(chain(5), {"T": 4096, "E": 1024})
+    for_few = len(considered)
+    forward_plan(chain(50), {"T": 4096, "E": 1024})
+    assert len(considered) - for_few <= 15 * for_few
