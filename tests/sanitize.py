@@ -22,6 +22,8 @@ TOLERANCE = 3e-2
 def worst_error(name, device):
     signature, op = standard_definitions()[name].signature, getattr(dragonc.ops, name)
     arguments = {name: x.to(device) for name, x in random_arguments(signature, SIZES, HALF).items()}
+    if "slopes" in arguments:  # Where they swamp the scores, their gradient is a sum that nearly cancels.
+        arguments["slopes"] /= 256
     found, expected = (results_and_gradients(op.compile(target), arguments) for target in ("triton", "interp"))
     pairs = [(a.detach().cpu().double(), b.detach().cpu().double()) for a, b in zip(found, expected, strict=True)]
     return torch.stack([(a - b).norm() / (b.norm() + 1e-9) for a, b in pairs]).max().item()
