@@ -55,6 +55,7 @@ class Work(NamedTuple):
     held: int  # Elements of the accumulators and carried state that are live together.
     largest_tile: int  # Elements of the largest tile that is computed, not just loaded for a matrix instruction.
     temporaries: int  # Elements of the results of matrix instructions that are live together, beside `held`.
+    widest_temporary: int = 0
     column_reductions: float = 0  # Those lane reductions that run down the rows of a product's result.
     transposes: bool = False  # Whether some product's result must be transposed to feed another.
     nested_loops: float = 0  # How often a loop starts inside another.

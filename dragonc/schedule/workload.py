@@ -144,7 +144,10 @@ class Workload:
                 if self.pattern.products and len(lanes) > 1 and lanes[0] in fold.over:
                     self.column_reductions.append(place)
         spread = fold.free if terms or self.pattern.products else fold.body.free
-        self.accumulators.append((spread, fold.over, bool(terms)))
+        # A product that is added to the state needs no registers of its own.
+        updates = [entry.updated for entry in self.outline.nest.recurrences]
+        in_place = any(isinstance(u, Apply) and u.op == "add" and fold in u.args for u in updates)
+        self.accumulators.append((spread, fold.over, bool(terms) and not in_place))
 
     def _is_k_major(self, side: Expr, k: Axis) -> bool:
         return not isinstance(side, Fetch) or k in dict(self._contiguous(side.tensor, side.indices))
@@ -220,12 +223,12 @@ class Workload:
             for times in [count(*t.place)]
         ]
         held = sum(lanes(frozenset(entry.state.variables)) for entry in nest.recurrences)
-        temporaries = 0
+        temporaries = []
         for spread, over, is_product in self.accumulators:
             if any(rounds[variable] > 1 for variable in over):
                 held += lanes(spread)
             elif is_product:
-                temporaries += lanes(spread)
+                temporaries.append(lanes(spread))
         loops = [(count(chain), count(inside)) for (_, chain), inside in self.loops.items()]
         looping = [(outer, inner) for outer, inner in loops if inner > outer]
         steps = extent[nest.serial] if nest.serial else 0
@@ -242,7 +245,8 @@ class Workload:
             serial_steps=steps,
             held=held,
             largest_tile=max([1, *moved, *(elements for elements, _ in sizes)]),
-            temporaries=temporaries,
+            temporaries=sum(temporaries),
+            widest_temporary=max(temporaries, default=0),
             column_reductions=sum(count(*place) for place in self.column_reductions),
             transposes=self.pattern.transposes,
             nested_loops=sum(outer for outer, _ in looping if outer > 1),

@@ -105,7 +105,7 @@ class Card(Target):
         computed = sum([p.m * p.k * (not p.loaded[0]) + p.k * p.n * (not p.loaded[1]) for p in work.products])
         moving = sum([a.elements * a.element_bytes for a in work.accesses if a.in_loop])
         tiles = held * work.held + temporary * work.temporaries + operand * computed + streamed * moving
-        tiles += widest * min(work.temporaries, max([p.m * p.n for p in work.products]))
+        tiles += widest * work.widest_temporary
         tiles += loaded * sum([a.elements for a in work.accesses if not a.feeds_product and not a.is_store])
         # Other products than those of warp groups hold their operands in registers too.
         for p in work.products:
