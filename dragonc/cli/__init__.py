@@ -12,7 +12,7 @@ __all__ = ["main"]
 def main() -> None:
     """Exits with 0, with 1 for a fault in the input, or with 2 for wrong usage."""
     # Compiling makes many objects and few cycles, so frequent collections only slow it.
-    gc.set_threshold(100_000)
+    gc.set_threshold(1_000_000)
     from dragonc.cli.commands import run_command
 
     try:
@@ -26,4 +26,5 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
         sys.exit(130)
+    gc.freeze()  # Otherwise Python would walk all of them once more as it exits.
     sys.exit(0)

@@ -50,6 +50,10 @@ class SizeFacts:
             return max(dim, 0)
         return extent(dim, {name: self.typical.get(name, UNKNOWN_SIZE) for name in symbols(dim)})
 
+    def knows(self, *dims: Dim) -> bool:
+        """Whether the estimates of these sizes are more than a guess."""
+        return all(name in self.typical or name in self.limit for name in symbols(*dims))
+
     def elements(self, shape: Shape) -> int:
         total = 1
         for dim in shape:

@@ -84,7 +84,7 @@ class _Search:
     def reconsider_all(self) -> None:
         # Large tensors go first, or a cheap choice about a small one could keep them in memory.
         ordered = sorted(self.partition.tensors(), key=lambda tensor: -self.sizes.elements(tensor.shape))
-        for _ in range(2):
+        for _ in range(2 if all(self.sizes.knows(*tensor.shape) for tensor in ordered) else 1):
             changed = [self.reconsider(tensor) for tensor in ordered]
             if not any(changed):
                 break
@@ -181,7 +181,7 @@ class _Search:
         return [
             tensor
             for tensor in tensors
-            if tensor not in partition.required and all(self.sizes.upper_bound(dim) is not None for dim in tensor.shape)
+            if tensor not in partition.required and self.sizes.knows(*tensor.shape)
             if _WEIGHTY * max(total, _BRIEF_SECONDS) < 2 * self.sizes.elements(tensor.shape) * _ROUND_TRIP < total
         ]
 

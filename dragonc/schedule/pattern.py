@@ -43,7 +43,7 @@ class Outline:
             self.rank[nest.serial] = -1
         self.extent = {variable: max(setting.sizes.estimate(variable.size), 1) for variable in self.rank}
         # Ahead of time the sizes are a guess, and a fine search of tiles is not worth its time.
-        self.knows_sizes = bool(setting.sizes.typical) or all(isinstance(v.size, int) for v in self.variables)
+        self.knows_sizes = setting.sizes.knows(*(variable.size for variable in self.variables))
 
     @cached_property
     def loop_of(self) -> dict[Fold, SharedLoop]:

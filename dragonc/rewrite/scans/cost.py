@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from dragonc.ir.dims import symbols
 from dragonc.ir.program import SizeFacts
 from dragonc.ir.traverse import substitute
 from dragonc.ir.types import DType
@@ -35,11 +34,11 @@ def cheapest_form(recurrence: Recurrence, sizes: SizeFacts, precision: DType) ->
     model = _Model(recurrence, sizes, precision)
     seconds: dict[Form | None, float] = {None: model.sequential()}
     if not recurrence.read_entrywise:
-        length = recurrence.t.size
-        is_bounded = sizes.upper_bound(length) is not None or all(name in sizes.typical for name in symbols(length))
-        if is_bounded or not (recurrence.readouts or recurrence.decays):
+        if sizes.knows(recurrence.t.size) or not (recurrence.readouts or recurrence.decays):
             seconds[Form(None)] = model.contractions(None)
-        seconds |= {Form(chunk): model.contractions(chunk) for chunk in _CHUNK_LENGTHS}
+        # Longer chunks pay only for a wide state, which a guess at its size must not pass for.
+        lengths = _CHUNK_LENGTHS if sizes.knows(*(axis.size for axis in recurrence.axes)) else (DEFAULT_CHUNK,)
+        seconds |= {Form(chunk): model.contractions(chunk) for chunk in lengths}
     if model.state < _ENOUGH_LANES:
         seconds[Form(DEFAULT_CHUNK, sweeps=True)] = model.sweeps(DEFAULT_CHUNK)
     return min(seconds, key=lambda form: seconds[form])
