@@ -10,10 +10,9 @@ from dragonc import pipeline
 from dragonc.cli.timing import kernel_milliseconds, median_milliseconds
 from dragonc.errors import TargetError
 from dragonc.frontend import parse_definitions
-from dragonc.ir.types import DType
+from dragonc.ir.types import STORAGE_NAMES, DType
 from dragonc.naming import Names
 from dragonc.runtime import targets
-from dragonc.runtime.binding import STORAGE_NAMES
 from dragonc.schedule.plan import Plan
 from dragonc.schedule.target import Target
 from dragonc.source import Source

@@ -11,9 +11,8 @@ from dragonc.cli.selection import Job
 from dragonc.cli.tensor_files import check_format, read_tensors, write_tensors
 from dragonc.errors import ArgumentError
 from dragonc.ir.signature import Parameter
-from dragonc.ir.types import Kind
+from dragonc.ir.types import STORAGE_NAMES, Kind
 from dragonc.op import Op
-from dragonc.runtime.binding import STORAGE_NAMES
 from dragonc.runtime.stages import Runtime
 
 

@@ -52,6 +52,17 @@ class DType(Enum):
         return self.value
 
 
+# NumPy and torch agree on these names, as does Triton on all but bool.
+STORAGE_NAMES = {
+    DType.F64: "float64",
+    DType.F32: "float32",
+    DType.F16: "float16",
+    DType.BF16: "bfloat16",
+    DType.I32: "int32",
+    DType.I8: "int8",
+    DType.U8: "uint8",
+    DType.BOOL: "bool",
+}
 COMPUTE_DTYPE = {Kind.BOOL: DType.BOOL, Kind.INT: DType.I32, Kind.FLOAT: DType.F32}
 
 

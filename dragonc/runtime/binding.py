@@ -9,21 +9,10 @@ from dragonc.errors import ArgumentError
 from dragonc.ir.dims import Shape, evaluate_dim, extent, symbol_name, symbols
 from dragonc.ir.nodes import Input
 from dragonc.ir.signature import Parameter, Signature
-from dragonc.ir.types import DType, Kind
+from dragonc.ir.types import STORAGE_NAMES, DType, Kind
 from dragonc.source import size_names
 from dragonc.variant import check_division, check_not_negative, round_float
 
-# NumPy and torch agree on these names.
-STORAGE_NAMES = {
-    DType.F64: "float64",
-    DType.F32: "float32",
-    DType.F16: "float16",
-    DType.BF16: "bfloat16",
-    DType.I32: "int32",
-    DType.I8: "int8",
-    DType.U8: "uint8",
-    DType.BOOL: "bool",
-}
 ARRAY_TYPES = (*STORAGE_NAMES.values(), "int64", "uint32")
 _PRECISIONS = {STORAGE_NAMES[dtype]: dtype for dtype in (DType.F32, DType.F16, DType.BF16)}
 _TRACED_NUMBERS = ("SymBool", "SymInt", "SymFloat")

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from dragonc.backends.triton.operations import TYPES
 from dragonc.ir.dims import evaluate_dim, extent
 from dragonc.ir.indexing import indexed_dims
 from dragonc.ir.program import Program
-from dragonc.ir.types import DType, Kind
+from dragonc.ir.types import STORAGE_NAMES, DType, Kind
 from dragonc.schedule.tile import Buffer, Role
 
 # Each buffer as a flat tensor, or as a Python number if it is passed by value.
@@ -32,7 +31,7 @@ def storage(buffer: Buffer, sizes: Mapping[str, int]) -> tuple[int, str]:
     """How many elements the buffer spans, and torch's name for their type."""
     shape = [extent(dim, sizes) for dim in buffer.shape]
     last = sum((size - 1) * evaluate_dim(stride, sizes) for size, stride in zip(shape, buffer.strides, strict=True))
-    return 0 if 0 in shape else last + 1, TYPES.get(buffer.dtype, "bool")
+    return 0 if 0 in shape else last + 1, STORAGE_NAMES[buffer.dtype]
 
 
 def number_for(buffer: Buffer) -> float:

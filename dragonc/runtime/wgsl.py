@@ -14,8 +14,7 @@ import wgpu
 from dragonc.backends.wgsl.manifest import LOOP_ALARM, Description, evaluate_size
 from dragonc.errors import ArgumentError, TargetError
 from dragonc.ir.dims import extent
-from dragonc.ir.types import I32_MAX, I32_MIN, DType
-from dragonc.runtime.binding import STORAGE_NAMES
+from dragonc.ir.types import I32_MAX, I32_MIN, STORAGE_NAMES, DType
 from dragonc.runtime.wgsl_array import DeviceArray, as_array
 from dragonc.runtime.wgsl_commands import Commands
 from dragonc.runtime.wgsl_device import Device, adapter_name, choose_device, current_device, usable_adapters

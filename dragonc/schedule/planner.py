@@ -15,7 +15,7 @@ from dragonc.ir.types import COMPUTE_DTYPE, Kind
 from dragonc.naming import Names
 from dragonc.schedule.boundary import declare_argument, declare_result
 from dragonc.schedule.fusion import improve
-from dragonc.schedule.graph import Graph, Place, scan_body
+from dragonc.schedule.graph import Graph, Place
 from dragonc.schedule.group import Group
 from dragonc.schedule.launches import build_launch, wide_buffers, with_lifetimes
 from dragonc.schedule.outline import outline_candidates, with_summed_axis_last
@@ -75,7 +75,7 @@ class Planner:
         for tensor in graph.computed(sinks):
             if isinstance(tensor, Final | Stack):
                 results.setdefault(tensor.scan, []).append(tensor)
-        on_host = {scan: wanted for scan, wanted in results.items() if _needs_host(scan, wanted)}
+        on_host = {scan: wanted for scan, wanted in results.items() if _needs_host(graph.scan_body(scan, wanted))}
         buffers: dict[Tensor, Buffer] = {}
 
         def buffer(tensor: Tensor) -> Buffer:
@@ -158,8 +158,8 @@ class Planner:
         return [*steps, Repeat(counter, loop.length, tuple(body))]
 
 
-def _needs_host(scan: Scan, wanted: list[Final | Stack]) -> bool:
-    return any(isinstance(tensor, Final | Stack | Scatter) for tensor in scan_body(scan, wanted))
+def _needs_host(body: list[Tensor]) -> bool:
+    return any(isinstance(tensor, Final | Stack | Scatter) for tensor in body)
 
 
 def _copy(tensor: Tensor, number: int = 0) -> Tensor:

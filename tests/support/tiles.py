@@ -7,8 +7,7 @@ import numpy as np
 from dragonc.ir.bounds import UNBOUNDED
 from dragonc.ir.nodes import Axis
 from dragonc.ir.scalars import TRUE, as_expr
-from dragonc.ir.types import Kind
-from dragonc.runtime.binding import STORAGE_NAMES
+from dragonc.ir.types import STORAGE_NAMES, Kind
 from dragonc.schedule.plan import Launch, Plan, Report
 from dragonc.schedule.storage import dense_buffer
 from dragonc.schedule.tile import Kernel, Load, Role, Store, Value

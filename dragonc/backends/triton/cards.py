@@ -57,7 +57,7 @@ class Card(Target):
     def prices(self, work: Work) -> list[Price]:
         if work.transposes:  # Triton before 3.7.1 miscompiles that on Hopper.
             return []
-        return sorted(price for warps in self._warp_counts(work) for price in self.prices_with(work, warps))
+        return sorted(price for warps in self._warp_counts(work) for price in self._prices_with(work, warps))
 
     def _warp_counts(self, work: Work) -> tuple[int, ...]:
         elements = max(work.largest_tile, work.held, work.temporaries)
@@ -65,14 +65,14 @@ class Card(Target):
             return (4, 8) if elements > 4096 else (2, 4) if elements <= 512 or len(work.products) > 1 else (4,)
         return (1,) if elements <= 128 else (1, 2, 4) if elements <= 1024 else (4, 8) if elements <= 8192 else (8, 16)
 
-    def prices_with(self, work: Work, warps: int) -> list[Price]:
+    def _prices_with(self, work: Work, warps: int) -> list[Price]:
         threads = warps * self.warp
-        wanted, most = self.registers(work, threads), min(_MOST_REGISTERS, _REGISTERS_PER_PROCESSOR // threads)
+        wanted, most = self._registers(work, threads), min(_MOST_REGISTERS, _REGISTERS_PER_PROCESSOR // threads)
         if wanted > most * _WORST_SHORTAGE:
             return []
         demand = self._demand(work, warps)
         loads = sum([access.elements for access in work.accesses if access.in_loop and not access.is_store])
-        fixed, per_stage = self.shared_bytes_of(work)
+        fixed, per_stage = self._shared_bytes(work)
         prices = []
         for stages in self._stage_counts(work, warps, streaming=loads > 0):
             shared = fixed + per_stage * stages
@@ -98,7 +98,7 @@ class Card(Target):
         unsafe = len(grouped) > 1 and any(min(p.n, p.k) * p.dtype.bits < 1024 for p in grouped)
         return (1, 2, 3, 4)[unsafe : 4 if streaming else 1]
 
-    def registers(self, work: Work, threads: int) -> float:
+    def _registers(self, work: Work, threads: int) -> float:
         if not work.products:
             return 20 + (work.held + 1.7 * work.largest_tile) / threads
         base, held, temporary, widest, operand, streamed, loaded, tile = fitted.REGISTERS
@@ -116,7 +116,7 @@ class Card(Target):
     def _uses_warp_groups(self, product: Product, warps: int) -> bool:
         return self.has_warp_groups and product.dtype is not DType.F32 and product.m >= 64 and warps >= 4
 
-    def shared_bytes_of(self, work: Work) -> tuple[int, int]:
+    def _shared_bytes(self, work: Work) -> tuple[int, int]:
         """What a kernel needs in any case, and for each stage of its pipeline."""
         loads = [access for access in work.accesses if not access.is_store]
         per_stage = sum([a.elements * a.element_bytes for a in loads if a.in_loop and work.products])

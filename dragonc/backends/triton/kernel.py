@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from dragonc.backends.triton import operations
-from dragonc.backends.triton.operations import ATOM, COMPARISON, KIND_TYPES, PRODUCT, SUM, TYPES, UNARY
+from dragonc.backends.triton.operations import ATOM, COMPARISON, KIND_TYPES, PRODUCT, SUM, UNARY
 from dragonc.backends.triton.peephole import Intrinsic, with_cheaper_arithmetic
 from dragonc.ir.dims import Dim, Shape, format_dim, never_negative, product, symbol_name
 from dragonc.ir.nodes import Apply, Axis, Const, Expr, Size
 from dragonc.ir.scalars import TRUE, is_const
 from dragonc.ir.traverse import subexpressions, substitute
-from dragonc.ir.types import I32_MAX, DType, Kind
+from dragonc.ir.types import I32_MAX, STORAGE_NAMES, DType, Kind
 from dragonc.naming import Names
 from dragonc.schedule.tile import (
     Buffer,
@@ -299,11 +299,11 @@ class KernelWriter:
         """A load goes to the matrix instruction as it lies in memory, so one copy serves both orientations."""
         if not isinstance(expr, Load):
             code = self.tile(expr, order)
-            return code.text if dtype is DType.F32 else f"{code.inside(ATOM)}.to(tl.{TYPES[dtype]})"
+            return code.text if dtype is DType.F32 else f"{code.inside(ATOM)}.to(tl.{STORAGE_NAMES[dtype]})"
         stored = (*(lane for index in expr.indices for lane in order if lane in index.free), *order)
         natural = tuple(dict.fromkeys(stored))
         text = _permuted(self.load(expr, natural), natural, order)
-        return text if expr.buffer.dtype is dtype else f"{text}.to(tl.{TYPES[dtype]})"
+        return text if expr.buffer.dtype is dtype else f"{text}.to(tl.{STORAGE_NAMES[dtype]})"
 
     def load(self, load: Load, order: Order) -> str:
         """The name of the loaded tile, in the buffer's own type."""

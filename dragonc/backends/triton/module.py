@@ -8,11 +8,11 @@ from dragonc.backends.templates import templates
 from dragonc.backends.triton.cards import H100, Card
 from dragonc.backends.triton.entry import describe_entry
 from dragonc.backends.triton.kernel import KernelWriter
-from dragonc.backends.triton.operations import FUNCTIONS, TYPES
+from dragonc.backends.triton.operations import FUNCTIONS
 from dragonc.ir.dims import Dim, format_dim, never_negative, product, symbols
 from dragonc.ir.primitives import MIX_STEPS
 from dragonc.ir.signature import Signature
-from dragonc.ir.types import DType
+from dragonc.ir.types import STORAGE_NAMES, DType
 from dragonc.naming import Names
 from dragonc.schedule.plan import Allocate, Launch, Plan, PlanStep, Release, Repeat, all_steps
 from dragonc.schedule.tile import Buffer, Kernel, Role
@@ -61,7 +61,7 @@ def launch_sizes(plan: Plan) -> list[str]:
 
 
 def torch_type(dtype: DType) -> str:
-    return f"torch.{TYPES.get(dtype, 'bool')}"
+    return f"torch.{STORAGE_NAMES[dtype]}"
 
 
 class _OpWriter:

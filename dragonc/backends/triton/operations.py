@@ -7,16 +7,8 @@ from dragonc.ir.bounds import at_most
 from dragonc.ir.nodes import Apply
 from dragonc.ir.primitives import CASTS
 from dragonc.ir.scalars import as_dim
-from dragonc.ir.types import DType, Kind
+from dragonc.ir.types import Kind
 
-TYPES = {
-    DType.F32: "float32",
-    DType.F16: "float16",
-    DType.BF16: "bfloat16",
-    DType.I32: "int32",
-    DType.I8: "int8",
-    DType.U8: "uint8",
-}
 KIND_TYPES = {Kind.BOOL: "tl.int1", Kind.INT: "tl.int32", Kind.FLOAT: "tl.float32"}
 
 # Python's precedence, from loose to tight.
