@@ -25,7 +25,6 @@ UNBOUNDED = Bounds(None, None)
 _LARGE_SIZES: dict[str, int] = defaultdict(lambda: 2**28)
 
 
-@lru_cache(maxsize=4096)
 @lru_cache(maxsize=2**14)
 def at_most(a: Dim | None, b: Dim | None) -> bool:
     """Whether a <= b is provable."""
