@@ -9,6 +9,9 @@ from dragonc.ir.scalars import all_of, apply, as_expr, conjuncts, guarded, is_co
 from dragonc.ir.types import DType, Kind
 from dragonc.schedule.nest import Fetch, Fold
 
+# Shared subexpressions can expand exponentially. A sum that is longer than this is added up element by element.
+_MOST_TERMS, _MOST_FACTORS = 32, 32
+
 
 @dataclass(frozen=True)
 class Contraction:
@@ -44,7 +47,9 @@ def product_shapes(fold: Fold, order: Callable[[Axis], int]) -> Iterator[tuple[A
                     yield m, n, k
 
 
-def _split_sum(body: Expr, m: Axis, n: Axis, k: Axis) -> list[Contraction] | None:
+def _split_sum(body: Expr, m: Axis, n: Axis, k: Axis, room: int = _MOST_TERMS) -> list[Contraction] | None:
+    if room < 1:
+        return None
     match body:
         case Apply("add" | "sub" as op, (a, b)) if {m, n, k} <= body.free:
             terms = (a, b if op == "add" else -b)
@@ -55,7 +60,8 @@ def _split_sum(body: Expr, m: Axis, n: Axis, k: Axis) -> list[Contraction] | Non
         case _:
             single = _split_product(body, m, n, k)
             return [single] if single else None
-    first, second = (_split_sum(term, m, n, k) for term in terms)
+    first = _split_sum(terms[0], m, n, k, room - 1)
+    second = first and _split_sum(terms[1], m, n, k, room - len(first))
     return first + second if first and second else None
 
 
@@ -64,6 +70,8 @@ def _split_product(term: Expr, m: Axis, n: Axis, k: Axis) -> Contraction | None:
     guards: list[Expr] = []
     pending, is_float = [term], term.kind is Kind.FLOAT
     while pending:
+        if len(factors) > _MOST_FACTORS:
+            return None
         part = pending.pop()
         match part:
             case Apply("mul", (a, b)) if {k} in (a.free & {m, n, k}, b.free & {m, n, k}) and a is not b and is_float:
@@ -72,7 +80,7 @@ def _split_product(term: Expr, m: Axis, n: Axis, k: Axis) -> Contraction | None:
                 factors.append(part)
             case Apply("mul", (a, b)) if a is not b:
                 pending += [b, a]
-            case Apply("div", (a, b)):
+            case Apply("div", (a, b)) if not {m, n, k} <= b.free:
                 pending += [1.0 / b, a]
             case Apply("neg", (a,)):
                 pending += [promote(Const(-1), a.kind), a]

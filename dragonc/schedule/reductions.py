@@ -12,7 +12,6 @@ from dragonc.ir.scalars import (
     apply,
     as_expr,
     conjuncts,
-    guarded,
     identity,
     is_const,
     promote,
@@ -151,7 +150,8 @@ class Reductions(Tiles):
         """The tile with a lane for each of `variables`, even where folding has shown that it does not vary."""
         for variable in variables:
             if variable in self.lanes and self.lanes[variable] not in tile.free:
-                tile = guarded(Apply("le", (as_expr(0), self.lanes[variable])), tile)
+                # Built as it stands, since folding would drop the lane again.
+                tile = Apply("where", (Apply("le", (as_expr(0), self.lanes[variable])), tile, zero(tile.kind)))
         return tile
 
     def across_lanes(self, fold: Fold, tile: Expr, scope: Scope) -> Expr:

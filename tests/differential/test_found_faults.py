@@ -8,6 +8,17 @@ import pytest
 
 from tests.differential.compare import check
 from tests.differential.programs import Case
+from tests.support.plans import forward_plan
+
+DOUBLED_SUM, DOUBLED_PRODUCT = "{0} + {0}", "{0} * ({0} * x[i, k])"
+
+
+def doubling(step, depth):
+    """A matrix product whose term, written out, is twice as long after each `step`."""
+    steps = "".join(f"a{n + 1}[i, j, k] = {step.format(f'a{n}[i, j, k]')}\n" for n in range(depth))
+    body = f"a0[i, j, k] = x[i, k] * w[k, j]\n{steps}y[i, j] = sum[k](a{depth}[i, j, k])"
+    return "(x: float[M, K], w: float[K, N]) -> (y: float[M, N])", body, {"M": 20, "N": 17, "K": 18}
+
 
 # Each is (signature, body, sizes), and perhaps the form of its scans.
 FAULTS = {
@@ -41,6 +52,18 @@ FAULTS = {
         "z[n, i] = sum[j](e[n, i, j])\ny[n, i, d] = sum[j](e[n, i, j] / z[n, i] * v[n, j, d])",
         {"N": 3},
     ),
+    "a divisor with every axis of a product": (
+        "(x: float[M, K], p: float[N, K]) -> (y: float[M, N])",
+        "y[i, j] = sum[k](x[i, k] / (3 + x[i, k] - p[j, k]))",
+        {"M": 20, "N": 17, "K": 18},
+    ),
+    "an operand that is read wholly out of range": (
+        "(x: float[T, 32], w: float[T, 32]) -> (y: float[T, T])",
+        "y[i < T, j < T] = sum[k < 32](x[i, k + 32] * w[j, k])",
+        {"T": 64},
+    ),
+    "a sum with more terms than are split": doubling(DOUBLED_SUM, 7),
+    "a product with more factors than are split": doubling(DOUBLED_PRODUCT, 7),
 }
 
 
@@ -60,3 +83,9 @@ def case_of(signature, body, sizes, chunk=None):
 def test_the_fault_is_gone(fault, target):
     for knowledge, through_autograd in [("fixed", True), ("bucketed", True), ("no limit", False)]:
         check(replace(case_of(*FAULTS[fault]), knowledge=knowledge, through_autograd=through_autograd), [target])
+
+
+@pytest.mark.parametrize("step", [DOUBLED_SUM, DOUBLED_PRODUCT])
+def test_a_term_of_a_billion_parts_is_planned_without_writing_it_out(step):
+    signature, body, sizes = doubling(step, 30)
+    assert len(forward_plan(f"op main{signature} {{\n{body}\n}}", sizes).launches) == 1
