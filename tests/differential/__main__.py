@@ -5,6 +5,7 @@ import itertools
 import math
 import multiprocessing
 import pickle
+import signal
 import sys
 import time
 import traceback
@@ -18,11 +19,27 @@ from tests.differential.compare import PRECISIONS, check
 from tests.differential.programs import cases
 from tests.differential.search import Search
 
+_SECONDS_PER_PROGRAM = 120
+
+
+def _time_out(*_):
+    raise TimeoutError(f"the program took over {_SECONDS_PER_PROGRAM} s")
+
+
+def check_in_time(case, targets):
+    """A compiler that hangs is a failure to report, not a worker to wait for."""
+    signal.signal(signal.SIGALRM, _time_out)
+    signal.alarm(_SECONDS_PER_PROGRAM)
+    try:
+        check(case, targets)
+    finally:
+        signal.alarm(0)
+
 
 def work(options, worker):
     """The numbers of clean and of failing programs."""
     torch.set_num_threads(1)
-    search = Search(cases(options.precision), partial(check, targets=options.targets), options.shrink_seconds)
+    search = Search(cases(options.precision), partial(check_in_time, targets=options.targets), options.shrink_seconds)
     deadline = time.monotonic() + options.seconds
     for run in itertools.count(worker, options.workers):
         known = len(search.failures)
