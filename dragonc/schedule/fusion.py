@@ -16,6 +16,8 @@ _ROUND_TRIP = 0.65e-12
 _NEGLIGIBLE = 0.002
 # A tensor that more kernels than this have in common, such as a shared weight, suggests no merge.
 _MOST_SHARERS = 8
+# A tensor of more stored operands than this, such as a shared weight's gradient, is not tried in place of each.
+_MOST_SWAPS = 4
 # Larger merges gain little and take long to price.
 _MOST_ROOTS, _MOST_MERGED_INLINES = 6, 40
 # The search widens around a tensor whose round trip is this share of the program's time, or of a brief one's.
@@ -101,7 +103,7 @@ class _Search:
         operands = [other for other in loads if set(partition.users(other)) <= set(users)]
         operands = [other for other in operands if partition.bytes_of(tensor) <= partition.bytes_of(other)]
         worthwhile = [other for other in operands if self.may_pay_to_store(tensor, [*users, partition.group_of[other]])]
-        return any(self.toggle(tensor, other) for other in worthwhile)
+        return len(worthwhile) <= _MOST_SWAPS and any(self.toggle(tensor, other) for other in worthwhile)
 
     def may_pay_to_store(self, tensor: Tensor, users: list[Group]) -> bool:
         launch = self.target.launch_seconds

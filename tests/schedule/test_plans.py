@@ -60,11 +60,12 @@ def chain(layers):
     return f"op main(x0: float[T, E], w: float[E, E]) -> (x{layers}: float[T, E]) {{\n" + "\n".join(lines) + "\n}"
 
 
-def test_ten_times_the_layers_take_about_ten_times_the_search(monkeypatch):
+@pytest.mark.parametrize("make_plan, few, many", [(forward_plan, 5, 50), (gradient_plan, 7, 28)])
+def test_the_search_grows_in_proportion_to_the_layers(make_plan, few, many, monkeypatch):
     """Counts the kernels that are considered, which is steadier than a clock."""
     considered, evaluate = [], Partition.evaluate
     monkeypatch.setattr(Partition, "evaluate", lambda self, roots: considered.append(1) or evaluate(self, roots))
-    forward_plan(chain(5), {"T": 4096, "E": 1024})
+    make_plan(chain(few), {"T": 4096, "E": 1024})
     for_few = len(considered)
-    forward_plan(chain(50), {"T": 4096, "E": 1024})
-    assert len(considered) - for_few <= 15 * for_few
+    make_plan(chain(many), {"T": 4096, "E": 1024})
+    assert len(considered) - for_few <= 1.25 * many / few * for_few
