@@ -19,7 +19,8 @@ from tests.differential.compare import PRECISIONS, check
 from tests.differential.programs import cases
 from tests.differential.search import Search
 
-_SECONDS_PER_PROGRAM = 120
+# On Triton's CPU interpreter, the gradient of a few nested scans can rightly take two minutes.
+_SECONDS_PER_PROGRAM = 600
 
 
 def _time_out(*_):
