@@ -27,12 +27,12 @@ def _time_out(*_):
     raise TimeoutError(f"the program took over {_SECONDS_PER_PROGRAM} s")
 
 
-def check_in_time(case, targets):
+def check_in_time(case, targets, shake=None):
     """A compiler that hangs is a failure to report, not a worker to wait for."""
     signal.signal(signal.SIGALRM, _time_out)
     signal.alarm(_SECONDS_PER_PROGRAM)
     try:
-        check(case, targets)
+        check(case, targets, shake)
     finally:
         signal.alarm(0)
 
@@ -40,7 +40,8 @@ def check_in_time(case, targets):
 def work(options, worker):
     """The numbers of clean and of failing programs."""
     torch.set_num_threads(1)
-    search = Search(cases(options.precision), partial(check_in_time, targets=options.targets), options.shrink_seconds)
+    compare = partial(check_in_time, targets=options.targets, shake=options.shake)
+    search = Search(cases(options.precision), compare, options.shrink_seconds)
     deadline = time.monotonic() + options.seconds
     for run in itertools.count(worker, options.workers):
         known = len(search.failures)
@@ -64,6 +65,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--targets", nargs="+", choices=["triton", "wgsl"], default=["triton", "wgsl"])
     parser.add_argument("--precision", choices=PRECISIONS, default="f32")
+    parser.add_argument("--shake", type=int, metavar="SEED", help="schedule by random prices, to reach unusual plans")
     parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=math.inf, help="start no further run after this long")
     parser.add_argument("--shrink-seconds", type=float, default=20, help="the time to spend on each failure")

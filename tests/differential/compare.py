@@ -1,7 +1,8 @@
 """Runs one program on a target, through the public API, and compares values and gradients with the interpreter's."""
 
+import random
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from unittest.mock import patch
 
 import numpy as np
@@ -9,9 +10,12 @@ import torch
 
 import dragonc
 from dragonc import rewrite
+from dragonc.backends.triton.cards import Card
+from dragonc.backends.wgsl.target import WebGpu
 from dragonc.ir.program import SizeFacts
 from dragonc.runtime import sizes
 from dragonc.runtime.wgsl_device import Pool
+from dragonc.schedule.group import Group
 
 PRECISIONS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 # The largest error, relative to the largest element of the result or to 1.
@@ -35,6 +39,27 @@ def chunks_of(form):
         name: partial(getattr(rewrite, name), scan_form=form) for name in ("before_derivative", "before_schedule")
     }
     with patch.multiple(rewrite, **passes):
+        yield
+
+
+@contextmanager
+def prices_shaken(seed):
+    """Small sizes always favour the same few plans. Random prices reach those of large sizes, and of tuning."""
+    rng, seconds = random.Random(seed), Group.seconds.fget
+    factor_of_group = cache(lambda group: 2 ** rng.uniform(0, 4))
+
+    def shaken(prices):
+        def cheapest_first(target, work):
+            factor = 2 ** rng.uniform(0, 2)
+            return sorted(p._replace(seconds=p.seconds * factor * rng.uniform(1, 2)) for p in prices(target, work))
+
+        return cheapest_first
+
+    with ExitStack() as patches:
+        if seed is not None:
+            patches.enter_context(patch.object(Group, "seconds", property(lambda g: seconds(g) * factor_of_group(g))))
+            for target in (Card, WebGpu):
+                patches.enter_context(patch.object(target, "prices", shaken(target.prices)))
         yield
 
 
@@ -100,9 +125,10 @@ def assert_same(name, found, expected, tolerance):
         assert error <= allowed, f"{name} is off by {error:.3g}, where {allowed:.3g} is allowed"
 
 
-def check(case, targets):
+def check(case, targets, shake=None):
+    """`shake` seeds random prices for the scheduler."""
     expected = run(case, "interp")
-    with poisoned(), chunks_of(case.chunk), sizes_known(case.knowledge):
+    with poisoned(), chunks_of(case.chunk), sizes_known(case.knowledge), prices_shaken(shake):
         for target in targets:
             for name, found in run(case, target).items():
                 assert_same(f"on {target}, {name}", found, expected[name], TOLERANCES[case.precision])

@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from dragonc.frontend import parse_definitions
-from tests.differential.compare import assert_same, check, poisoned
+from tests.differential.compare import assert_same, check, poisoned, prices_shaken
 from tests.differential.programs import cases
 from tests.differential.search import Search
 from tests.support.gradients import check_by_differences
+from tests.support.plans import gradient_plan
 
 
 def assert_all_clean(search, least):
@@ -43,6 +44,16 @@ def test_a_result_that_nothing_wrote_fails():
         unwritten = torch.empty(3)
     with pytest.raises(AssertionError, match="off by nan"):
         assert_same("y", unwritten, unwritten, 1.0)
+
+
+def test_shaken_prices_reach_other_plans():
+    def kernels(seed):
+        with prices_shaken(seed):
+            plan = gradient_plan("row_l1_attention", {"B": 1, "H": 2, "T": 40, "N": 16, "D": 16})
+        return tuple(launch.kernel.name for launch in plan.launches)
+
+    assert kernels(0) == kernels(0)
+    assert len({kernels(seed) for seed in (None, 0, 1)}) > 1
 
 
 def test_a_failure_is_shrunk():
