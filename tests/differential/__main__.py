@@ -10,6 +10,7 @@ import sys
 import time
 import traceback
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -27,12 +28,12 @@ def _time_out(*_):
     raise TimeoutError(f"the program took over {_SECONDS_PER_PROGRAM} s")
 
 
-def check_in_time(case, targets, shake=None):
+def check_in_time(case, targets):
     """A compiler that hangs is a failure to report, not a worker to wait for."""
     signal.signal(signal.SIGALRM, _time_out)
     signal.alarm(_SECONDS_PER_PROGRAM)
     try:
-        check(case, targets, shake)
+        check(case, targets)
     finally:
         signal.alarm(0)
 
@@ -40,8 +41,8 @@ def check_in_time(case, targets, shake=None):
 def work(options, worker):
     """The numbers of clean and of failing programs."""
     torch.set_num_threads(1)
-    compare = partial(check_in_time, targets=options.targets, shake=options.shake)
-    search = Search(cases(options.precision), compare, options.shrink_seconds)
+    programs = cases(options.precision).map(partial(replace, shake=options.shake))
+    search = Search(programs, partial(check_in_time, targets=options.targets), options.shrink_seconds)
     deadline = time.monotonic() + options.seconds
     for run in itertools.count(worker, options.workers):
         known = len(search.failures)

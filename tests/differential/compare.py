@@ -125,10 +125,9 @@ def assert_same(name, found, expected, tolerance):
         assert error <= allowed, f"{name} is off by {error:.3g}, where {allowed:.3g} is allowed"
 
 
-def check(case, targets, shake=None):
-    """`shake` seeds random prices for the scheduler."""
+def check(case, targets):
     expected = run(case, "interp")
-    with poisoned(), chunks_of(case.chunk), sizes_known(case.knowledge), prices_shaken(shake):
+    with poisoned(), chunks_of(case.chunk), sizes_known(case.knowledge), prices_shaken(case.shake):
         for target in targets:
             for name, found in run(case, target).items():
                 assert_same(f"on {target}, {name}", found, expected[name], TOLERANCES[case.precision])

@@ -19,7 +19,10 @@ _MOST_STATE = 1200
 
 @dataclass(frozen=True)
 class Case:
-    """The op `main` of `source`. `chunk` overrides the cost model, which seldom chunks scans this small."""
+    """The op `main` of `source`. `chunk` overrides the cost model, which seldom chunks scans this small.
+
+    `shake` seeds random prices for the scheduler.
+    """
 
     source: str
     results: tuple
@@ -29,9 +32,10 @@ class Case:
     chunk: int | str | None = None
     through_autograd: bool = False
     knowledge: str = "fixed"
+    shake: int | None = None
 
     def __str__(self):
-        settings = f"{self.precision}, chunk={self.chunk}, through_autograd={self.through_autograd}"
+        settings = f"{self.precision}, chunk={self.chunk}, through_autograd={self.through_autograd}, shake={self.shake}"
         shapes = {name: np.shape(value) for name, value in self.arguments.items()}
         return f"# {self.sizes} ({self.knowledge}), {settings}\n# {shapes}\n{self.source}"
 
