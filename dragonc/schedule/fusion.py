@@ -62,8 +62,18 @@ class _Search:
                 self.split(tensor, margin=0.1)
         self.reconsider_all()
         # Until it is split, a reduction with few results has too few programs to compute its operands itself.
-        if any([self.split(tensor) for tensor in self.partition.tensors()]):
+        self.split_all(margin=0.6)
+        self.merge_all()
+        # A split that gains little comes last, since it would keep its loop from being shared with another.
+        if self.split_all(margin=0.9):
+            self.merge_all()
+
+    def split_all(self, margin: float) -> bool:
+        if changed := any([self.split(tensor, margin) for tensor in self.partition.tensors()]):
             self.reconsider_all()
+        return changed
+
+    def merge_all(self) -> None:
         while self.merge_once():
             self.drop_stores(self.partition.tensors())
 
@@ -128,7 +138,7 @@ class _Search:
         partition.stored ^= set(tensors)
         return False
 
-    def split(self, tensor: Tensor, margin: float = 0.9) -> bool:
+    def split(self, tensor: Tensor, margin: float) -> bool:
         """Shares out a reduction among programs, where the results alone are too few to fill the device."""
         partition, definitions, definition = self.partition, self.graph.definitions, self.graph.definition(tensor)
         old = [partition.group_of[tensor]] if tensor in partition.stored else partition.users(tensor)

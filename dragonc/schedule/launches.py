@@ -17,6 +17,8 @@ from dragonc.schedule.tile import Buffer, Role
 from dragonc.schedule.tiling import Tiling
 
 _HANDICAP = 1.05
+# This many of the cheapest tilings are priced in every way, where the search priced only the likeliest.
+_FINALISTS = 8
 
 
 def build_launch(
@@ -28,18 +30,16 @@ def build_launch(
     for search in group.searches:
         search.best(thorough=True)
     tilings = [tiling for search in group.searches for tiling in search.ranked()]
-    best = min(tilings, key=lambda tiling: tiling.price.seconds)
-    if not alternatives:
-        return launch(best)
+    tilings.sort(key=lambda tiling: tiling.price.seconds)
+    target = tilings[0].pattern.outline.setting.target
     # Each further setting of one tiling is handicapped, so that the alternatives differ in their tiles too.
-    target = best.pattern.outline.setting.target
     options = [
         (price.seconds * _HANDICAP**rank, replace(tiling, price=price))
-        for tiling in tilings
-        for rank, price in enumerate(target.prices(tiling.work))
+        for tiling in tilings[: _FINALISTS + alternatives]
+        for rank, price in enumerate(target.prices(tiling.work, every=True))
     ]
-    options.sort(key=lambda option: option[0])
-    return launch(best, tuple(launch(tiling) for _, tiling in options[1 : 1 + alternatives]))
+    best, *others = (tiling for _, tiling in sorted(options, key=lambda option: option[0]))
+    return launch(best, tuple(map(launch, others[:alternatives])))
 
 
 def _report(tiling: Tiling, host_forms: Sequence[str]) -> Report:
@@ -51,8 +51,9 @@ def _report(tiling: Tiling, host_forms: Sequence[str]) -> Report:
         bytes=round(work.memory_bytes),
         operations=round(work.programs * work.operations),
         matrix_operations=round(work.programs * sum(2 * p.m * p.n * p.k * p.times for p in work.products)),
-        seconds=tiling.price.seconds,
         scans=(*host_forms, *(f"{scan.note.name}: {scan.form}" for scan in nest.scans)),
+        work=work,
+        price=tiling.price,
     )
 
 

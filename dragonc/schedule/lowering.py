@@ -53,7 +53,8 @@ class _Lowering(Reductions):
         dims = [*(size for _, size in grid), *(part.dim for part in parts if isinstance(part, Size))]
         sizes = symbols(*dims, *(stride for buffer in reads + writes for stride in buffer.strides))
         lanes, body = tuple(self.lanes.values()), tuple(self.top.statements)
-        return Kernel(name, grid, lanes, body, reads, writes, tuple(sizes), price.threads, price.stages, self.labels)
+        settings = price.threads, price.stages, price.copies_boxes, price.most_registers
+        return Kernel(name, grid, lanes, body, reads, writes, tuple(sizes), *settings, self.labels)
 
     def store(self, write: Write, scope: Scope) -> None:
         place = self.place(write.tensor)

@@ -42,7 +42,7 @@ class Partition:
         self.stored: set[Tensor] = set()
         self.group_of: dict[Tensor, Group] = {}
         self._users: dict[Tensor, dict[Group, None]] = defaultdict(dict)
-        self._evaluated: dict[tuple[tuple[Root, ...], tuple[Tensor, ...]], Group] = {}
+        self.evaluated: dict[tuple[tuple[Root, ...], tuple[Tensor, ...]], Group] = {}
 
     def start(self) -> list[Tensor]:
         """Stores every reduction and shared tensor, and returns the tensors that no kernel can compute."""
@@ -125,13 +125,13 @@ class Partition:
 
     def evaluate(self, roots: tuple[Root, ...]) -> Group:
         loads, inlines = self.reach(tuple(root.tensor for root in roots))
-        if (roots, loads) not in self._evaluated:
+        if (roots, loads) not in self.evaluated:
             inlining = Inlining(self.graph, set(loads), self.storage.is_coarse, self.setting.target.swaps_pairs)
             searches = tuple(TileSearch(Outline(nest, self.setting)) for nest in build_nests(roots, inlining))
             tilings = filter(None, (search.best(thorough=False) for search in searches))
             best = min(tilings, key=lambda tiling: tiling.price.seconds, default=None)
-            self._evaluated[roots, loads] = Group(roots, loads, inlines, searches, best)
-        return self._evaluated[roots, loads]
+            self.evaluated[roots, loads] = Group(roots, loads, inlines, searches, best)
+        return self.evaluated[roots, loads]
 
     def bytes_of(self, tensor: Tensor) -> int:
         return self.setting.sizes.elements(tensor.shape) * self.setting.buffer(tensor).dtype.bits // 8

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 from typing import TypeAlias
 
-from dragonc.ir.dims import Dim, extent
-from dragonc.schedule.tile import Buffer, Kernel
+from dragonc.ir.dims import Dim, Shape, extent
+from dragonc.schedule.target import Price, Work
+from dragonc.schedule.tile import Buffer, Kernel, Role
 
 
 @dataclass(frozen=True)
@@ -19,8 +20,13 @@ class Report:
     bytes: int
     operations: int
     matrix_operations: int
-    seconds: float
     scans: tuple[str, ...]
+    work: Work = field(compare=False)
+    price: Price
+
+    @property
+    def seconds(self) -> float:
+        return self.price.seconds
 
 
 @dataclass(frozen=True)
@@ -63,8 +69,14 @@ def all_steps(steps: Sequence[PlanStep]) -> Iterator[PlanStep]:
             yield from all_steps(step.steps)
 
 
+def allocated_shape(buffer: Buffer) -> Shape:
+    """With the padding that ends each row of some scratch."""
+    is_matrix = buffer.role is Role.SCRATCH and len(buffer.shape) > 1
+    return (*buffer.shape[:-1], buffer.strides[-2]) if is_matrix else buffer.shape
+
+
 def buffer_bytes(buffer: Buffer, sizes: Mapping[str, int]) -> int:
-    return prod(extent(dim, sizes) for dim in buffer.shape) * buffer.dtype.bits // 8
+    return prod(extent(dim, sizes) for dim in allocated_shape(buffer)) * buffer.dtype.bits // 8
 
 
 @dataclass(frozen=True)

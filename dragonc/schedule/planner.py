@@ -81,8 +81,7 @@ class Planner:
         def buffer(tensor: Tensor) -> Buffer:
             if tensor not in buffers:
                 place = graph.given.get(tensor) or sinks.get(tensor)
-                scratch = dense_buffer(tensor.label, Role.SCRATCH, storage.dtype(tensor), tensor.shape)
-                buffers[tensor] = place.buffer if place else scratch
+                buffers[tensor] = place.buffer if place else storage.scratch(tensor)
             return buffers[tensor]
 
         setting = Setting(self.target, self.sizes, self.program.precision, buffer)
@@ -108,7 +107,7 @@ class Planner:
         def place(tensor: Tensor) -> Place:
             if tensor not in places:
                 like = region.partition.setting.buffer(tensor)
-                places[tensor] = Place(dense_buffer(self.names.fresh(like.name), like.role, like.dtype, like.shape))
+                places[tensor] = Place(replace(like, name=self.names.fresh(like.name)))
             return places[tensor]
 
         steps: list[PlanStep] = []

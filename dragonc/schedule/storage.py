@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from dragonc.ir.dims import Dim, Shape, product
+from dragonc.ir.dims import Dim, Shape, ceil_div, product
 from dragonc.ir.nodes import Apply, Compute, Expr, Input, Read, Reduce, Scatter, Stack, Tensor
 from dragonc.ir.primitives import CASTS, COMPARISONS, ROUNDINGS
 from dragonc.ir.program import SizeFacts
@@ -18,6 +18,8 @@ _MAGNIFYING = {"exp", "sin", "cos", "pow", "div_exact", "floordiv", "mod", *ROUN
 _MAGNIFYING |= {name for name, dtype in CASTS.items() if dtype.kind is Kind.INT}
 # Below this many elements, halving a tensor saves too little to be worth its precision.
 _LARGE = 2**20
+# Shorter rows are not padded, since a tile may run along several of them.
+_LONG_ROW = 64
 
 
 def dense_buffer(name: str, role: Role, dtype: DType, shape: Shape) -> Buffer:
@@ -48,6 +50,14 @@ class Storage:
         """`part` holds partial results of `whole`: its operands may be rounded alike, but it is not."""
         if whole in self.coarse:
             self.coarse.add(part)
+
+    def scratch(self, tensor: Tensor) -> Buffer:
+        dtype, shape = self.dtype(tensor), tensor.shape
+        padded = shape
+        if len(shape) > 1 and self.sizes.estimate(shape[-1]) >= _LONG_ROW:
+            unit = max(self.target.row_alignment * 8 // dtype.bits, 1)
+            padded = (*shape[:-1], ceil_div(shape[-1], unit) * unit)
+        return Buffer(tensor.label, Role.SCRATCH, dtype, shape, dense_strides(padded))
 
     def dtype(self, tensor: Tensor) -> DType:
         if self.target.narrow_scratch:

@@ -7,6 +7,9 @@ from typing import NamedTuple
 
 from dragonc.ir.types import DType
 
+# The loops around some work, outermost first, each under a number of its own.
+Loops = tuple[int, ...]
+
 
 class Product(NamedTuple):
     """An [m, k] by [k, n] matrix instruction that one program runs so many `times`.
@@ -24,11 +27,12 @@ class Product(NamedTuple):
     streams: tuple[bool, bool]
     k_major: bool
     from_products: tuple[bool, bool] = (False, False)
+    loops: Loops = ()
 
 
 class Access(NamedTuple):
     """A tile that one program loads or stores so many `times`. `run` of its elements lie side by side in memory,
-    `vector` of them along one lane.
+    `vector` of them along one lane. It is `crosswise` if that lane runs down the kernel's tiles, not along them.
     """
 
     elements: int
@@ -39,6 +43,9 @@ class Access(NamedTuple):
     in_loop: bool
     feeds_product: bool
     vector: int = 1
+    is_box: bool = False
+    crosswise: bool = False
+    loops: Loops = ()
 
 
 class Work(NamedTuple):
@@ -60,6 +67,8 @@ class Work(NamedTuple):
     transposes: bool = False  # Whether some product's result must be transposed to feed another.
     nested_loops: float = 0  # How often a loop starts inside another.
     rank: int = 2  # The most lanes that an element-wise tile has.
+    late_operations: float = 0  # Those operations that are outside all loops.
+    swapped: int = 0  # Elements of the tiles whose pairs are exchanged.
 
 
 class Price(NamedTuple):
@@ -67,6 +76,8 @@ class Price(NamedTuple):
     threads: int
     stages: int
     unroll: int = 1  # Steps of a scan in each round of its loop, whose loads then go first.
+    copies_boxes: bool = False
+    most_registers: int = 0
 
 
 class Target(ABC):
@@ -81,13 +92,15 @@ class Target(ABC):
     swaps_pairs: bool = False
     # Whether scratch may be narrower than 32 bits.
     narrow_scratch: bool = True
+    # Long rows of scratch start at multiples of this many bytes.
+    row_alignment: int = 1
 
     @abstractmethod
     def price(self, work: Work) -> Price | None:
         """The time of the launch, or None if it does not fit. Tiles of one element must always fit."""
 
-    def prices(self, work: Work) -> list[Price]:
-        """Every way to run this tiling, cheapest first, for tuning to try."""
+    def prices(self, work: Work, every: bool = False) -> list[Price]:
+        """The ways to run this tiling, cheapest first. `every` adds those that are seldom the cheapest."""
         return [price] if (price := self.price(work)) else []
 
 

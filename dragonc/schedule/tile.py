@@ -28,7 +28,7 @@ class Role(Enum):
 
 @dataclass(frozen=True)
 class Buffer:
-    """Memory, with strides in elements. Results and scratch are dense and row-major.
+    """Memory, with strides in elements. Results and scratch are row-major, and only rows of scratch may be padded.
 
     A packed tensor is a buffer of i32 words or, with `in_words`, a view of those words as bytes.
     """
@@ -180,6 +180,8 @@ class Kernel:
     sizes: tuple[str, ...]
     threads: int
     stages: int
+    copies_boxes: bool = False  # Asks that a copy engine move the tiles that it can.
+    most_registers: int = 0  # For each thread, if there is a limit.
     labels: Mapping[Expr, str] = field(default_factory=dict, compare=False)  # The user's names for some tiles.
 
 

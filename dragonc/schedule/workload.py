@@ -9,12 +9,13 @@ from dragonc.ir.nodes import Apply, Axis, Expr, Tensor
 from dragonc.ir.scalars import linear_form
 from dragonc.ir.traverse import subexpressions
 from dragonc.ir.types import DType
+from dragonc.schedule.boxes import box_axes, suits_copy
 from dragonc.schedule.loops import SharedLoop
 from dragonc.schedule.masks import inequalities, limits_on, selection
 from dragonc.schedule.nest import Fetch, Fold, Running, State, Swapped
 from dragonc.schedule.pattern import Pattern
 from dragonc.schedule.products import Contraction
-from dragonc.schedule.target import Access, Product, Work
+from dragonc.schedule.target import Access, Loops, Product, Work
 from dragonc.schedule.tile import Role
 
 # In additions.
@@ -49,6 +50,8 @@ class _Transfer(NamedTuple):
     is_store: bool
     feeds_product: bool
     region: object  # Equal for loads that differ only in what they call their variables.
+    box: tuple[Axis, Axis] | None
+    crosswise: bool
 
 
 class _Multiplication(NamedTuple):
@@ -69,6 +72,7 @@ class Workload:
         self.multiplications: list[_Multiplication] = []
         self.lane_reductions: list[_Place] = []
         self.column_reductions: list[_Place] = []
+        self.swaps: list[frozenset[Axis]] = []
         self.loops: dict[tuple[SharedLoop, Chain], Chain] = {}
         self.accumulators: list[tuple[frozenset[Axis], tuple[Axis, ...], bool]] = []
         self._seen: set[tuple[Expr, Chain, bool]] = set()
@@ -113,6 +117,7 @@ class Workload:
             self.operations[place] += cost * (_BESIDE_PRODUCTS if cost > 100 and self.pattern.products else 1)
         elif isinstance(node, Swapped):
             self.operations[place] += 1
+            self.swaps.append(node.free)
         for operand in node.operands:
             self._visit(operand, chain[:-1] if isinstance(node, Running) else chain)
 
@@ -173,8 +178,12 @@ class Workload:
         buffer = self.outline.setting.buffer(tensor)
         if buffer.role is not Role.NUMBER:
             contiguous = self._contiguous(tensor, indices)
-            region = (tensor, is_store, feeds_product, *map(_anonymous, indices))
-            self.transfers.append(_Transfer(place, buffer.dtype.bits // 8, contiguous, is_store, feeds_product, region))
+            box, size = box_axes(buffer, indices, self.pattern.tiled), buffer.dtype.bits // 8
+            lanes = [lane for lane in self.pattern.lanes if lane in place.free]
+            crosswise = bool(contiguous) and contiguous[0][0] is not lanes[-1]
+            # One copy of an operand serves both orientations.
+            region = (tensor, is_store, feeds_product, crosswise and not feeds_product, *map(_anonymous, indices))
+            self.transfers.append(_Transfer(place, size, contiguous, is_store, feeds_product, region, box, crosswise))
 
     def _active(self, programs: int, rounds: Mapping[Any, int]) -> int:
         """A mask between two grid variables leaves a triangle of tiles with any work to do."""
@@ -183,7 +192,7 @@ class Workload:
         return ceil(programs * (0.5 + 0.5 / min(rounds[variable] for variable in self.masked)))
 
     def work(self, blocks: Mapping[Axis, int]) -> Work:
-        nest, extent = self.outline.nest, self.outline.extent
+        nest, extent, rank = self.outline.nest, self.outline.extent, self.outline.rank
         rounds = {variable: -(-size // blocks.get(variable, 1)) for variable, size in extent.items()}
 
         def lanes(free: frozenset[Axis]) -> int:
@@ -199,6 +208,9 @@ class Workload:
                         needed = total
             return needed
 
+        def around(chain: Chain) -> Loops:
+            return tuple([rank[variable] for variable, _ in chain if rounds[variable] > 1])
+
         def run(transfer: _Transfer, most_lanes: int | None = None) -> int:
             length = 1
             for variable, step in transfer.contiguous[:most_lanes]:
@@ -211,17 +223,20 @@ class Workload:
                 blocks[term.m], blocks[term.n], blocks[term.k], dtype, count(*place),
                 (isinstance(term.left, Fetch), isinstance(term.right, Fetch)),
                 (count(place.chain, term.left.free) > 1, count(place.chain, term.right.free) > 1), k_major, chained,
+                around(place.chain),
             )
             for place, term, dtype, k_major, chained in self.multiplications
         ]  # fmt: skip
         distinct = {(t.region, frozenset([v for v in t.place.free if rounds[v] > 1])): t for t in self.transfers}
         accesses = [
             Access(
-                lanes(t.place.free), t.element_bytes, run(t), times, t.is_store, times > 1, t.feeds_product, run(t, 1)
+                lanes(t.place.free), t.element_bytes, run(t), times, t.is_store, times > 1, t.feeds_product, run(t, 1),
+                t.box is not None and suits_copy(blocks[t.box[0]], blocks[t.box[1]], t.element_bytes),
+                t.crosswise, around(t.place.chain) if times > 1 else (),
             )
             for t in distinct.values()
             for times in [count(*t.place)]
-        ]
+        ]  # fmt: skip
         held = sum(lanes(frozenset(entry.state.variables)) for entry in nest.recurrences)
         temporaries = []
         for spread, over, is_product in self.accumulators:
@@ -232,25 +247,27 @@ class Workload:
         loops = [(count(chain), count(inside)) for (_, chain), inside in self.loops.items()]
         looping = [(outer, inner) for outer, inner in loops if inner > outer]
         steps = extent[nest.serial] if nest.serial else 0
-        sizes = [(lanes(place.free), cost * count(*place)) for place, cost in self.operations.items()]
+        sizes = [(lanes(place.free), cost, count(*place)) for place, cost in self.operations.items()]
         moved = [access.elements for access in accesses if not access.feeds_product]
         return Work(
             programs=self._active(prod([rounds[variable] for variable in nest.grid]), rounds),
             memory_bytes=self.memory_bytes,
             products=products,
             accesses=accesses,
-            operations=sum(elements * cost for elements, cost in sizes),
+            operations=sum([elements * cost * times for elements, cost, times in sizes]),
             lane_reductions=sum(count(*place) for place in self.lane_reductions),
             iterations=steps + sum(inner for _, inner in looping),
             serial_steps=steps,
             held=held,
-            largest_tile=max([1, *moved, *(elements for elements, _ in sizes)]),
+            largest_tile=max([1, *moved, *(elements for elements, *_ in sizes)]),
             temporaries=sum(temporaries),
             widest_temporary=max(temporaries, default=0),
             column_reductions=sum(count(*place) for place in self.column_reductions),
             transposes=self.pattern.transposes,
             nested_loops=sum(outer for outer, _ in looping if outer > 1),
             rank=self.rank,
+            late_operations=sum([elements * cost for elements, cost, times in sizes if times == 1]),
+            swapped=sum(map(lanes, self.swaps)),
         )
 
 

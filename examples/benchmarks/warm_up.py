@@ -42,7 +42,10 @@ def _jobs(rows: list[Row], passes: list[str], with_peers: bool) -> Iterator[Job]
 
 def _start(job: Job, lock: Path) -> None:
     command = [sys.executable, "-m", __spec__.name, *map(str, job), str(lock)]
-    environment = os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": "4", "OMP_NUM_THREADS": "1"}
+    # With more than one thread, Inductor starts another process, which pays only for its many autotuned candidates.
+    mode = (None, *(peer.compile_mode for peer in ROWS[job.row].peers))[job.contender]
+    threads = 1 if mode == "default" else 4
+    environment = os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": str(threads), "OMP_NUM_THREADS": "1"}
     try:
         subprocess.run(command, env=environment, capture_output=True, check=True, timeout=_TIME_LIMIT_SECONDS)
     except subprocess.SubprocessError as error:

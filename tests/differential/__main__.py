@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 
 from tests.differential.compare import PRECISIONS, check
-from tests.differential.programs import cases
+from tests.differential.programs import SIZES, cases
 from tests.differential.search import Search
 
 # On Triton's CPU interpreter, the gradient of a few nested scans can rightly take two minutes.
@@ -41,14 +41,14 @@ def check_in_time(case, targets):
 def work(options, worker):
     """The numbers of clean and of failing programs."""
     torch.set_num_threads(1)
-    programs = cases(options.precision).map(partial(replace, shake=options.shake))
+    programs = cases(options.precision, sizes=options.sizes).map(partial(replace, shake=options.shake))
     search = Search(programs, partial(check_in_time, targets=options.targets), options.shrink_seconds)
     deadline = time.monotonic() + options.seconds
     for run in itertools.count(worker, options.workers):
         known = len(search.failures)
         if search.clean + known >= options.count / options.workers or time.monotonic() > deadline:
             return search.clean, known
-        search.run(options.seed * 10**6 + run)
+        search.run(options.seed * 10**6 + run, deadline)
         for case, error in search.failures[known:]:
             print(
                 f"--- run {run}\n{case}\n{''.join(traceback.format_exception(error, limit=-4, chain=False))}",
@@ -66,9 +66,10 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--targets", nargs="+", choices=["triton", "wgsl"], default=["triton", "wgsl"])
     parser.add_argument("--precision", choices=PRECISIONS, default="f32")
+    parser.add_argument("--sizes", type=int, nargs="+", default=SIZES, help="what the dimensions are drawn from")
     parser.add_argument("--shake", type=int, metavar="SEED", help="schedule by random prices, to reach unusual plans")
     parser.add_argument("--workers", type=int, default=1)
-    parser.add_argument("--seconds", type=float, default=math.inf, help="start no further run after this long")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="start no further program after this long")
     parser.add_argument("--shrink-seconds", type=float, default=20, help="the time to spend on each failure")
     parser.add_argument("--save", type=Path, help="a folder for failing cases, pickled with their arguments")
     options = parser.parse_args()

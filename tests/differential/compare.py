@@ -10,7 +10,7 @@ import torch
 
 import dragonc
 from dragonc import rewrite
-from dragonc.backends.triton.cards import Card
+from dragonc.backends.triton import cards
 from dragonc.backends.wgsl.target import WebGpu
 from dragonc.ir.program import SizeFacts
 from dragonc.runtime import sizes
@@ -49,16 +49,19 @@ def prices_shaken(seed):
     factor_of_group = cache(lambda group: 2 ** rng.uniform(0, 4))
 
     def shaken(prices):
-        def cheapest_first(target, work):
+        def cheapest_first(target, work, every=False):
             factor = 2 ** rng.uniform(0, 2)
-            return sorted(p._replace(seconds=p.seconds * factor * rng.uniform(1, 2)) for p in prices(target, work))
+            return sorted(
+                p._replace(seconds=p.seconds * factor * rng.uniform(1, 2)) for p in prices(target, work, True)
+            )
 
         return cheapest_first
 
     with ExitStack() as patches:
         if seed is not None:
             patches.enter_context(patch.object(Group, "seconds", property(lambda g: seconds(g) * factor_of_group(g))))
-            for target in (Card, WebGpu):
+            patches.enter_context(patch.object(cards, "_DESCRIPTOR_SECONDS", 0))
+            for target in (cards.Card, WebGpu):
                 patches.enter_context(patch.object(target, "prices", shaken(target.prices)))
         yield
 

@@ -1,5 +1,6 @@
 """Looks for a program that fails a check, and shrinks it."""
 
+import math
 import time
 from dataclasses import dataclass, field
 
@@ -20,7 +21,8 @@ class Search:
     failures: list = field(default_factory=list)
     _seen: set = field(default_factory=set)
 
-    def run(self, run_seed):
+    def run(self, run_seed, until=math.inf):
+        """No program starts after the time `until`."""
         failed, deadline = {}, []
 
         @seed(run_seed)
@@ -36,7 +38,7 @@ class Search:
             # Until one fails, a program that comes again with other sizes or settings is not new.
             text = str(case) if failed else case.source
             if text not in self._seen:
-                if deadline and time.monotonic() > deadline[0]:
+                if time.monotonic() > min([until, *deadline]):
                     raise _OutOfTime
                 self._seen.add(text)
                 try:
@@ -51,7 +53,7 @@ class Search:
         try:
             attempt()
         except (_Failed, _OutOfTime):
-            self.failures.append(failed[min(failed, key=len)])
+            self.failures += [failed[min(failed, key=len)]] if failed else []
 
 
 class _Failed(Exception):

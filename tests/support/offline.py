@@ -13,6 +13,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from dragonc.backends.triton import H100, emit_module
+from dragonc.backends.triton.descriptors import find_boxes
 from dragonc.ir.types import Kind
 from dragonc.runtime.triton_launch import import_source
 from dragonc.schedule.tile import Role
@@ -25,6 +26,8 @@ class Compiled(NamedTuple):
 
     name: str
     shared_bytes: int
+    stages: int
+    ttgir: str
     ptx: str
     sass: str
 
@@ -36,8 +39,8 @@ def compile_plans(make_plans, card, size=16, listing=False):
     for plan in plans if isinstance(plans, list) else [plans]:
         for launch in plan.launches:
             binary = compile_launch(plan, launch, card, size)
-            texts = (binary.asm["ptx"], disassemble(binary)) if listing else ("", "")
-            found.append(Compiled(launch.kernel.name, binary.metadata.shared, *texts))
+            texts = (binary.asm["ttgir"], binary.asm["ptx"], disassemble(binary)) if listing else ("", "", "")
+            found.append(Compiled(launch.kernel.name, binary.metadata.shared, launch.kernel.stages, *texts))
     return found
 
 
@@ -51,6 +54,8 @@ def compile_launch(plan, launch, card, size=3):
         for buffer in dict.fromkeys(kernel.reads + kernel.writes)
     ] + ["constexpr" if size == 1 else "i32"] * len(kernel.sizes)
     sizes = range(len(types) - len(kernel.sizes), len(types))
+    for buffer, block in dict.fromkeys(box.descriptor for box in find_boxes(kernel).values()):
+        types.append(f"tensordesc<{POINTERS[buffer.dtype.value][1:]}{list(block)}>")
     aligned = [n for n, name in enumerate(types) if name.startswith("*") or (n in sizes and size % 16 == 0)]
     source = ASTSource(
         function,
@@ -58,9 +63,9 @@ def compile_launch(plan, launch, card, size=3):
         constexprs={(n,): 1 for n in sizes if size == 1},
         attrs={(n,): [["tt.divisibility", 16]] for n in aligned},
     )
-    return triton.compile(
-        source, target=_gpu_of(card), options={"num_warps": kernel.threads // card.warp, "num_stages": kernel.stages}
-    )
+    options = {"num_warps": kernel.threads // card.warp, "num_stages": kernel.stages}
+    options |= {"maxnreg": kernel.most_registers} if kernel.most_registers else {}
+    return triton.compile(source, target=_gpu_of(card), options=options)
 
 
 def bound_arguments(make_plan):
@@ -89,6 +94,24 @@ def disassemble(compiled):
         file.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "-sass", "-res-usage", file.name]
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def overwritten_operands(ttgir, stages):
+    """The products that may still be reading a pipeline's buffer when the next load into it starts."""
+    short, running, found = set(), [], []
+    for line in ttgir.splitlines():
+        result, *operands = re.findall(r"%\w+", line) or [None]
+        if buffers := re.search(r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x", line):
+            short |= {result} if int(buffers[1]) < stages else set()
+        elif "ttg.memdesc_" in line and operands[0] in short:
+            short.add(result)
+        elif "warp_group_dot " in line:
+            running.append(result if short.intersection(operands) else None)
+        elif wait := re.search(r"pendings = (\d+)", line) if "warp_group_dot_wait" in line else None:
+            running = running[max(len(running) - int(wait[1]), 0) :]
+        elif "copy_global_to_local" in line and short.intersection([result, *operands]):
+            found += filter(None, running)
+    return found
 
 
 def early_uses(sass):

@@ -22,7 +22,7 @@ TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2}
 class _Narrow(Card):
     """Its tiles are as small as matrix instructions allow, so that a small tensor has several."""
 
-    def prices(self, work):
+    def prices(self, work, every=False):
         side = 32 if any(product.dtype is DType.I8 for product in work.products) else 16
         sides = [a.vector for a in work.accesses] + [max(p.m, p.n, p.k) for p in work.products]
         tiles = [work.largest_tile, *(access.elements for access in work.accesses)]
@@ -30,7 +30,7 @@ class _Narrow(Card):
             return []
         # Each tile takes the interpreter a millisecond, so they should be no smaller than that.
         delay = 1e-7 * work.programs * (1 + work.iterations)
-        return [price._replace(seconds=price.seconds + delay) for price in super().prices(work)]
+        return [price._replace(seconds=price.seconds + delay) for price in super().prices(work, every)]
 
 
 NARROW = _Narrow(**asdict(H100))

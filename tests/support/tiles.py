@@ -10,6 +10,7 @@ from dragonc.ir.scalars import TRUE, as_expr
 from dragonc.ir.types import STORAGE_NAMES, Kind
 from dragonc.schedule.plan import Launch, Plan, Report
 from dragonc.schedule.storage import dense_buffer
+from dragonc.schedule.target import Price
 from dragonc.schedule.tile import Kernel, Load, Role, Store, Value
 
 _DTYPES = {name: dtype for dtype, name in STORAGE_NAMES.items()}
@@ -47,4 +48,4 @@ class TileProgram:
     def plan(self):
         reads, writes = tuple(self.arguments), tuple(self.results)
         kernel = Kernel("by_hand", (), self.lanes, tuple(self.body), reads, writes, (), self.threads, 1)
-        return Plan("by_hand", reads, writes, (Launch(kernel, Report((), 0, 0, 0, 0.0, ())),))
+        return Plan("by_hand", reads, writes, (Launch(kernel, Report((), 0, 0, 0, (), None, Price(0.0, 1, 1))),))

@@ -8,8 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from dragonc.backends.triton import operations
+from dragonc.backends.triton.descriptors import Box, find_boxes
 from dragonc.backends.triton.operations import ATOM, COMPARISON, KIND_TYPES, PRODUCT, SUM, UNARY
 from dragonc.backends.triton.peephole import Intrinsic, with_cheaper_arithmetic
+from dragonc.backends.triton.waits import awaited_results
 from dragonc.ir.dims import Dim, Shape, format_dim, never_negative, product, symbol_name
 from dragonc.ir.nodes import Apply, Axis, Const, Expr, Size
 from dragonc.ir.scalars import TRUE, is_const
@@ -52,7 +54,7 @@ class _Block:
     lines: list[str] = field(default_factory=list)
     tiles: dict[tuple[Expr, Order], Code] = field(default_factory=dict)
     loads: dict[tuple[Expr, Order], str] = field(default_factory=dict)
-    only_accumulates: bool = False  # A loop in which no product's result is needed before the end.
+    awaited: set[Value] = field(default_factory=set)
 
 
 class KernelWriter:
@@ -64,8 +66,11 @@ class KernelWriter:
         kernel = with_cheaper_arithmetic(kernel)
         self.kernel, self.macros, self.names, self.is_wide, self.functions = kernel, macros, names, is_wide, functions
         self.buffers = list(dict.fromkeys(kernel.reads + kernel.writes))
+        self.boxes = find_boxes(kernel)
+        self.descriptors = list(dict.fromkeys(box.descriptor for box in self.boxes.values()))
         self.parameters = [names.of(buffer, buffer.name) for buffer in self.buffers]
         self.parameters += [names.of(size, size) for size in kernel.sizes]
+        self.parameters += [names.of(descriptor, f"{descriptor.buffer.name}_boxes") for descriptor in self.descriptors]
         self.blocks = [_Block()]
         self.depths: dict[Expr, int] = {}
         self.values: dict[Expr, str] = {}
@@ -120,9 +125,7 @@ class KernelWriter:
                 m, n = result.lanes
                 operands = self.operand(left, (m, over), dtype), self.operand(right, (over, n), dtype)
                 total = None if is_const(addend, 0) else self.full(addend, result.lanes)
-                # Triton would leave this product running into the next round, and ptxas before 13.3 reuses the
-                # registers of its left operand too soon.
-                waits = self.blocks[-1].only_accumulates and dtype is not DType.F32 and not _is_direct(left, dtype)
+                waits = result in self.blocks[-1].awaited
                 self.functions.update(["finished"] * waits)
                 return str(self.macros.product(self.define(result), *operands, total, dtype.value, waits))
             case LaneReduce(result, op, operand):
@@ -151,7 +154,7 @@ class KernelWriter:
             initial = self.full(entry.initial, entry.inside.lanes)
             self.blocks[-1].lines.append(f"{self.define(entry.final)} = {initial}")
         products = [statement for statement in loop.body if isinstance(statement, MatMul)]
-        self.blocks.append(_Block(only_accumulates=not any(is_const(product.addend, 0) for product in products)))
+        self.blocks.append(_Block(awaited=awaited_results(loop)))
         counter = self.define(loop.counter)
         for entry in loop.carried:
             self.values[entry.inside], self.depths[entry.inside] = self.values[entry.final], len(self.blocks) - 1
@@ -185,6 +188,11 @@ class KernelWriter:
         return code.text if _is_plain(end) else self.named(code, wish, len(self.blocks) - 1).text
 
     def store(self, store: Store) -> str:
+        if box := self.boxes.get(store):
+            order = self.order(*store.indices)
+            tile = f"tl.cast({self.full(store.value, order)}, tl.{STORAGE_NAMES[store.buffer.dtype]})"
+            tile = _permuted(tile, order, box.lanes)
+            return str(self.macros.store_box(*self.place_of(box), tile, box.descriptor.block))
         order = self.order(store.value, store.mask, *store.indices)
         pointer = self.pointer(store.buffer, store.indices, order, len(self.blocks) - 1)
         value = self.broadcast(store.value, order).text
@@ -314,11 +322,19 @@ class KernelWriter:
         # A Value keeps its own lanes, so a load that depends on one must keep its order too.
         key = (renamed := substitute(load, anonymous), () if renamed.free.isdisjoint(order) else order)
         if key not in known:
-            pointer = self.pointer(load.buffer, load.indices, order, depth)
-            mask = None if load.mask is TRUE else self.broadcast(load.mask, order).text
+            if box := self.boxes.get(load):
+                text = _permuted(str(self.macros.load_box(*self.place_of(box), _shape(box.lanes))), box.lanes, order)
+            else:
+                pointer = self.pointer(load.buffer, load.indices, order, depth)
+                text = str(
+                    self.macros.load(pointer, None if load.mask is TRUE else self.broadcast(load.mask, order).text)
+                )
             known[key] = self.names.fresh(f"{load.buffer.name}_{'tile' if order else 'value'}")
-            self.blocks[depth].lines.append(str(self.macros.load(known[key], pointer, mask)))
+            self.blocks[depth].lines.append(f"{known[key]} = {text}")
         return known[key]
+
+    def place_of(self, box: Box) -> tuple[str, list[str]]:
+        return self.names.of(box.descriptor, ""), [self.tile(start, ()).text for start in box.corner]
 
     def pointer(self, buffer: Buffer, indices: Sequence[Expr], order: Order, depth: int) -> str:
         """Scalar offsets come first, so that they are added once and not for each lane."""
@@ -335,10 +351,6 @@ class KernelWriter:
         if not all(any(lane in index.free for index, _ in used) for lane in order):
             text = f"{text} + tl.zeros({_shape(order)}, tl.int32)"
         return self.named(Code(text), f"{buffer.name}_at", depth).text if len(text) > _LONGEST_INLINE else text
-
-
-def _is_direct(operand: Expr, dtype: DType) -> bool:
-    return isinstance(operand, Load) and operand.buffer.dtype is dtype
 
 
 def _is_plain(expr: Expr) -> bool:

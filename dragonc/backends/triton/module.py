@@ -6,6 +6,7 @@ from typing import Any
 
 from dragonc.backends.templates import templates
 from dragonc.backends.triton.cards import H100, Card
+from dragonc.backends.triton.descriptors import Descriptor
 from dragonc.backends.triton.entry import describe_entry
 from dragonc.backends.triton.kernel import KernelWriter
 from dragonc.backends.triton.operations import FUNCTIONS
@@ -14,13 +15,14 @@ from dragonc.ir.primitives import MIX_STEPS
 from dragonc.ir.signature import Signature
 from dragonc.ir.types import STORAGE_NAMES, DType
 from dragonc.naming import Names
-from dragonc.schedule.plan import Allocate, Launch, Plan, PlanStep, Release, Repeat, all_steps
+from dragonc.schedule.plan import Allocate, Launch, Plan, PlanStep, Release, Repeat, all_steps, allocated_shape
 from dragonc.schedule.tile import Buffer, Kernel, Role
 
 _RESERVED = (
     *keyword.kwlist, "torch", "triton", "tl", "device", "launch", "INTERPRETED", "ON_NVIDIA",
     "range", "max", "min", "float", "int", "bool", "len", "list", "isinstance", "next", "ValueError", "TypeError",
     "quotient", "size_from", "first", "broadcast_size", "checked", "devices", "anywhere",
+    "boxes_of", "TensorDescriptor",
 )  # fmt: skip
 # Triton binds a kernel's arguments in generated code that has names of its own, and beside the launch's options.
 _RESERVED_IN_KERNELS = (
@@ -52,6 +54,8 @@ def launch_sizes(plan: Plan) -> list[str]:
     """The run-time sizes and strides that a plan needs."""
     steps = list(all_steps(plan.steps))
     buffers = [*plan.results, *(step.buffer for step in steps if isinstance(step, Allocate))]
+    # A descriptor holds its buffer's whole shape.
+    buffers += [buffer for launch in plan.launches if launch.kernel.copies_boxes for buffer in launch.kernel.reads]
     dims = [dim for buffer in buffers for dim in buffer.shape] + [
         step.count for step in steps if isinstance(step, Repeat)
     ]
@@ -69,6 +73,7 @@ class _OpWriter:
         self.plan, self.card, self.entry, self.launch = plan, card, entry, launch
         self.macros: Any = templates("triton").get_template("constructs.j2").module
         self.functions: set[str] = set()
+        self.descriptors: dict[str, list[Descriptor]] = {}  # By kernel.
         self.kernels = {id(step): shared.fresh(f"{step.kernel.name}_kernel") for step in plan.launches}
         self.names = Names((*_RESERVED, launch, *self.kernels.values()))
         self.counters = [step.counter for step in all_steps(plan.steps) if isinstance(step, Repeat)]
@@ -90,6 +95,7 @@ class _OpWriter:
             "results": [(self.name(buffer), buffer.in_words) for buffer in plan.results],
             "entry": signature and describe_entry(signature, arguments, self.names, self.dim, torch_type),
             "divides": self.divides,
+            "descriptors": any(self.descriptors.values()),
         }
 
     divides = False
@@ -112,7 +118,7 @@ class _OpWriter:
     def kernel(self, name: str, kernel: Kernel) -> str:
         names = Names(_RESERVED_IN_KERNELS)
         writer = KernelWriter(kernel, self.macros, names, lambda b: b in self.plan.wide, self.functions)
-        body = writer.body()
+        body, self.descriptors[name] = writer.body(), writer.descriptors
         # Triton would compile again for each value of these that is 1 or a multiple of 16.
         changing = [b for b in writer.buffers if b.role is Role.NUMBER] + [
             s for s in kernel.sizes if s in self.counters
@@ -120,7 +126,13 @@ class _OpWriter:
         return str(self.macros.kernel(name, writer.parameters, [writer.names.of(key, "") for key in changing], body))
 
     def allocation(self, buffer: Buffer) -> str:
-        return str(self.macros.allocate(self.name(buffer), list(map(self.dim, buffer.shape)), torch_type(buffer.dtype)))
+        shape = list(map(self.dim, allocated_shape(buffer)))
+        return str(self.macros.allocate(self.name(buffer), shape, torch_type(buffer.dtype)))
+
+    def descriptor(self, descriptor: Descriptor) -> str:
+        buffer = descriptor.buffer
+        shape, strides = (list(map(self.dim, dims)) for dims in (buffer.shape, buffer.strides))
+        return str(self.macros.descriptor(self.name(buffer), shape, strides, descriptor.block))
 
     def steps(self, steps: Sequence[PlanStep]) -> list[str]:
         return list(map(self.step, steps))
@@ -138,6 +150,7 @@ class _OpWriter:
         kernel = step.kernel
         arguments = [self.name(buffer) for buffer in dict.fromkeys(kernel.reads + kernel.writes)]
         arguments += [self.names.of(size, size) for size in kernel.sizes]
+        arguments += map(self.descriptor, self.descriptors[self.kernels[id(step)]])
         counts = tuple(count for _, count in kernel.grid)
         programs = (
             self.dim(product(counts))
@@ -145,4 +158,6 @@ class _OpWriter:
             else " * ".join(f"({self.dim(c)})" for c in counts)
         )
         warps = kernel.threads // self.card.warp
-        return str(self.macros.launch(self.kernels[id(step)], programs, arguments, warps, kernel.stages))
+        return str(
+            self.macros.launch(self.kernels[id(step)], programs, arguments, warps, kernel.stages, kernel.most_registers)
+        )

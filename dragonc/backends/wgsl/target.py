@@ -52,7 +52,7 @@ class WebGpu(Target):
     def price(self, work: Work) -> Price | None:
         return next(iter(self.prices(work)), None)
 
-    def prices(self, work: Work) -> list[Price]:
+    def prices(self, work: Work, every: bool = False) -> list[Price]:
         if any(max(product.m, product.n) > _LONGEST_PRODUCT_SIDE for product in work.products):
             return []
         largest = max([work.largest_tile, *(product.m * product.n for product in work.products)])

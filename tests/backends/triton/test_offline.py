@@ -12,7 +12,7 @@ import pytest
 from dragonc.backends.triton import H100, TARGETS
 from dragonc.frontend import standard_definitions
 from dragonc.ir.types import Kind
-from tests.support.offline import bound_arguments, compile_plans, early_uses
+from tests.support.offline import bound_arguments, compile_plans, early_uses, overwritten_operands
 from tests.support.plans import forward_plan, gradient_plan
 
 PROJECTION = {"B": 8, "H": 4, "T": 512, "E": 256, "N": 8192}
@@ -108,6 +108,24 @@ def test_an_early_read_would_be_noticed():
         "".join(f"/*0010*/ {line};" for line in order) for order in ([product, read, wait], [product, wait, read])
     )
     assert (early_uses(early), early_uses(late)) == ([read], [])
+
+
+def test_an_operand_that_is_also_summed_outlives_its_product(offline):
+    op = """op main(x: float[T, E], w: float[E, N]) -> (y: float[T, N]) {
+        y[t, n] = sum[e](x[t, e] * w[e, n]) * rsqrt(sum[e](x[t, e] * x[t, e]))
+    }"""
+    (kernel,) = offline(compile_plans, partial(forward_plan, op, {"T": 4096, "E": 1024, "N": 256}), H100, listing=True)
+    assert "warp_group_dot " in kernel.ttgir and kernel.stages > 1
+    assert overwritten_operands(kernel.ttgir, kernel.stages) == []
+
+
+def test_an_overwritten_operand_would_be_noticed():
+    loop = """%x = ttg.local_alloc : () -> !ttg.memdesc<1x64x64xbf16>
+        %tile = ttg.memdesc_index %x[%round]
+        %y = ttng.warp_group_dot %tile, %w, %total
+        %done = ttng.warp_group_dot_wait %y {{pendings = {} : i32}}
+        %token = ttg.async_copy_global_to_local %pointers, %tile"""
+    assert [overwritten_operands(loop.format(pending), 2) for pending in (1, 0)] == [["%y"], []]
 
 
 def test_a_run_time_size_of_one_is_a_python_number_in_the_kernel(offline):

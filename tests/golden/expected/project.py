@@ -12,10 +12,6 @@ def tanh(x):
     return tl.where(square < 0.09, near_zero, 1.0 - 2.0 / (tl.exp(2.0 * x) + 1.0))
 
 
-def quotient(a, b):
-    return a // b if b else 0
-
-
 def size_from(choose, *axes):
     """A dimension's size, from the (argument, axis) or (argument, axis, values in a word) that show it."""
     sizes = [x.shape[axis] * max(lanes, default=1) for x, axis, *lanes in axes if x is not None and x.ndim > axis]
@@ -48,18 +44,21 @@ def checked(name, x, shape, dtype, device, default=None):
 
 @triton.jit
 def project_y_kernel(x, w, y, T):
-    t = tl.program_id(0)
+    t_tile = tl.program_id(0)
+    t_lanes = tl.arange(0, 16)
+    t = t_tile * 16 + t_lanes
     e = tl.arange(0, 32)
-    x_tile = tl.load(x + tl.cast(t, tl.int64) * 32 + e)
+    mask = t < T
+    x_tile = tl.load(x + tl.cast(t[:, None], tl.int64) * 32 + e[None, :], mask=mask[:, None], other=0)
     n = tl.arange(0, 16)
     w_tile = tl.load(w + e[:, None] * 16 + n[None, :])
-    y_sum = tl.sum(x_tile[:, None] * w_tile, 0)
-    tl.store(y + tl.cast(t, tl.int64) * 16 + n, tanh(y_sum))
+    y_sum = tl.dot(x_tile, w_tile, input_precision="ieee")
+    tl.store(y + tl.cast(t[:, None], tl.int64) * 16 + n[None, :], tanh(y_sum), mask=mask[:, None])
 
 
 def launch_project(device, x, w, T):
     y = torch.empty((T, 16), dtype=torch.float32, device=device)
-    project_y_kernel[(T,)](x, w, y, T, num_warps=4, num_stages=1)
+    project_y_kernel[(((T + 15) // 16),)](x, w, y, T, num_warps=4, num_stages=1)
     return y,
 
 
@@ -75,55 +74,58 @@ def project(x, w):
 
 
 @triton.jit
-def project_vjp_d_y_sum_kernel(x, w, d_y, d_y_sum, T):
-    t = tl.program_id(0)
-    e = tl.arange(0, 32)
-    x_tile = tl.load(x + tl.cast(t, tl.int64) * 32 + e)
-    n = tl.arange(0, 16)
-    w_tile = tl.load(w + e[:, None] * 16 + n[None, :])
-    y_sum = tl.sum(x_tile[:, None] * w_tile, 0)
-    d_y_tile = tl.load(d_y + tl.cast(t, tl.int64) * 16 + n)
-    y = tanh(y_sum)
-    tl.store(d_y_sum + tl.cast(t, tl.int64) * 16 + n, d_y_tile * (1.0 - y * y))
-
-
-@triton.jit
-def project_vjp_d_w_kernel(d_y_sum, w, x, grad_x, grad_w, T):
+def project_vjp_d_x_kernel(x, w, d_y, d_y_sum, grad_x, T):
     program = tl.program_id(0)
     t_tile = program // 2
     e_tile = program % 2
-    t_lanes = tl.arange(0, 32)
-    t = t_tile * 32 + t_lanes
-    n = tl.arange(0, 16)
-    d_y_sum_at = d_y_sum + tl.cast(t[:, None], tl.int64) * 16 + n[None, :]
-    mask = t < T
-    d_y_sum_tile = tl.load(d_y_sum_at, mask=mask[:, None], other=0)
+    t_lanes = tl.arange(0, 16)
+    t = t_tile * 16 + t_lanes
     e = tl.arange(0, 32)
+    mask = t < T
+    x_tile = tl.load(x + tl.cast(t[:, None], tl.int64) * 32 + e[None, :], mask=mask[:, None], other=0)
+    n = tl.arange(0, 16)
     w_tile = tl.load(w + e[:, None] * 16 + n[None, :])
-    d_x = tl.dot(d_y_sum_tile, tl.trans(w_tile), input_precision="ieee")
-    tl.store(grad_x + tl.cast(t[:, None], tl.int64) * 32 + e[None, :], d_x, mask=(mask & tl.where(e_tile == 0, True, False))[:, None])
-    d_w = tl.full((16, 16), 0.0, tl.float32)
-    t_lanes_2 = tl.arange(0, 64)
+    y_sum = tl.dot(x_tile, w_tile, input_precision="ieee")
+    d_y_sum_at = d_y_sum + tl.cast(t[:, None], tl.int64) * 16 + n[None, :]
+    d_y_tile = tl.load(d_y + tl.cast(t[:, None], tl.int64) * 16 + n[None, :], mask=mask[:, None], other=0)
+    y = tanh(y_sum)
+    tl.store(d_y_sum_at, d_y_tile * (1.0 - y * y), mask=(mask & tl.where(e_tile == 0, True, False))[:, None])
+    y_sum_2 = tl.dot(x_tile, w_tile, input_precision="ieee")
+    y_2 = tanh(y_sum_2)
     e_lanes = tl.arange(0, 16)
     e_2 = e_tile * 16 + e_lanes
     n_2 = tl.arange(0, 16)
-    for t_tile_2 in range(((T + 63) // 64)):
-        t_2 = t_tile_2 * 64 + t_lanes_2
-        mask_2 = t_2 < T
-        x_tile = tl.load(x + tl.cast(t_2[:, None], tl.int64) * 32 + e_2[None, :], mask=mask_2[:, None], other=0)
-        d_y_sum_at_2 = d_y_sum + tl.cast(t_2[:, None], tl.int64) * 16 + n_2[None, :]
-        d_y_sum_tile_2 = tl.load(d_y_sum_at_2, mask=mask_2[:, None], other=0)
-        d_w_2 = tl.dot(tl.trans(x_tile), d_y_sum_tile_2, d_w, input_precision="ieee")
+    w_tile_2 = tl.load(w + e_2[:, None] * 16 + n_2[None, :])
+    d_x = tl.dot(d_y_tile * (1.0 - y_2 * y_2), tl.trans(w_tile_2), input_precision="ieee")
+    grad_x_at = grad_x + tl.cast(t[:, None], tl.int64) * 32 + e_2[None, :]
+    tl.store(grad_x_at, d_x, mask=mask[:, None])
+
+
+@triton.jit
+def project_vjp_d_w_kernel(x, d_y_sum, grad_w, T):
+    e_tile = tl.program_id(0)
+    d_w = tl.full((16, 16), 0.0, tl.float32)
+    t_lanes = tl.arange(0, 128)
+    e_lanes = tl.arange(0, 16)
+    e = e_tile * 16 + e_lanes
+    n = tl.arange(0, 16)
+    for t_tile in range(((T + 127) // 128)):
+        t = t_tile * 128 + t_lanes
+        mask = t < T
+        x_tile = tl.load(x + tl.cast(t[:, None], tl.int64) * 32 + e[None, :], mask=mask[:, None], other=0)
+        d_y_sum_at = d_y_sum + tl.cast(t[:, None], tl.int64) * 16 + n[None, :]
+        d_y_sum_tile = tl.load(d_y_sum_at, mask=mask[:, None], other=0)
+        d_w_2 = tl.dot(tl.trans(x_tile), d_y_sum_tile, d_w, input_precision="ieee")
         d_w = d_w_2
-    tl.store(grad_w + e_2[:, None] * 16 + n_2[None, :], d_w, mask=tl.where(t_tile == 0, True, False))
+    tl.store(grad_w + e[:, None] * 16 + n[None, :], d_w)
 
 
 def launch_project_vjp(device, x, w, d_y, T):
     grad_x = torch.empty((T, 32), dtype=torch.float32, device=device)
     grad_w = torch.empty((32, 16), dtype=torch.float32, device=device)
     d_y_sum = torch.empty((T, 16), dtype=torch.float32, device=device)
-    project_vjp_d_y_sum_kernel[(T,)](x, w, d_y, d_y_sum, T, num_warps=4, num_stages=1)
-    project_vjp_d_w_kernel[(2 * ((quotient(1, (T + 1)) + T + 31) // 32),)](d_y_sum, w, x, grad_x, grad_w, T, num_warps=4, num_stages=4)
+    project_vjp_d_x_kernel[(2 * ((T + 15) // 16),)](x, w, d_y, d_y_sum, grad_x, T, num_warps=4, num_stages=1)
+    project_vjp_d_w_kernel[(2,)](x, d_y_sum, grad_w, T, num_warps=4, num_stages=4)
     del d_y_sum
     return grad_x, grad_w
 

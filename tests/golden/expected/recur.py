@@ -132,26 +132,35 @@ def recur_vjp_state_kernel(x, state, N):
         x_tile_7 = tl.load(x + tl.cast(t_8, tl.int64) * N + i0, mask=mask, other=0)
         t_9 = t_2 + 7
         x_tile_8 = tl.load(x + tl.cast(t_9, tl.int64) * N + i0, mask=mask, other=0)
-        tl.store(state + tl.cast(t_2, tl.int64) * N + i0, state_2, mask=mask)
+        state_at = state + tl.cast(t_2, tl.int64) * (4 * ((N + 3) // 4)) + i0
+        tl.store(state_at, state_2, mask=mask)
+        state_at_2 = state + tl.cast(t_3, tl.int64) * (4 * ((N + 3) // 4)) + i0
         state_3 = tanh(state_2 + x_tile)
-        tl.store(state + tl.cast(t_3, tl.int64) * N + i0, state_3, mask=mask)
+        tl.store(state_at_2, state_3, mask=mask)
+        state_at_3 = state + tl.cast(t_4, tl.int64) * (4 * ((N + 3) // 4)) + i0
         state_4 = tanh(state_3 + x_tile_2)
-        tl.store(state + tl.cast(t_4, tl.int64) * N + i0, state_4, mask=mask)
+        tl.store(state_at_3, state_4, mask=mask)
+        state_at_4 = state + tl.cast(t_5, tl.int64) * (4 * ((N + 3) // 4)) + i0
         state_5 = tanh(state_4 + x_tile_3)
-        tl.store(state + tl.cast(t_5, tl.int64) * N + i0, state_5, mask=mask)
+        tl.store(state_at_4, state_5, mask=mask)
+        state_at_5 = state + tl.cast(t_6, tl.int64) * (4 * ((N + 3) // 4)) + i0
         state_6 = tanh(state_5 + x_tile_4)
-        tl.store(state + tl.cast(t_6, tl.int64) * N + i0, state_6, mask=mask)
+        tl.store(state_at_5, state_6, mask=mask)
+        state_at_6 = state + tl.cast(t_7, tl.int64) * (4 * ((N + 3) // 4)) + i0
         state_7 = tanh(state_6 + x_tile_5)
-        tl.store(state + tl.cast(t_7, tl.int64) * N + i0, state_7, mask=mask)
+        tl.store(state_at_6, state_7, mask=mask)
+        state_at_7 = state + tl.cast(t_8, tl.int64) * (4 * ((N + 3) // 4)) + i0
         state_8 = tanh(state_7 + x_tile_6)
-        tl.store(state + tl.cast(t_8, tl.int64) * N + i0, state_8, mask=mask)
+        tl.store(state_at_7, state_8, mask=mask)
+        state_at_8 = state + tl.cast(t_9, tl.int64) * (4 * ((N + 3) // 4)) + i0
         state_9 = tanh(state_8 + x_tile_7)
-        tl.store(state + tl.cast(t_9, tl.int64) * N + i0, state_9, mask=mask)
+        tl.store(state_at_8, state_9, mask=mask)
         state_2 = tanh(state_9 + x_tile_8)
     state_10 = state_2
     for t_10 in range(4):
         t_11 = t_10 + 8
-        tl.store(state + tl.cast(t_11, tl.int64) * N + i0, state_10, mask=mask)
+        state_at_9 = state + tl.cast(t_11, tl.int64) * (4 * ((N + 3) // 4)) + i0
+        tl.store(state_at_9, state_10, mask=mask)
         x_tile_9 = tl.load(x + tl.cast(t_11, tl.int64) * N + i0, mask=mask, other=0)
         state_10 = tanh(state_10 + x_tile_9)
 
@@ -167,35 +176,43 @@ def recur_vjp_d_x_kernel(d_y, state, x, grad_x, N):
         index = t * 8
         t_2 = 11 - index
         d_y_tile = tl.load(d_y + tl.cast(t_2, tl.int64) * N + n, mask=mask, other=0)
-        state_tile = tl.load(state + tl.cast(t_2, tl.int64) * N + n, mask=mask, other=0)
+        state_at = state + tl.cast(t_2, tl.int64) * (4 * ((N + 3) // 4)) + n
+        state_tile = tl.load(state_at, mask=mask, other=0)
         x_tile = tl.load(x + tl.cast(t_2, tl.int64) * N + n, mask=mask, other=0)
         t_3 = 11 - (index + 1)
         d_y_tile_2 = tl.load(d_y + tl.cast(t_3, tl.int64) * N + n, mask=mask, other=0)
-        state_tile_2 = tl.load(state + tl.cast(t_3, tl.int64) * N + n, mask=mask, other=0)
+        state_at_2 = state + tl.cast(t_3, tl.int64) * (4 * ((N + 3) // 4)) + n
+        state_tile_2 = tl.load(state_at_2, mask=mask, other=0)
         x_tile_2 = tl.load(x + tl.cast(t_3, tl.int64) * N + n, mask=mask, other=0)
         t_4 = 11 - (index + 2)
         d_y_tile_3 = tl.load(d_y + tl.cast(t_4, tl.int64) * N + n, mask=mask, other=0)
-        state_tile_3 = tl.load(state + tl.cast(t_4, tl.int64) * N + n, mask=mask, other=0)
+        state_at_3 = state + tl.cast(t_4, tl.int64) * (4 * ((N + 3) // 4)) + n
+        state_tile_3 = tl.load(state_at_3, mask=mask, other=0)
         x_tile_3 = tl.load(x + tl.cast(t_4, tl.int64) * N + n, mask=mask, other=0)
         t_5 = 11 - (index + 3)
         d_y_tile_4 = tl.load(d_y + tl.cast(t_5, tl.int64) * N + n, mask=mask, other=0)
-        state_tile_4 = tl.load(state + tl.cast(t_5, tl.int64) * N + n, mask=mask, other=0)
+        state_at_4 = state + tl.cast(t_5, tl.int64) * (4 * ((N + 3) // 4)) + n
+        state_tile_4 = tl.load(state_at_4, mask=mask, other=0)
         x_tile_4 = tl.load(x + tl.cast(t_5, tl.int64) * N + n, mask=mask, other=0)
         t_6 = 11 - (index + 4)
         d_y_tile_5 = tl.load(d_y + tl.cast(t_6, tl.int64) * N + n, mask=mask, other=0)
-        state_tile_5 = tl.load(state + tl.cast(t_6, tl.int64) * N + n, mask=mask, other=0)
+        state_at_5 = state + tl.cast(t_6, tl.int64) * (4 * ((N + 3) // 4)) + n
+        state_tile_5 = tl.load(state_at_5, mask=mask, other=0)
         x_tile_5 = tl.load(x + tl.cast(t_6, tl.int64) * N + n, mask=mask, other=0)
         t_7 = 11 - (index + 5)
         d_y_tile_6 = tl.load(d_y + tl.cast(t_7, tl.int64) * N + n, mask=mask, other=0)
-        state_tile_6 = tl.load(state + tl.cast(t_7, tl.int64) * N + n, mask=mask, other=0)
+        state_at_6 = state + tl.cast(t_7, tl.int64) * (4 * ((N + 3) // 4)) + n
+        state_tile_6 = tl.load(state_at_6, mask=mask, other=0)
         x_tile_6 = tl.load(x + tl.cast(t_7, tl.int64) * N + n, mask=mask, other=0)
         t_8 = 11 - (index + 6)
         d_y_tile_7 = tl.load(d_y + tl.cast(t_8, tl.int64) * N + n, mask=mask, other=0)
-        state_tile_7 = tl.load(state + tl.cast(t_8, tl.int64) * N + n, mask=mask, other=0)
+        state_at_7 = state + tl.cast(t_8, tl.int64) * (4 * ((N + 3) // 4)) + n
+        state_tile_7 = tl.load(state_at_7, mask=mask, other=0)
         x_tile_7 = tl.load(x + tl.cast(t_8, tl.int64) * N + n, mask=mask, other=0)
         t_9 = 11 - (index + 7)
         d_y_tile_8 = tl.load(d_y + tl.cast(t_9, tl.int64) * N + n, mask=mask, other=0)
-        state_tile_8 = tl.load(state + tl.cast(t_9, tl.int64) * N + n, mask=mask, other=0)
+        state_at_8 = state + tl.cast(t_9, tl.int64) * (4 * ((N + 3) // 4)) + n
+        state_tile_8 = tl.load(state_at_8, mask=mask, other=0)
         x_tile_8 = tl.load(x + tl.cast(t_9, tl.int64) * N + n, mask=mask, other=0)
         state_2 = tanh(state_tile + x_tile)
         d_x = (d_state + d_y_tile) * (1.0 - state_2 * state_2)
@@ -226,7 +243,8 @@ def recur_vjp_d_x_kernel(d_y, state, x, grad_x, N):
     for t_10 in range(4):
         t_11 = 11 - (t_10 + 8)
         d_y_tile_9 = tl.load(d_y + tl.cast(t_11, tl.int64) * N + n, mask=mask, other=0)
-        state_tile_9 = tl.load(state + tl.cast(t_11, tl.int64) * N + n, mask=mask, other=0)
+        state_at_9 = state + tl.cast(t_11, tl.int64) * (4 * ((N + 3) // 4)) + n
+        state_tile_9 = tl.load(state_at_9, mask=mask, other=0)
         x_tile_9 = tl.load(x + tl.cast(t_11, tl.int64) * N + n, mask=mask, other=0)
         state_10 = tanh(state_tile_9 + x_tile_9)
         d_x_9 = (d_state_2 + d_y_tile_9) * (1.0 - state_10 * state_10)
@@ -236,7 +254,7 @@ def recur_vjp_d_x_kernel(d_y, state, x, grad_x, N):
 
 def launch_recur_vjp(device, x, d_y, N):
     grad_x = torch.empty((12, N), dtype=torch.float32, device=device)
-    state = torch.empty((12, N), dtype=torch.float32, device=device)
+    state = torch.empty((12, 4 * ((N + 3) // 4)), dtype=torch.float32, device=device)
     recur_vjp_state_kernel[(((N + 7) // 8),)](x, state, N, num_warps=1, num_stages=1)
     recur_vjp_d_x_kernel[(((N + 7) // 8),)](d_y, state, x, grad_x, N, num_warps=1, num_stages=1)
     del state

@@ -1,0 +1,42 @@
+"""Which tiles are boxes: aligned rectangles of a buffer, which a copy engine can move without a pointer per element."""
+
+from collections.abc import Sequence, Set
+
+from dragonc.ir.dims import is_multiple
+from dragonc.ir.nodes import Axis, Expr
+from dragonc.ir.scalars import linear_form
+from dragonc.ir.types import DType
+from dragonc.schedule.tile import Buffer
+
+ALIGNMENT_BYTES = 16
+_MOST_AXES = 5
+# A smaller tile is not worth a copy of its own, and the engine takes no longer side.
+_FEWEST_ELEMENTS, _SHORTEST_ROW_BYTES, _LONGEST_SIDE = 256, 32, 256
+
+
+def box_axes(buffer: Buffer, indices: Sequence[Expr], tiled: Set[Axis]) -> tuple[Axis, Axis] | None:
+    """The two of `tiled` that step through a box's rows and along them. `indices` may leave out leading axes."""
+    per_unit = ALIGNMENT_BYTES * 8 // max(buffer.dtype.bits, 8)
+    if buffer.dtype is DType.BOOL or not 2 <= len(buffer.shape) <= _MOST_AXES or buffer.strides[-1] != 1:
+        return None
+    if not all(stride != 0 and is_multiple(stride, per_unit) for stride in buffer.strides[:-1]):
+        return None
+    spanning = [index for index in indices if not index.free.isdisjoint(tiled)]
+    if len(spanning) != 2 or indices[-1].free.isdisjoint(tiled):
+        return None
+    row, column = _stepping_axis(spanning[0], tiled, 1), _stepping_axis(spanning[1], tiled, per_unit)
+    return (row, column) if row and column and row is not column else None
+
+
+def _stepping_axis(index: Expr, tiled: Set[Axis], unit: int) -> Axis | None:
+    """The tiled axis that the index is, apart from an offset that is a multiple of `unit`."""
+    terms, constant = linear_form(index)
+    axis, *others = index.free & tiled
+    if others or terms.pop(axis, 0) != 1 or any(axis in term.free for term in terms):
+        return None
+    return axis if all(step % unit == 0 for step in (constant, *terms.values())) else None
+
+
+def suits_copy(rows: int, columns: int, element_bytes: int) -> bool:
+    wide_enough = rows * columns >= _FEWEST_ELEMENTS and columns * element_bytes >= _SHORTEST_ROW_BYTES
+    return wide_enough and max(rows, columns) <= _LONGEST_SIDE
