@@ -141,3 +141,18 @@ def test_memory_stays_flat_while_the_state_is_passed_back():
         allocated.append(torch.cuda.memory_stats()["requested_bytes.all.current"])
     assert max(allocated[10:]) <= allocated[10]
     assert_close(state, q.mT @ q, **CLOSE)
+
+
+def test_a_large_product_takes_an_unaligned_argument_and_replays_in_a_graph():
+    """At this size its tiles go through descriptors, and `x` is both an operand and summed."""
+    (op,) = dragonc.parse("""op normed(x: float[T, E], w: float[E, N]) -> (y: float[T, N]) {
+        y[t, n] = sum[e](x[t, e] * w[e, n]) * rsqrt(sum[e](x[t, e] * x[t, e]))
+    }""").values()
+    x = torch.randn(40_000 * 1000 + 1, device="cuda").bfloat16()[1:].view(40_000, 1000)
+    w, graph = torch.randn(1000, 248, device="cuda").bfloat16(), torch.cuda.CUDAGraph()
+    op(x, w)
+    with torch.cuda.graph(graph):
+        y = op(x, w)
+    x.normal_()
+    graph.replay()
+    assert_close(y.float(), x.float() @ w.float() / x.float().norm(dim=1, keepdim=True), rtol=1e-2, atol=1e-2)
