@@ -31,6 +31,11 @@ def improve(partition: Partition, phase: Callable[[Tensor], object] = lambda ten
     _Search(partition, phase).run()
 
 
+def _wait_for_each_other(groups: Sequence[Group]) -> bool:
+    """That happens if a tensor is taken out from between two results of one kernel."""
+    return any(a.reads_from(b) and b.reads_from(a) for a in groups if len(a.roots) > 1 for b in groups if a is not b)
+
+
 class _Search:
     def __init__(self, partition: Partition, phase: Callable[[Tensor], object]) -> None:
         self.partition, self.phase = partition, phase
@@ -53,6 +58,9 @@ class _Search:
         for tensor in self.weighty(partition.tensors()):
             if tensor not in partition.stored:
                 self.try_as_side_result(tensor)
+        for tensor in self.weighty(partition.tensors()):
+            if tensor not in partition.stored:
+                self.try_in_place_of_sibling(tensor)
 
     def settle(self) -> None:
         # These are so slow unsplit that moving them into a scan could pass for a gain, and it is hard to undo.
@@ -86,7 +94,7 @@ class _Search:
             return False
         for roots in new_roots:
             new.append(partition.evaluate(roots))
-            if not partition.cost(new) < budget:
+            if not partition.cost(new) < budget or _wait_for_each_other(new):
                 return False
         partition.commit(old, new)
         return True
@@ -124,7 +132,7 @@ class _Search:
             if self.partition.is_optional(tensor):
                 self.toggle(tensor)
 
-    def toggle(self, *tensors: Tensor) -> bool:
+    def toggle(self, *tensors: Tensor, margin: float = 1) -> bool:
         partition = self.partition
         if not self.fixed.isdisjoint(tensors):
             return False
@@ -133,7 +141,7 @@ class _Search:
         old = list(dict.fromkeys([*owners, *(group for tensor in tensors for group in partition.users(tensor))]))
         kept = (tuple(root for root in group.roots if root.tensor not in tensors) for group in old)
         partition.stored ^= set(tensors)
-        if self.replace_if_cheaper(old, [*map(lone_root, added), *filter(None, kept)]):
+        if self.replace_if_cheaper(old, [*map(lone_root, added), *filter(None, kept)], margin):
             return True
         partition.stored ^= set(tensors)
         return False
@@ -151,7 +159,7 @@ class _Search:
             partition.stored.add(partial)
             new = [partition.evaluate(lone_root(partial)), *(partition.evaluate(group.roots) for group in old)]
             partition.stored.remove(partial)
-            if best and partition.cost(new) > best[0]:
+            if (best and partition.cost(new) > best[0]) or _wait_for_each_other(new):
                 break
             best = (partition.cost(new), new, total)
         definitions[tensor] = definition
@@ -241,6 +249,19 @@ class _Search:
             self.fixed = set()
             if self.keep_if_better_than(before):
                 return
+
+    def try_in_place_of_sibling(self, tensor: Tensor) -> None:
+        """A kernel that computes one product and loads another may do better the other way round."""
+        partition = self.partition
+        loads = dict.fromkeys(load for user in partition.users(tensor) for load in user.loads)
+        for other in self.weighty([load for load in loads if isinstance(load, Reduce) and load in partition.stored]):
+            before = partition.snapshot()
+            if self.toggle(tensor, other, margin=_WORST_DETOUR):
+                self.fixed = {tensor}
+                self.drop_stores([root.tensor for user in partition.users(tensor) for root in user.roots])
+                self.fixed = set()
+                if self.keep_if_better_than(before):
+                    return
 
     def makers(self, tensor: Tensor) -> list[Group]:
         """The kernels that compute or load what the tensor is made of, those with most of it first."""

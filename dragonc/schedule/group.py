@@ -31,6 +31,9 @@ class Group:
         assert self.tiling is not None
         return self.tiling.pattern.outline.nest
 
+    def reads_from(self, other: "Group") -> bool:
+        return any(root.tensor in self.loads for root in other.roots)
+
 
 def lone_root(tensor: Tensor) -> tuple[Root, ...]:
     return (Root(tensor, root_axes(tensor)),)

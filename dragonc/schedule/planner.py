@@ -199,4 +199,7 @@ def _in_order(region: Region) -> list[Group | Scan]:
             return makers(unit.loads)
         return makers([operand for result in region.host_scans[unit] for operand in region.graph.operands(result)])
 
-    return postorder(makers(list(region.sinks)), needs)
+    ordered = postorder(makers(list(region.sinks)), needs)
+    position = {unit: number for number, unit in enumerate(ordered)}
+    assert all(position[needed] < position[unit] for unit in ordered for needed in needs(unit)), "kernels in a cycle"
+    return ordered

@@ -130,7 +130,10 @@ def assert_same(name, found, expected, tolerance):
 
 def check(case, targets):
     expected = run(case, "interp")
-    with poisoned(), chunks_of(case.chunk), sizes_known(case.knowledge), prices_shaken(case.shake):
+    with poisoned(), chunks_of(case.chunk), sizes_known(case.knowledge):
         for target in targets:
-            for name, found in run(case, target).items():
+            # Each target starts its prices afresh, so that it fails alike without the others, or on another card.
+            with prices_shaken(case.shake):
+                results = run(case, target)
+            for name, found in results.items():
                 assert_same(f"on {target}, {name}", found, expected[name], TOLERANCES[case.precision])

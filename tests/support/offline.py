@@ -3,6 +3,7 @@
 import re
 import subprocess
 import tempfile
+from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 from unittest.mock import patch
@@ -141,4 +142,24 @@ def early_uses(sass):
             uses |= {("write", int(number)) for number in re.findall(r" R(\d+)$", written)}
             if uses & started.union(*groups):
                 found.append(text)
+    return found
+
+
+def overlaid_descriptors(ptx):
+    """The addresses in shared memory that serve matrix operands of two layouts, one of them with short rows."""
+    layouts = defaultdict(set)
+    for address, constant in re.findall(r"(?:or\.b64|add\.s64)\s+%rd\d+, (%rd\d+), (-?\d{18,})", ptx):
+        layouts[address].add(int(constant) >> 32)
+    return [address for address, found in layouts.items() if len(found) > 1 and min(found) < 0]
+
+
+def unset_descriptors(sass):
+    """The instructions that build a matrix descriptor from a uniform register that nothing has written yet."""
+    written, found = set(), []
+    for text in re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*?);", sass):
+        first, _, rest = text.partition(",")
+        if re.search(r"UIADD3|UMOV|ULOP3", first) and not written.issuperset(map(int, re.findall(r"UR(\d+)", rest))):
+            found.append(text)
+        if result := re.search(r" UR(\d+)$", first) or re.search(r" UP\w+, UR(\d+)", text):
+            written |= {int(result[1]) + n for n in range(2 if ".64" in first or ".WIDE" in first else 1)}
     return found

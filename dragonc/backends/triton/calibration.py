@@ -1,4 +1,7 @@
-"""The constants of the cost model, fitted to kernels timed on an H100. docs/performance.md gives the method."""
+"""The constants of the cost model, fitted to kernels timed on an H100. docs/performance.md gives the method.
+
+Unless its comment says otherwise, a pair is for kernels without and with matrix products.
+"""
 
 # Registers of a thread, without and with pointers to step in a loop.
 BASE_REGISTERS = (20.7, 25.0)
@@ -7,8 +10,8 @@ BASE_REGISTERS = (20.7, 25.0)
 # by pointers; for each that is stored beyond one tile, or swapped; and for each operation outside and inside loops.
 REGISTERS = (1.0, 0.578, 0.453, 0.0658, 0.237, 0.0654, 0.277, 0.251, 0.022, 0.296, 0.799, 0.0214, 0.042)
 # The slowdown for each unit by which the registers wanted exceed this share of those at hand.
-SPILL = 0.8
-SPILL_ONSET = 0.813
+SPILL = (2.5, 0.8)
+SPILL_ONSET = (0.95, 0.813)
 # Left to itself, ptxas takes more registers than it needs.
 REGISTER_DOUBT = 1.05
 # The same slowdown where a limit on registers makes room for one more program.
@@ -27,7 +30,7 @@ PROLOGUE = 1.27
 BYTE_TRANSPOSE = 20.0
 SWAP = 4.45
 
-# The cost of an operation, without and beside matrix instructions.
+# The cost of an operation.
 ARITHMETIC = (0.8, 0.882)
 # The cost of any work on tiles of up to two, three, and more lanes, which Triton lays out less well.
 RANK = (1.0, 1.1, 6.0)
@@ -39,12 +42,12 @@ STORE = (1.96, 1.69)
 CROSSWISE = (0.0466, 0.0504)
 # For an operand: outside a loop, where it passes through registers; inside one; and as a box.
 OPERAND_LOAD = (1.63, 0.833, 0.836)
-# The length of run, in bytes, that doubles a byte's cost, by pointers and in a box.
-SHORT_RUN = (30.2, 23.6)
+# The length of run, in bytes, that doubles a byte's cost: without products, beside them, and in a box.
+SHORT_RUN = (35.0, 30.2, 23.6)
 
-# Seconds of waiting. At the start, without and with products, and in each round.
+# Seconds of waiting. At the start, and in each round.
 START = (1.1e-06, 1.02e-06)
-ROUND = 6.51e-09
+ROUND = (1.3e-08, 6.51e-09)
 # For each round's loads, by the number of stages, with and without products.
 UNHIDDEN = (3.89e-07, 1.28e-07, 5.29e-08, 3.22e-08)
 UNHIDDEN_ALONE = (1.4e-07, 5e-08, 3e-08)
@@ -60,19 +63,21 @@ TILE_WAIT = (5.74e-07, 5.77e-08)
 # For each box that a loop moves, by whether it is an operand.
 BOX_WAIT = (2.58e-08, 5.72e-09)
 # How much longer the wait is for memory than for the cache.
-MISS = 4.62
+MISS = (1.2, 4.62)
 
-# How much of the lesser kinds of work shows beside the greatest on a full processor, without and with an epilogue.
-OVERLAP = (0.218, 0.00769)
+# How much of the lesser kinds of work shows beside the greatest on a full processor, without products, with them, and
+# with an epilogue after them.
+OVERLAP = (0.11, 0.218, 0.00769)
 # The same of products and arithmetic for one program alone, each with up to four warps and with more.
 SERIAL = (1.03, 0.817, 0.802, 0.885)
 # How much of the traffic outside all loops adds to the time of one program.
 EPILOGUE = 0.747
 # The shares of its memory traffic, products and arithmetic that a launch with an epilogue or a prologue takes in turn.
-IN_TURN = (0.934, 0.496, 0.491)
-# The share of each neighbour's work that delays a program, without and with products.
+IN_TURN = (1.02, 0.44, 0.491)
+# The share of each neighbour's work that delays a program.
 CROWDING = (0.49, 0.449)
 # How much of a last, partial wave of programs counts as a whole one.
-LAST_WAVE = 0.727
+LAST_WAVE = (0.58, 0.727)
 # Of the maximum of throughput and latency, and of that and memory traffic.
-SHARPNESS = (22.6, 3.79)
+SHARPNESS = (13.0, 22.6)
+MEMORY_SHARPNESS = (4.2, 3.79)

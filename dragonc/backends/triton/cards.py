@@ -17,6 +17,7 @@ _MOST_REGISTERS = 255
 _WORST_SHORTAGE = 1.25
 # ptxas cannot spill the accumulators of a running product, and needs about this many registers beside them.
 _BESIDE_ACCUMULATORS = 32
+_WIDE_ROW_BYTES = 128
 # The host takes about this long to make a descriptor, which only a longer kernel hides.
 _DESCRIPTOR_SECONDS = 8e-6
 
@@ -69,8 +70,9 @@ class Card(Hardware):
         wanted, most = registers(work, threads, grouped), min(_MOST_REGISTERS, _REGISTERS_PER_PROCESSOR // threads)
         if wanted > most * _WORST_SHORTAGE:
             return []
+        has_products = bool(work.products)
         demand, memory = Demand(self, work, warps), SharedMemory(work, grouped)
-        spilling = 1 + fitted.SPILL * max(wanted / most - fitted.SPILL_ONSET, 0)
+        spilling = 1 + fitted.SPILL[has_products] * max(wanted / most - fitted.SPILL_ONSET[has_products], 0)
         loads = sum([access.elements for access in work.accesses if access.in_loop and not access.is_store])
         may_limit = any(uses_warp_groups(product, grouped) for product in work.products)
         least = max(wanted / _WORST_SHORTAGE, (work.held + work.widest_temporary) / threads + _BESIDE_ACCUMULATORS)
@@ -105,10 +107,27 @@ def _stage_counts(work: Work, has_warp_groups: bool, streaming: bool) -> tuple[i
     """A scan without products loads ahead by unrolling, and the count is of steps."""
     if not work.products:
         return (1, 4, 8) if streaming and work.serial_steps > 8 and work.iterations == work.serial_steps else (1,)
-    # ptxas 12.8 can give a wrong address to one of several narrow products that are not pipelined.
-    grouped = [product for product in work.products if uses_warp_groups(product, has_warp_groups)]
-    unsafe = len(grouped) > 1 and any(min(p.n, p.k) * p.dtype.bits < 1024 for p in grouped)
-    return (1, 2, 3, 4)[unsafe : 4 if streaming else 1]
+    counts = (1, 2, 3, 4) if streaming else (1,)
+    if sum([uses_warp_groups(product, has_warp_groups) for product in work.products]) < 2:
+        return counts
+    if not _may_overlay_narrow_operand(work, pipelined=False):
+        return counts
+    return () if _may_overlay_narrow_operand(work, pipelined=True) else counts[1:]
+
+
+def _may_overlay_narrow_operand(work: Work, pipelined: bool) -> bool:
+    """Where an operand with short rows takes over another's shared memory, ptxas 12.8 can lose its address.
+
+    Only boxes are sure to keep their place, since Triton pipelines pointers only if they turn out to be aligned.
+    """
+    one_loop = len({product.loops for product in work.products}) == 1 and bool(work.products[0].loops)
+    loaded = [access for access in work.accesses if access.feeds_product]
+    placed = [(pipelined and access.is_box) if access.in_loop else one_loop for access in loaded]
+    rows = [a.vector * a.element_bytes for a, is_placed in zip(loaded, placed, strict=True) if not is_placed]
+    for p in work.products:
+        in_registers = p.loaded[0] or p.from_products[0]
+        rows += [p.k * p.dtype.bits // 8] * (not in_registers) + [min(p.k, p.n) * p.dtype.bits // 8] * (not p.loaded[1])
+    return len(rows) > 1 and min(rows) < _WIDE_ROW_BYTES
 
 
 class _Interpreter(Card):

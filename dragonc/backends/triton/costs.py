@@ -34,7 +34,7 @@ class Demand:
 
     def __init__(self, card: Hardware, work: Work, warps: int) -> None:
         self.card, self.work, self.warps = card, work, warps
-        has_products = bool(work.products)
+        self.has_products = has_products = bool(work.products)
         products = sum([self._product_seconds(product) for product in work.products])
         operations = work.operations + fitted.SWAP * work.swapped * has_products
         arithmetic = operations / card.scalar_rate * fitted.ARITHMETIC[has_products]
@@ -42,7 +42,7 @@ class Demand:
         # Where every operand comes from memory, the other work cannot start until the products are done.
         has_epilogue = has_products and all(p.loaded[0] and p.loaded[1] for p in work.products)
         parts = (products, accesses, arithmetic)
-        busy = max(parts) + fitted.OVERLAP[has_epilogue] * (sum(parts) - max(parts))
+        busy = max(parts) + fitted.OVERLAP[has_products + has_epilogue] * (sum(parts) - max(parts))
         # Loads run ahead, but a warp waits for its products before it does arithmetic on them.
         serial = fitted.SERIAL[2 * has_epilogue + (warps > 4)] * min(products, arithmetic)
         alone = max(max(products, arithmetic) + serial, busy)
@@ -53,7 +53,7 @@ class Demand:
         streamed = sum([a.elements * a.element_bytes * a.times for a in work.accesses if a.in_loop and not a.is_store])
         missed = min(work.memory_bytes / max(streamed * work.programs, 1), 1)
         # The wait of a round for its loads, in units of the wait for the cache.
-        self.streams = 1 + fitted.MISS * sqrt(missed) if streamed else 0
+        self.streams = 1 + fitted.MISS[has_products] * sqrt(missed) if streamed else 0
         # For the whole launch, where the work before or after the products cannot overlap them.
         self.in_turn = 0.0
         if has_epilogue or len(work.products) == 1:
@@ -68,16 +68,16 @@ class Demand:
         unhidden = fitted.UNHIDDEN[stages - 1] if work.products else fitted.UNHIDDEN_ALONE[stages // 4]
         alone = self.alone + work.iterations * unhidden * self.streams
         waves = max(rounds / resident, 1)
-        waves += fitted.LAST_WAVE * (ceil(waves) - waves)
+        waves += fitted.LAST_WAVE[self.has_products] * (ceil(waves) - waves)
         # Programs that share a processor get in each other's way before any unit of it is full.
-        alone += fitted.CROWDING[bool(work.products)] * self.busy * (min(resident, rounds) - 1)
-        on_chip = _soft_maximum(rounds * self.busy, waves * alone, fitted.SHARPNESS[0])
-        on_chip = _soft_maximum(on_chip, self.in_turn, fitted.SHARPNESS[0])
-        return card.launch_seconds + _soft_maximum(on_chip, work.memory_bytes / card.memory_rate, fitted.SHARPNESS[1])
+        alone += fitted.CROWDING[self.has_products] * self.busy * (min(resident, rounds) - 1)
+        sharpness, memory = fitted.SHARPNESS[self.has_products], work.memory_bytes / card.memory_rate
+        on_chip = _soft_maximum(_soft_maximum(rounds * self.busy, waves * alone, sharpness), self.in_turn, sharpness)
+        return card.launch_seconds + _soft_maximum(on_chip, memory, fitted.MEMORY_SHARPNESS[self.has_products])
 
     def _waiting(self) -> float:
         work = self.work
-        waiting = fitted.START[bool(work.products)] + fitted.ROUND * work.iterations
+        waiting = fitted.START[self.has_products] + fitted.ROUND[self.has_products] * work.iterations
         waiting += fitted.COLUMN_WAIT * work.column_reductions
         waiting += fitted.REDUCTION_WAIT[self.warps > 1 and not work.products] * work.lane_reductions
         if work.products:
@@ -114,7 +114,9 @@ class Demand:
     def _access_seconds(self, access: Access) -> float:
         # Triton sees that elements are adjacent only along one lane.
         run = access.vector * access.element_bytes
-        waste = max(_SECTOR_BYTES / run, 1) * (1 + fitted.SHORT_RUN[access.is_box] / max(run, _SECTOR_BYTES))
+        waste = max(_SECTOR_BYTES / run, 1) * (
+            1 + fitted.SHORT_RUN[self.has_products + access.is_box] / max(run, _SECTOR_BYTES)
+        )
         if not self.work.products:
             cost = fitted.ACCESS_ALONE[access.is_store]
         elif access.feeds_product:

@@ -12,8 +12,15 @@ import pytest
 from dragonc.backends.triton import H100, TARGETS
 from dragonc.frontend import standard_definitions
 from dragonc.ir.types import Kind
-from tests.support.offline import bound_arguments, compile_plans, early_uses, overwritten_operands
-from tests.support.plans import forward_plan, gradient_plan
+from tests.support.offline import (
+    bound_arguments,
+    compile_plans,
+    early_uses,
+    overlaid_descriptors,
+    overwritten_operands,
+    unset_descriptors,
+)
+from tests.support.plans import forward_plan, gradient_plan, training_plans
 
 PROJECTION = {"B": 8, "H": 4, "T": 512, "E": 256, "N": 8192}
 EXPERTS = {"M": 1, "K": 8, "X": 64, "O": 1536, "I": 4096}
@@ -126,6 +133,20 @@ def test_an_overwritten_operand_would_be_noticed():
         %done = ttng.warp_group_dot_wait %y {{pendings = {} : i32}}
         %token = ttg.async_copy_global_to_local %pointers, %tile"""
     assert [overwritten_operands(loop.format(pending), 2) for pending in (1, 0)] == [["%y"], []]
+
+
+def test_no_narrow_operand_takes_over_the_place_of_another(offline):
+    sizes = {"B": 2, "H": 3, "T": 203, "N": 141, "D": 53}
+    make_plans = partial(training_plans, "row_l1_attention", sizes, ("q", "v", "slopes"))
+    kernels = offline(compile_plans, make_plans, H100, listing=True)
+    assert [found for k in kernels for found in overlaid_descriptors(k.ptx) + unset_descriptors(k.sass)] == []
+
+
+def test_a_lost_address_would_be_noticed():
+    wide, narrow = "or.b64 %rd2, %rd1, 4611686293305294848;", "add.s64 %rd3, %rd1, -9223371899415822272;"
+    assert (overlaid_descriptors(wide + narrow), overlaid_descriptors(narrow)) == (["%rd1"], [])
+    define, use = "/*0010*/ UMOV UR4, 0x400;", "/*0020*/ UIADD3 UR6, UP0, UR4, 0x40, URZ;"
+    assert (len(unset_descriptors(use + define)), unset_descriptors(define + use)) == (1, [])
 
 
 def test_a_run_time_size_of_one_is_a_python_number_in_the_kernel(offline):
