@@ -5,7 +5,7 @@ import linecache
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from types import ModuleType
 from typing import Any
 
@@ -16,7 +16,7 @@ import triton
 from dragonc.backends.triton import H100, INTERPRETER, TARGETS, Card, emit_module
 from dragonc.backends.triton.module import launch_sizes
 from dragonc.backends.triton.operations import FUNCTIONS
-from dragonc.errors import TargetError
+from dragonc.runtime.triton_kernel import KernelLauncher
 from dragonc.schedule.plan import Plan
 from dragonc.schedule.target import Target
 
@@ -52,32 +52,12 @@ def import_source(source: str) -> ModuleType:
     return sys.modules[name]
 
 
-class _Fitted:
-    """A kernel that gives up pipeline stages if it needs more shared memory than the cost model expected."""
-
-    def __init__(self, kernel: Any) -> None:
-        self.kernel, self.most_stages = kernel, sys.maxsize
-
-    def __getitem__(self, grid: tuple[int]) -> Callable[..., None]:
-        return partial(self.launch, grid)
-
-    def launch(self, grid: tuple[int], *arguments: Any, num_stages: int, **options: int) -> None:
-        stages = min(num_stages, self.most_stages)
-        try:
-            self.kernel.run(*arguments, grid=grid, warmup=False, num_stages=stages, **options)
-        except triton.OutOfResources as error:
-            if stages == 1:
-                raise TargetError(f"the kernel {self.kernel.__name__} does not fit this GPU: {error}") from error
-            self.most_stages = stages - 1
-            self.launch(grid, *arguments, num_stages=num_stages, **options)
-
-
 def load_plan(plan: Plan, target: Target) -> Launcher:
     """A function of (device, *arguments, sizes)."""
     assert isinstance(target, Card)
     module = import_source(emit_module(plan, card=target))
     kernels = {name: value for name, value in vars(module).items() if isinstance(value, triton.JITFunction)}
-    vars(module).update({name: _Fitted(kernel) for name, kernel in kernels.items() if name not in FUNCTIONS})
+    vars(module).update({name: KernelLauncher(kernel) for name, kernel in kernels.items() if name not in FUNCTIONS})
     launch, needed = module.launch, launch_sizes(plan)
 
     def run(device: torch.device, *arguments: Any, sizes: Mapping[str, int]) -> tuple[torch.Tensor, ...]:

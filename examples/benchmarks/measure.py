@@ -1,5 +1,6 @@
 """Checks one contender against the f32 formula, then times it."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -20,6 +21,7 @@ class Measurement:
     peak_mib: float | None = None
     error: float | None = None
     failure: str | None = None
+    first_call_seconds: float | None = None
     kernels: list[tuple[str, float]] = field(default_factory=list)
 
 
@@ -90,8 +92,9 @@ def peak_mib(step: Callable[[], object]) -> float:
 def measure(trial: Trial, contender: Contender, reference: list[Tensor], kernels: bool) -> Measurement:
     found = Measurement()
     try:
-        function = contender.build()
+        function, started = contender.build(), time.monotonic()
         found.error = trial.error(contender, function, reference)
+        found.first_call_seconds = time.monotonic() - started
         # Peers round more often than the language allows, so they get more room.
         tolerance = trial.row.tolerance * (1 if contender.name == OURS else 3)
         if found.error > tolerance:

@@ -19,7 +19,7 @@ _WORST_SHORTAGE = 1.25
 _BESIDE_ACCUMULATORS = 32
 _WIDE_ROW_BYTES = 128
 # The host takes about this long to make a descriptor, which only a longer kernel hides.
-_DESCRIPTOR_SECONDS = 8e-6
+_DESCRIPTOR_SECONDS = 10e-6
 
 
 class Card(Hardware):
