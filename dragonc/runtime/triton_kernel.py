@@ -42,7 +42,7 @@ class KernelLauncher:
             return self._first_launch(grid, arguments, options)
 
 
-def _specialisation(argument: Any) -> Hashable:
+def _specialisation(argument: Any) -> object:
     """All that Triton compiles in about a value: alignment, and on AMD cards whether 32-bit offsets suffice."""
     if isinstance(argument, torch.Tensor):
         return argument.data_ptr() % 16, bool(torch.version.hip) and argument.untyped_storage().size() > I32_MAX

@@ -23,6 +23,11 @@ def doubling(step, depth):
 # Each is (signature, body, sizes), and perhaps the form of its scans.
 FAULTS = {
     "power of a scalar": ("(x: float[N]) -> (y: float[N])", "y[i] = 2 ** x[i] + (3 + x[i]) ** -1.5", {"N": 70}),
+    "a negative byte as an index": (
+        "(k: i8[M], x: float[M, N]) -> (y: float[M, N])",
+        "ones[j < 200] = 1.0\ny[i, n] = x[i, n] * ones[k[i]]",
+        {"M": 8, "N": 72},
+    ),
     "a result beside an empty one": (
         "(x: float[M], e: bool[T]) -> (y: float[M], z: float[M, T])",
         "y[i] = tanh(x[i])\nz[i, t] = y[i]",
@@ -89,3 +94,20 @@ def test_the_fault_is_gone(fault, target):
 def test_a_term_of_a_billion_parts_is_planned_without_writing_it_out(step):
     signature, body, sizes = doubling(step, 30)
     assert len(forward_plan(f"op main{signature} {{\n{body}\n}}", sizes).launches) == 1
+
+
+def test_a_gather_by_bytes_inside_a_window():
+    """The sizes and prices are those at which NVIDIA's Vulkan driver, but not Mesa, gave a wrong `y`."""
+    signature = "(x: float[M], k: i8[M, T|1], g: float[M], v: f32[M, N], j: i8[packed 1], e: float[1], size: bool[T])"
+    source = f"""op main{signature} -> (y: float[M, N], z: float[N]) {{
+        w[t < M, s < M] = where(s <= t and t - s < 19, tanh(sum[i < T](x[t] * x[k[s, i]] * g[t]) * 0.125), 0.0)
+        total[t < M] = sum[s < M](w[t, s] ** 2) + 1.0
+        y[t < M, n < N] = sum[s < M](w[t, s] / total[t] * v[s, n])
+        z[n < N] = sum[i < 1](where(j[i] == n, exp(e[4 * i + i]), 0.0))
+    }}"""
+    rng = np.random.default_rng(0)
+    shapes = {"x": 37, "g": 37, "v": (37, 64), "e": 1}
+    arguments = {name: np.float32(rng.integers(-8, 9, shape) / 8) for name, shape in shapes.items()}
+    arguments |= {"k": np.int8(rng.integers(-3, 40, (37, 1))), "j": np.int32([3]), "size": np.ones(203, bool)}
+    case = Case(source, ("y", "z"), {"M": 37, "N": 64, "T": 203}, arguments, "bf16", None, False, "no limit")
+    check(replace(case, shake=5), ["wgsl"])
