@@ -71,7 +71,7 @@ class Card(Hardware):
         if wanted > most * _WORST_SHORTAGE:
             return []
         has_products = bool(work.products)
-        demand, memory = Demand(self, work, warps), SharedMemory(work, grouped)
+        demand, memory = Demand(self, work, warps), SharedMemory(work, grouped, self.name.startswith("gfx"))
         spilling = 1 + fitted.SPILL[has_products] * max(wanted / most - fitted.SPILL_ONSET[has_products], 0)
         loads = sum([access.elements for access in work.accesses if access.in_loop and not access.is_store])
         may_limit = any(uses_warp_groups(product, grouped) for product in work.products)

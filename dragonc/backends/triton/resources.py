@@ -50,7 +50,7 @@ def registers(work: Work, threads: int, has_warp_groups: bool) -> float:
 class SharedMemory:
     """Loops that run one after another use the same memory, and only an innermost loop has a pipeline."""
 
-    def __init__(self, work: Work, has_warp_groups: bool) -> None:
+    def __init__(self, work: Work, has_warp_groups: bool, is_amd: bool = False) -> None:
         # By loops: what lasts throughout them, what each stage adds, and what one use needs for a moment.
         lasting, staged, passing = (defaultdict[Loops, int](int) for _ in range(3))
         places = {(), *(a.loops for a in work.accesses), *(p.loops for p in work.products)}
@@ -63,6 +63,8 @@ class SharedMemory:
                 lasting[a.loops] -= size * (not (a.is_box or a.feeds_product or a.crosswise))
             elif a.feeds_product or (is_piped and a.is_box):
                 lasting[a.loops] += size
+            elif is_amd and work.products and not a.is_store:  # A whole f32 result may change to this tile's layout.
+                passing[a.loops] = max(passing[a.loops], 4 * a.elements)
             elif a.is_box or work.products or a.in_loop:
                 passing[a.loops] = max(passing[a.loops], size if a.is_box else min(size, _LAYOUT_BYTES))
         for p in work.products:
