@@ -244,9 +244,8 @@ class _Search:
             if not self.replace_if_cheaper([maker, *readers], roots, _WORST_DETOUR):
                 partition.stored.remove(tensor)
                 continue
-            self.fixed = {tensor}
-            self.drop_stores([t for g in (maker, *readers) for t in (*g.loads, *(root.tensor for root in g.roots))])
-            self.fixed = set()
+            nearby = [t for g in (maker, *readers) for t in (*g.loads, *(root.tensor for root in g.roots))]
+            self.drop_stores([t for t in nearby if t is not tensor])
             if self.keep_if_better_than(before):
                 return
 
@@ -257,9 +256,8 @@ class _Search:
         for other in self.weighty([load for load in loads if isinstance(load, Reduce) and load in partition.stored]):
             before = partition.snapshot()
             if self.toggle(tensor, other, margin=_WORST_DETOUR):
-                self.fixed = {tensor}
-                self.drop_stores([root.tensor for user in partition.users(tensor) for root in user.roots])
-                self.fixed = set()
+                nearby = [root.tensor for user in partition.users(tensor) for root in user.roots]
+                self.drop_stores([t for t in nearby if t is not tensor])
                 if self.keep_if_better_than(before):
                     return
 

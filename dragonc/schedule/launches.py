@@ -50,7 +50,7 @@ def _report(tiling: Tiling, host_forms: Sequence[str]) -> Report:
         lines=tuple(sorted({line for tensor in computed for line in note_of(tensor).lines})),
         bytes=round(work.memory_bytes),
         operations=round(work.programs * work.operations),
-        matrix_operations=round(work.programs * sum(2 * p.m * p.n * p.k * p.times for p in work.products)),
+        matrix_operations=round(work.matrix_operations),
         scans=(*host_forms, *(f"{scan.note.name}: {scan.form}" for scan in nest.scans)),
         work=work,
         price=tiling.price,

@@ -70,6 +70,11 @@ class Work(NamedTuple):
     late_operations: float = 0  # Those operations that are outside all loops.
     swapped: int = 0  # Elements of the tiles whose pairs are exchanged.
 
+    @property
+    def matrix_operations(self) -> float:
+        """Of all programs together."""
+        return self.programs * sum([2 * p.m * p.n * p.k * p.times for p in self.products])
+
 
 class Price(NamedTuple):
     seconds: float

@@ -82,10 +82,11 @@ def _partitions(case: Case) -> list[Partition]:
     own = frozenset(size for parameter in definition.signature.parameters for _, size in parameter.broadcast)
     ones, full = (dict.fromkeys(own, 1), frozenset[str]()) if case.shared else ({}, own)
     variant, source = Variant(case.precision, sizes | ones, full, frozenset(case.absent.split())), Source.of(definition)
-    programs = [pipeline.optimised(source, variant)]
     if case.wrt:
         training = pipeline.Training(source, variant, tuple(case.wrt.split()), True, H100)
         programs = [training.forward, training.backward((definition.signature.results[0].name,))]
+    else:
+        programs = [pipeline.optimised(source, variant)]
     planners = [Planner(program, name, H100, variant.facts, Layouts()) for program in programs]
     return [planner.first_partition(planner.jobs, planner.graph).partition for planner in planners]
 

@@ -48,8 +48,7 @@ class Card(Hardware):
         boxes = sum([access.is_box for access in work.accesses])
         if not (boxes and any(uses_warp_groups(product, self.has_warp_groups) for product in work.products)):
             return False
-        operations = work.programs * sum([2 * p.m * p.n * p.k * p.times for p in work.products])
-        seconds = work.memory_bytes / self.memory_rate + operations / (self.matrix_rate * self.processors)
+        seconds = work.memory_bytes / self.memory_rate + work.matrix_operations / (self.matrix_rate * self.processors)
         return seconds > boxes * _DESCRIPTOR_SECONDS
 
     def _warp_counts(self, work: Work) -> tuple[int, ...]:

@@ -38,16 +38,16 @@ class Demand:
         products = sum([self._product_seconds(product) for product in work.products])
         operations = work.operations + fitted.SWAP * work.swapped * has_products
         arithmetic = operations / card.scalar_rate * fitted.ARITHMETIC[has_products]
-        accesses = sum([self._access_seconds(access) for access in work.accesses])
+        timed = [(access, self._access_seconds(access)) for access in work.accesses]
+        late = [(a, seconds) for a, seconds in timed if not (a.in_loop or a.feeds_product)]
         # Where every operand comes from memory, the other work cannot start until the products are done.
         has_epilogue = has_products and all(p.loaded[0] and p.loaded[1] for p in work.products)
-        parts = (products, accesses, arithmetic)
+        parts = (products, sum([seconds for _, seconds in timed]), arithmetic)
         busy = max(parts) + fitted.OVERLAP[has_products + has_epilogue] * (sum(parts) - max(parts))
         # Loads run ahead, but a warp waits for its products before it does arithmetic on them.
         serial = fitted.SERIAL[2 * has_epilogue + (warps > 4)] * min(products, arithmetic)
         alone = max(max(products, arithmetic) + serial, busy)
-        late = sum([self._access_seconds(a) for a in work.accesses if not (a.in_loop or a.feeds_product)])
-        alone += fitted.EPILOGUE * late * has_products
+        alone += fitted.EPILOGUE * sum([seconds for _, seconds in late]) * has_products
         scale = fitted.RANK[min(max(work.rank - 2, 0), 2)]
         self.busy, self.alone = scale * busy, scale * alone * max(4 / warps, 1) + self._waiting()
         streamed = sum([a.elements * a.element_bytes * a.times for a in work.accesses if a.in_loop and not a.is_store])
@@ -57,9 +57,9 @@ class Demand:
         # For the whole launch, where the work before or after the products cannot overlap them.
         self.in_turn = 0.0
         if has_epilogue or len(work.products) == 1:
-            late = sum([a.elements * a.element_bytes for a in work.accesses if not (a.in_loop or a.feeds_product)])
+            late_bytes = sum([a.elements * a.element_bytes for a, _ in late])
             memory_share, product_share, arithmetic_share = fitted.IN_TURN
-            self.in_turn = memory_share * min(late * work.programs, work.memory_bytes) / card.memory_rate
+            self.in_turn = memory_share * min(late_bytes * work.programs, work.memory_bytes) / card.memory_rate
             self.in_turn += (product_share * products + arithmetic_share * arithmetic) * work.programs / card.processors
 
     def seconds(self, stages: int, resident: int) -> float:
