@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import triton
+from torch import Tensor
 
 from dragonc.errors import TargetError
 from dragonc.ir.types import I32_MAX, I32_MIN
@@ -15,18 +16,23 @@ from dragonc.ir.types import I32_MAX, I32_MIN
 class KernelLauncher:
     """Stands in for a kernel whose options, and the types of whose arguments, never change."""
 
-    def __init__(self, kernel: Any) -> None:
-        self._kernel = kernel
-        self._most_stages = sys.maxsize
+    def __init__(self, kernel: Any, least_stages: int) -> None:
+        self._kernel, self._least_stages, self._most_stages = kernel, least_stages, sys.maxsize
         self._compiled: dict[Hashable, Any] = {}
 
     def __getitem__(self, grid: tuple[int]) -> Callable[..., None]:
         return partial(self._launch, grid)
 
     def _launch(self, grid: tuple[int], *arguments: Any, **options: int) -> None:
-        key = (torch.cuda.current_device(), *map(_specialisation, arguments))
+        # Given a tensor in place of its address, Triton would ask the driver about it.
+        values = [argument.data_ptr() if isinstance(argument, Tensor) else argument for argument in arguments]
+        # All that Triton compiles in about a value, and on AMD cards whether 32-bit offsets suffice.
+        traits: list[object] = [(v == 1, v % 16 == 0, I32_MIN <= v <= I32_MAX) for v in values if type(v) is int]
+        if torch.version.hip:
+            traits += [a.untyped_storage().size() > I32_MAX for a in arguments if isinstance(a, Tensor)]
+        key = (torch.cuda.current_device(), *traits)
         if compiled := self._compiled.get(key):
-            compiled[grid[0], 1, 1](*arguments)
+            compiled[grid[0], 1, 1](*values)
         else:
             self._compiled[key] = self._first_launch(grid, arguments, options)
 
@@ -36,16 +42,7 @@ class KernelLauncher:
         try:
             return self._kernel.run(*arguments, grid=grid, warmup=False, **options | {"num_stages": stages})
         except triton.OutOfResources as error:
-            if stages == 1:
+            if stages <= self._least_stages:
                 raise TargetError(f"the kernel {self._kernel.__name__} does not fit this GPU: {error}") from error
             self._most_stages = stages - 1
             return self._first_launch(grid, arguments, options)
-
-
-def _specialisation(argument: Any) -> object:
-    """All that Triton compiles in about a value: alignment, and on AMD cards whether 32-bit offsets suffice."""
-    if isinstance(argument, torch.Tensor):
-        return argument.data_ptr() % 16, bool(torch.version.hip) and argument.untyped_storage().size() > I32_MAX
-    if type(argument) is int:
-        return argument == 1, argument % 16 == 0, I32_MIN <= argument <= I32_MAX
-    return type(argument)

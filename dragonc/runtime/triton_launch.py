@@ -52,12 +52,19 @@ def import_source(source: str) -> ModuleType:
     return sys.modules[name]
 
 
+def kernels_in(module: ModuleType) -> dict[str, Any]:
+    """By name, in the order of the plan's launches."""
+    functions = {name: value for name, value in vars(module).items() if isinstance(value, triton.JITFunction)}
+    return {name: function for name, function in functions.items() if name not in FUNCTIONS}
+
+
 def load_plan(plan: Plan, target: Target) -> Launcher:
     """A function of (device, *arguments, sizes)."""
     assert isinstance(target, Card)
     module = import_source(emit_module(plan, card=target))
-    kernels = {name: value for name, value in vars(module).items() if isinstance(value, triton.JITFunction)}
-    vars(module).update({name: KernelLauncher(kernel) for name, kernel in kernels.items() if name not in FUNCTIONS})
+    # There are none if the module was loaded before, or if Triton interprets.
+    for (name, kernel), step in zip(kernels_in(module).items(), plan.launches, strict=False):
+        setattr(module, name, KernelLauncher(kernel, target.least_stages(step.report.work, step.report.price)))
     launch, needed = module.launch, launch_sizes(plan)
 
     def run(device: torch.device, *arguments: Any, sizes: Mapping[str, int]) -> tuple[torch.Tensor, ...]:

@@ -23,8 +23,7 @@ import triton
 
 from dragonc.backends.triton import Card, emit_module
 from dragonc.backends.triton.module import launch_sizes
-from dragonc.backends.triton.operations import FUNCTIONS
-from dragonc.runtime.triton_launch import import_source
+from dragonc.runtime.triton_launch import import_source, kernels_in
 from dragonc.runtime.tuning_data import number_for, storage
 from dragonc.schedule.plan import Plan
 from dragonc.schedule.tile import Role
@@ -144,8 +143,8 @@ def compile_job(gpu: Any, job: Job) -> int:
         get_current_target=lambda: gpu, get_current_device=lambda: 0, get_current_stream=lambda device: 0
     )
     triton.runtime.driver.set_active(driver)
-    scope = vars(import_source(job.source))
-    names = [name for name, value in scope.items() if isinstance(value, triton.JITFunction) and name not in FUNCTIONS]
+    module = import_source(job.source)
+    scope, names = vars(module), list(kernels_in(module))
     kernels = {name: _Unlaunched(scope[name], position == job.kernel) for position, name in enumerate(names)}
     arguments = [
         torch.empty(value[0], dtype=getattr(torch, value[1]), device="meta") if isinstance(value, tuple) else value

@@ -31,15 +31,20 @@ def build_launch(
         search.best(thorough=True)
     tilings = [tiling for search in group.searches for tiling in search.ranked()]
     tilings.sort(key=lambda tiling: tiling.price.seconds)
-    target = tilings[0].pattern.outline.setting.target
-    # Each further setting of one tiling is handicapped, so that the alternatives differ in their tiles too.
+    best = _in_every_way(tilings[:_FINALISTS])[0]
+    others = _in_every_way(tilings[: _FINALISTS + alternatives]) if alternatives else []
+    others = [other for other in others if other.work is not best.work or other.price != best.price]
+    return launch(best, tuple(map(launch, others[:alternatives])))
+
+
+def _in_every_way(tilings: Sequence[Tiling]) -> list[Tiling]:
+    """Cheapest first. Each further setting of one tiling is handicapped, so that the first few differ in tiles too."""
     options = [
         (price.seconds * _HANDICAP**rank, replace(tiling, price=price))
-        for tiling in tilings[: _FINALISTS + alternatives]
-        for rank, price in enumerate(target.prices(tiling.work, every=True))
+        for tiling in tilings
+        for rank, price in enumerate(tiling.pattern.outline.setting.target.prices(tiling.work, every=True))
     ]
-    best, *others = (tiling for _, tiling in sorted(options, key=lambda option: option[0]))
-    return launch(best, tuple(map(launch, others[:alternatives])))
+    return [tiling for _, tiling in sorted(options, key=lambda option: option[0])]
 
 
 def _report(tiling: Tiling, host_forms: Sequence[str]) -> Report:

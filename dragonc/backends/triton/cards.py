@@ -57,6 +57,11 @@ class Card(Hardware):
             return (4, 8) if elements > 4096 else (2, 4) if elements <= 512 or len(work.products) > 1 else (4,)
         return (1,) if elements <= 128 else (1, 2, 4) if elements <= 1024 else (4, 8) if elements <= 8192 else (8, 16)
 
+    def least_stages(self, work: Work, price: Price) -> int:
+        """The shallowest pipeline that gives right results for a tiling that was priced so."""
+        grouped = self.has_warp_groups and price.threads >= 4 * self.warp
+        return _stage_counts(work if price.copies_boxes else by_pointers(work), grouped, streaming=True)[0]
+
     def room_for(self, threads: int, shared_bytes: int) -> int:
         """How many such programs fit one processor, registers apart. Each takes a kibibyte more than it asks for."""
         return min((self.shared_bytes + 1024) // (shared_bytes + 1024), _THREADS_PER_PROCESSOR // threads, 32)

@@ -22,7 +22,7 @@ _RESERVED = (
     *keyword.kwlist, "torch", "triton", "tl", "device", "launch", "INTERPRETED", "ON_NVIDIA",
     "range", "max", "min", "float", "int", "bool", "len", "list", "isinstance", "next", "ValueError", "TypeError",
     "quotient", "size_from", "first", "broadcast_size", "checked", "devices", "anywhere",
-    "boxes_of", "TensorDescriptor",
+    "Boxes", "TensorDescriptor",
 )  # fmt: skip
 # Triton binds a kernel's arguments in generated code that has names of its own, and beside the launch's options.
 _RESERVED_IN_KERNELS = (
@@ -85,6 +85,7 @@ class _OpWriter:
         kernels = [self.kernel(self.kernels[id(launch)], launch.kernel) for launch in plan.launches]
         views = [(self.name(b), torch_type(b.dtype)) for b in plan.arguments if b.in_words]
         body = [self.allocation(buffer) for buffer in plan.results] + self.steps(plan.steps)
+        boxed = {descriptor.buffer for descriptors in self.descriptors.values() for descriptor in descriptors}
         return {
             "name": self.entry,
             "launch": self.launch,
@@ -95,7 +96,8 @@ class _OpWriter:
             "results": [(self.name(buffer), buffer.in_words) for buffer in plan.results],
             "entry": signature and describe_entry(signature, arguments, self.names, self.dim, torch_type),
             "divides": self.divides,
-            "descriptors": any(self.descriptors.values()),
+            "descriptors": bool(boxed),
+            "aligned": [self.name(buffer) for buffer in plan.arguments if buffer in boxed],
         }
 
     divides = False
