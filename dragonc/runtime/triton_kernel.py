@@ -30,9 +30,11 @@ class KernelLauncher:
         traits: list[object] = [(v == 1, v % 16 == 0, I32_MIN <= v <= I32_MAX) for v in values if type(v) is int]
         if torch.version.hip:
             traits += [a.untyped_storage().size() > I32_MAX for a in arguments if isinstance(a, Tensor)]
-        key = (torch.cuda.current_device(), *traits)
+        device = torch._C._cuda_getDevice()
+        key = (device, *traits)
         if compiled := self._compiled.get(key):
-            compiled[grid[0], 1, 1](*values)
+            stream, no_hooks = torch._C._cuda_getCurrentRawStream(device), (None, None, None)
+            compiled.run(grid[0], 1, 1, stream, compiled.function, compiled.packed_metadata, *no_hooks, *values)
         else:
             self._compiled[key] = self._first_launch(grid, arguments, options)
 

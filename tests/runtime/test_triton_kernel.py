@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 import triton
@@ -9,7 +11,7 @@ from tests.support.plans import forward_plan
 
 
 class Kernel:
-    """It fits with at most `fitting` stages, and is its own compiled form."""
+    """It fits with at most `fitting` stages."""
 
     __name__ = "kernel"
 
@@ -20,15 +22,13 @@ class Kernel:
         if num_stages > self.fitting:
             raise triton.OutOfResources(2, 1, "shared memory")
         self.compiled.append(num_stages)
-        return self
-
-    def __getitem__(self, grid):
-        return lambda *values: self.launched.append(values)
+        return SimpleNamespace(function=0, packed_metadata=0, run=lambda *given: self.launched.append(given[9:]))
 
 
 @pytest.fixture(autouse=True)
 def one_device(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    for name in ("_cuda_getDevice", "_cuda_getCurrentRawStream"):
+        monkeypatch.setattr(torch._C, name, lambda *device: 0, raising=False)
 
 
 def test_only_values_that_triton_compiles_alike_share_a_kernel():
