@@ -109,6 +109,9 @@ class _Splitter:
             case Apply("div", (a, b)):
                 factors, a = self.split(a, varying)
                 return ([*factors, _Factor(b, divides=True)], a) if b.free.isdisjoint(varying) else (factors, a / b)
+            case Apply("add", (a, b)) if a is b:  # As in the gradient of a square.
+                factors, a = self.split(a, varying)
+                return factors, a + a
             case Apply("neg", (a,)):
                 factors, a = self.split(a, varying)
                 return factors, -a

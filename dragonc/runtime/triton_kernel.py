@@ -1,23 +1,28 @@
 """Launches one Triton kernel, with less work on the host than Triton's own look-up takes."""
 
-import sys
 from collections.abc import Callable, Hashable
 from functools import partial
+from math import inf
 from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
+from dragonc.backends.triton import Card
 from dragonc.errors import TargetError
 from dragonc.ir.types import I32_MAX, I32_MIN
+from dragonc.schedule.plan import Launch
+
+# Another setting is compiled only if it promises to be this many times as fast.
+_TOLERATED = 1.2
 
 
 class KernelLauncher:
-    """Stands in for a kernel whose options, and the types of whose arguments, never change."""
+    """Stands in for a kernel, the types of whose arguments never change. It takes its options from `launch`."""
 
-    def __init__(self, kernel: Any, least_stages: int) -> None:
-        self._kernel, self._least_stages, self._most_stages = kernel, least_stages, sys.maxsize
+    def __init__(self, kernel: Any, launch: Launch, card: Card) -> None:
+        self._kernel, self._launch_step, self._card = kernel, launch, card
         self._compiled: dict[Hashable, Any] = {}
 
     def __getitem__(self, grid: tuple[int]) -> Callable[..., None]:
@@ -32,19 +37,31 @@ class KernelLauncher:
             traits += [a.untyped_storage().size() > I32_MAX for a in arguments if isinstance(a, Tensor)]
         device = torch._C._cuda_getDevice()
         key = (device, *traits)
-        if compiled := self._compiled.get(key):
-            stream, no_hooks = torch._C._cuda_getCurrentRawStream(device), (None, None, None)
-            compiled.run(grid[0], 1, 1, stream, compiled.function, compiled.packed_metadata, *no_hooks, *values)
-        else:
-            self._compiled[key] = self._first_launch(grid, arguments, options)
+        if not (compiled := self._compiled.get(key)):
+            compiled = self._compiled[key] = self._compile(arguments)
+        stream, no_hooks = torch._C._cuda_getCurrentRawStream(device), (None, None, None)
+        compiled.run(grid[0], 1, 1, stream, compiled.function, compiled.packed_metadata, *no_hooks, *values)
 
-    def _first_launch(self, grid: tuple[int], arguments: tuple[Any, ...], options: dict[str, int]) -> Any:
-        """It gives up pipeline stages if they need more shared memory than the cost model expected."""
-        stages = min(options["num_stages"], self._most_stages)
-        try:
-            return self._kernel.run(*arguments, grid=grid, warmup=False, **options | {"num_stages": stages})
-        except triton.OutOfResources as error:
-            if stages <= self._least_stages:
-                raise TargetError(f"the kernel {self._kernel.__name__} does not fit this GPU: {error}") from error
-            self._most_stages = stages - 1
-            return self._first_launch(grid, arguments, options)
+    def _compile(self, arguments: tuple[Any, ...]) -> Any:
+        """Only Triton's compiler knows what a kernel needs. If that makes it slower than planned, others are tried."""
+        card, work = self._card, self._launch_step.report.work
+        best, least, refusal = None, inf, None
+        for price in card.settings_for(self._launch_step):
+            if least <= price.seconds * _TOLERATED:
+                break
+            options = {"num_warps": price.threads // card.warp, "num_stages": price.stages}
+            options |= {"maxnreg": price.most_registers} if price.most_registers else {}
+            compiled = self._kernel.warmup(*arguments, grid=(1,), **options)
+            try:
+                compiled[1, 1, 1]  # Loads it.
+            except triton.OutOfResources as error:
+                refusal = error
+                continue
+            seconds = card.seconds_as_compiled(
+                work, price, compiled.n_regs, compiled.n_spills, compiled.metadata.shared
+            )
+            if seconds < least:
+                best, least = compiled, seconds
+        if best is None:
+            raise TargetError(f"the kernel {self._kernel.__name__} does not fit this GPU: {refusal}") from refusal
+        return best

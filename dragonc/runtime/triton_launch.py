@@ -64,7 +64,7 @@ def load_plan(plan: Plan, target: Target) -> Launcher:
     module = import_source(emit_module(plan, card=target))
     # There are none if the module was loaded before, or if Triton interprets.
     for (name, kernel), step in zip(kernels_in(module).items(), plan.launches, strict=False):
-        setattr(module, name, KernelLauncher(kernel, target.least_stages(step.report.work, step.report.price)))
+        setattr(module, name, KernelLauncher(kernel, step, target))
     launch, needed = module.launch, launch_sizes(plan)
 
     def run(device: torch.device, *arguments: Any, sizes: Mapping[str, int]) -> tuple[torch.Tensor, ...]:

@@ -37,6 +37,18 @@ def _stepping_axis(index: Expr, tiled: Set[Axis], unit: int) -> Axis | None:
     return axis if all(step % unit == 0 for step in (constant, *terms.values())) else None
 
 
+def runs_are_aligned(buffer: Buffer, indices: Sequence[Expr], lane: Axis) -> bool:
+    """Whether tiles along `lane` start and end at multiples of 16 bytes. A run-time size is taken to be a round one."""
+    per_unit = ALIGNMENT_BYTES * 8 // max(buffer.dtype.bits, 8)
+    offsets = [lane.size]
+    for index, stride in zip(reversed(indices), reversed(buffer.strides), strict=False):
+        terms, constant = linear_form(index)
+        if terms.pop(lane, 0) * stride not in (0, 1):
+            return False
+        offsets += [step * stride for step in (constant, *terms.values())]
+    return all(offset % per_unit == 0 for offset in offsets if isinstance(offset, int))
+
+
 def suits_copy(rows: int, columns: int, element_bytes: int) -> bool:
     wide_enough = rows * columns >= _FEWEST_ELEMENTS and columns * element_bytes >= _SHORTEST_ROW_BYTES
     return wide_enough and max(rows, columns) <= _LONGEST_SIDE

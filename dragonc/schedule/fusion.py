@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from itertools import combinations
 
 from dragonc.ir.nodes import Compute, Read, Reduce, Scatter, Tensor
+from dragonc.schedule.alongside import reduce_alongside
 from dragonc.schedule.group import Group, lone_root, merged_roots
 from dragonc.schedule.inline import Root
 from dragonc.schedule.outline import operand_factors
@@ -61,6 +62,7 @@ class _Search:
         for tensor in self.weighty(partition.tensors()):
             if tensor not in partition.stored:
                 self.try_in_place_of_sibling(tensor)
+        reduce_alongside(partition, self.may_merge)
 
     def settle(self) -> None:
         # These are so slow unsplit that moving them into a scan could pass for a gain, and it is hard to undo.

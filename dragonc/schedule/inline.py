@@ -3,6 +3,7 @@
 from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from dragonc.ir.dims import Dim, ceil_div, is_multiple
 from dragonc.ir.nodes import (
@@ -46,12 +47,21 @@ from dragonc.schedule.online import made_online
 MOST_INLINED = 64
 
 
+class Chunks(NamedTuple):
+    """The kernel steps through its variable `rows`, `length` at a time for each value of `chunk`."""
+
+    rows: Axis
+    chunk: Axis
+    length: int
+
+
 @dataclass(frozen=True)
 class Root:
     """A tensor that a kernel stores, with the kernel's variable for each of its axes."""
 
     tensor: Tensor
     variables: tuple[Axis, ...]
+    chunks: Chunks | None = None
 
 
 @dataclass(frozen=True)
@@ -100,6 +110,11 @@ class _Builder:
     def build(self, roots: Sequence[Root]) -> Nest:
         nest = self.nest
         self.variables.update(variable for root in roots for variable in root.variables)
+        for rows, chunk, length in {root.chunks for root in roots if root.chunks}:
+            self.variables.add(rows)
+            nest.serial = self.new_variable(f"{rows.name}_step", length)
+            self.pieces[chunk] = ((chunk,), chunk)
+            self.pieces[rows] = ((chunk, nest.serial), chunk * length + nest.serial)
         nest.grid = list(dict.fromkeys(p for root in roots for v in root.variables for p in self.split(v)[0]))
         nest.writes = [self.write(root) for root in roots]
         while len(nest.recurrences) < len(self.states):

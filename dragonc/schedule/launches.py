@@ -25,7 +25,7 @@ def build_launch(
     name: str, group: Group, place: Callable[[Tensor], Place], host_forms: Sequence[str], alternatives: int
 ) -> Launch:
     def launch(tiling: Tiling, others: tuple[Launch, ...] = ()) -> Launch:
-        return Launch(lower_kernel(name, tiling, place), _report(tiling, host_forms), others)
+        return Launch(lower_kernel(name, tiling, place), _report(tiling, host_forms), others, tiling is not best)
 
     for search in group.searches:
         search.best(thorough=True)

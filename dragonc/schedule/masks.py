@@ -1,9 +1,11 @@
 """Where an expression is known to vanish, and the parts of a loop that this lets a kernel skip."""
 
-from collections.abc import Callable, Iterable
-from functools import cache, reduce
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache, lru_cache, reduce
 from math import inf
-from typing import NamedTuple
+from operator import mul
+from random import Random
+from typing import Any, NamedTuple
 
 from dragonc.ir.nodes import Apply, Axis, Compute, Expr, Read, Tensor
 from dragonc.ir.scalars import TRUE, all_of, apply, as_expr, conjuncts, is_const, linear_form
@@ -15,6 +17,9 @@ from dragonc.schedule.tile import Load
 _KEEPS_ZERO = ("neg", "abs", "relu", "to_float", "f32", "f16", "bf16")
 # Unknown integers are clamped to this before a bound is computed from them, so that the bound cannot wrap.
 _FAR = 2**29
+_SAMPLES = 512
+# The tiles that the edge of a mask runs through.
+_EDGE_SHARE = 0.06
 
 
 def _common(groups: Iterable[list[Expr]]) -> list[Expr]:
@@ -134,3 +139,20 @@ def limits_on(variable: Axis, candidates: Iterable[Inequality]) -> list[Inequali
         if abs(inequality.terms.get(variable, 0)) == 1
         and not any(variable in term.free for term in inequality.terms if term is not variable)
     ]
+
+
+def unmasked_share(limits: Sequence[Inequality], extent: Mapping[Any, int]) -> float:
+    """Roughly how many of a loop's tiles are left by those limits that tie its variable to others."""
+    ties = [limit for limit in limits if len(limit.terms) > 1]
+    variables = list(dict.fromkeys(term for limit in ties for term in limit.terms))
+    rows = tuple((limit.constant, *(limit.terms.get(v, 0) for v in variables)) for limit in ties)
+    return _share(rows, tuple(extent[variable] for variable in variables)) if ties else 1.0
+
+
+@lru_cache(1024)
+def _share(rows: tuple[tuple[int, ...], ...], extents: tuple[int, ...]) -> float:
+    draw = Random(0).randrange
+    points = [(1, *map(draw, extents)) for _ in range(_SAMPLES)]
+    inside = sum(all(sum(map(mul, row, point)) >= 0 for row in rows) for point in points) / _SAMPLES
+    # Rounding to eighths gives all triangles the same share.
+    return min(round(inside * 8) / 8 + _EDGE_SHARE, 1.0)

@@ -110,19 +110,3 @@ def _outline_operands(tensor: Reduce, scope: tuple[Axis, ...]) -> Reduce:
         operands.append(operand)
     body = guarded(all_of(guard for guard in guards if guard not in absorbed), product_of(operands))
     return tensor.with_children([body, *tensor.children[1:]])
-
-
-def with_summed_axis_last(tensor: Tensor) -> Tensor | None:
-    """An integer product whose operands can be stored anew as the int8 instruction wants them."""
-    if not isinstance(tensor, Reduce) or tensor.kind is not Kind.INT or tensor.loops:
-        return None
-    copies: dict[Expr, Expr] = {}
-    for operand, *others in operand_factors(tensor):
-        if isinstance(operand, Read) and not others and operand.indices[-1].free.isdisjoint(tensor.over):
-            layout = [axis for axis in _layout(operand, tensor.axes + tensor.over) if axis in operand.free]
-            last = next(axis for axis in reversed(layout) if axis in tensor.over)
-            axes = (*(axis for axis in layout if axis is not last), last)
-            # Built directly: the constructors would see through a transpose.
-            copy = Compute(axes, operand, tensor.note.renamed(f"{operand.tensor.label}_transposed"), False)
-            copies[operand] = Read(copy, axes)
-    return tensor.with_children([substitute(tensor.body, copies), *tensor.children[1:]]) if copies else None

@@ -152,6 +152,16 @@ class Partition:
             for tensor in group.loads + group.inlines:
                 self._users[tensor][group] = None
 
+    def redefine(self, tensor: Tensor, definition: Tensor, host: Group, root: Root) -> None:
+        """The definition reads `root`, which the host now stores too. What only the old one read is dropped."""
+        old = [self.group_of[tensor]] if tensor in self.stored else self.users(tensor)
+        self.graph.definitions[tensor] = definition
+        dead = self.stored.difference(self.tensors())
+        self.stored = self.stored - dead | {root.tensor}
+        old = list(dict.fromkeys([host, *old, *(group for t, group in self.group_of.items() if t in dead)]))
+        kept = [tuple(r for r in group.roots if r.tensor not in dead) + (root,) * (group is host) for group in old]
+        self.commit(old, [self.evaluate(roots) for roots in kept if roots])
+
     def separate(self) -> None:
         """Gives each stored tensor a kernel of its own."""
         self.commit(self.groups(), [self.evaluate(lone_root(t)) for t in self.tensors() if t in self.stored])

@@ -36,6 +36,7 @@ class Launch:
     kernel: Kernel
     report: Report
     alternatives: tuple[Launch, ...] = ()
+    is_alternative: bool = False
 
 
 @dataclass(frozen=True)

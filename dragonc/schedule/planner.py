@@ -18,10 +18,11 @@ from dragonc.schedule.fusion import improve
 from dragonc.schedule.graph import Graph, Place
 from dragonc.schedule.group import Group
 from dragonc.schedule.launches import build_launch, wide_buffers, with_lifetimes
-from dragonc.schedule.outline import outline_candidates, with_summed_axis_last
+from dragonc.schedule.outline import outline_candidates
 from dragonc.schedule.partition import Partition
 from dragonc.schedule.pattern import Setting
 from dragonc.schedule.plan import Plan, PlanStep, Repeat
+from dragonc.schedule.relayout import offer_layouts
 from dragonc.schedule.storage import Storage, dense_buffer
 from dragonc.schedule.target import Layouts, Target
 from dragonc.schedule.tile import Buffer, Role
@@ -66,10 +67,8 @@ class Planner:
 
     def first_partition(self, jobs: Sequence[Job], graph: Graph) -> Region:
         roots = [tensor for tensor, _ in jobs]
-        for tensor in graph.computed(roots):
-            if transposing := with_summed_axis_last(tensor):
-                graph.definitions[tensor] = transposing
         storage = Storage(roots, self.program.precision, self.target, self.sizes)
+        offer_layouts(roots, graph, storage)
         sinks = _sinks(jobs, graph, storage)
         results: dict[Scan, list[Final | Stack]] = {}
         for tensor in graph.computed(sinks):

@@ -6,6 +6,7 @@ from itertools import combinations
 
 from dragonc.ir.nodes import Apply, Axis, Const, Expr
 from dragonc.ir.scalars import all_of, apply, as_expr, conjuncts, guarded, is_const, product_of, promote
+from dragonc.ir.tensors import in_bounds
 from dragonc.ir.types import DType, Kind
 from dragonc.schedule.nest import Fetch, Fold
 
@@ -94,6 +95,12 @@ def _split_product(term: Expr, m: Axis, n: Axis, k: Axis) -> Contraction | None:
     return _assign_sides(factors, guards, (m, n, k), term.kind)
 
 
+def _guarded(conditions: list[Expr], side: Expr) -> Expr:
+    """A load is 0 outside its tensor already, and without a guard it goes straight to the instruction."""
+    implied = conjuncts(in_bounds(side.indices, side.tensor.shape)) if isinstance(side, Fetch) else []
+    return guarded(all_of(condition for condition in conditions if condition not in implied), side)
+
+
 def _assign_sides(
     factors: list[Expr], guards: list[Expr], axes: tuple[Axis, Axis, Axis], kind: Kind
 ) -> Contraction | None:
@@ -111,9 +118,7 @@ def _assign_sides(
             (computed or fitting)[0].append(factor)
         else:
             outside.append(factor)
-    left, right = (
-        guarded(all_of(mask), promote(product_of(side), kind)) for side, mask in zip(sides, masks, strict=True)
-    )
+    left, right = (_guarded(mask, promote(product_of(side), kind)) for side, mask in zip(sides, masks, strict=True))
     if not ({m, k} <= left.free and {n, k} <= right.free):
         return None
     if kind is Kind.INT and not all(side.bounds.within(*DType.I8.limits) for side in (left, right)):

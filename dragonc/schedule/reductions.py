@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import inf
+from math import inf, prod
 
+from dragonc.ir.bounds import Bounds
+from dragonc.ir.dims import product
 from dragonc.ir.nodes import Apply, Axis, Expr
 from dragonc.ir.scalars import (
     TRUE,
@@ -19,21 +21,25 @@ from dragonc.ir.scalars import (
     zero,
 )
 from dragonc.ir.traverse import subexpressions
+from dragonc.ir.types import I32_MAX, Kind
 from dragonc.schedule.loops import SharedLoop
 from dragonc.schedule.masks import Inequality, inequalities, limits_on, selection, vanishes
-from dragonc.schedule.nest import Fold, Running
+from dragonc.schedule.nest import Fetch, Fold, Running
 from dragonc.schedule.products import Contraction
 from dragonc.schedule.tile import (
     Carried,
     For,
     LaneReduce,
     MatMul,
+    Statement,
+    Value,
 )
 from dragonc.schedule.tiles import Scope, Tiles
 
-_COMBINE = {"sum": "add", "max": "maximum", "min": "minimum"}
+COMBINE = {"sum": "add", "max": "maximum", "min": "minimum"}
 # A loop with fewer rounds than this is not worth a second copy without masks.
 _FEWEST_ROUNDS_TO_PEEL = 8
+_SHORT_LOOP = 16
 
 Totals = dict[Fold, Expr]
 
@@ -59,10 +65,16 @@ class Reductions(Tiles):
         return scope.done[wanted]
 
     def iterate(self, loop: SharedLoop, looped: list[Axis], totals: Totals, scope: Scope, deferred: bool) -> Totals:
-        variable, *inner = looped
-        for start, stop, known in self.ranges(loop, variable, inner, scope):
-            counter = self.counter(variable)
-            body = Scope(scope, variable, scope.starts | {variable: counter * self.block(variable)})
+        joined = looped if self.joins(loop, looped) else looped[:1]
+        inner = looped[len(joined) :]
+        counter_size = product(tuple(map(self.rounds, joined)))
+        ranges = (
+            self.ranges(loop, joined[0], inner, scope)
+            if len(joined) == 1
+            else [(as_expr(0), as_expr(counter_size), [])]
+        )
+        for start, stop, known in ranges:
+            counter, body = self.round_of(joined, scope)
             body.done.update(dict.fromkeys(known, TRUE))
             inside, final = (
                 {f: self.value(self.names.get(f, "total"), f.kind, f.body.free if deferred else f.free) for f in totals}
@@ -76,6 +88,33 @@ class Reductions(Tiles):
             scope.statements.append(For(counter, start, stop, carried, tuple(body.statements)))
             totals = dict(final)
         return totals
+
+    def joins(self, loop: SharedLoop, looped: list[Axis]) -> bool:
+        """Whether nested loops run as one, since a pipeline of products fills again at each start of a loop."""
+        rounds = [self.rounds(variable) for variable in looped]
+        counts = [count for count in rounds if isinstance(count, int)]
+        if len(looped) < 2 or len(counts) < len(rounds) or not 0 < counts[-1] <= _SHORT_LOOP or prod(counts) > I32_MAX:
+            return False
+        limits = inequalities(loop.conditions, lambda term: not _has_fold(term))
+        skips = any(
+            limits_on(variable, limits) for variable, count in zip(looped, counts, strict=True) if count > _SHORT_LOOP
+        )
+        flat = all(isinstance(operand, Fetch) and looped[-1] in operand.free for operand in loop.operands)
+        return flat and not skips and all(counts) and all(fold in self.tiling.pattern.products for fold in loop.folds)
+
+    def round_of(self, joined: list[Axis], scope: Scope) -> tuple[Value, Scope]:
+        """The counter of one loop over all these variables, and the scope of its body."""
+        if len(joined) == 1:
+            counter = self.counter(joined[0])
+        else:
+            bounds = Bounds(0, product(tuple(map(self.rounds, joined))) - 1)
+            counter = Value("_".join(variable.name for variable in joined), next(self.serials), Kind.INT, (), bounds)
+        statements: list[Statement] = []
+        for place, variable in enumerate(joined):
+            position = counter // as_expr(product(tuple(map(self.rounds, joined[place + 1 :]))))
+            position = position % as_expr(self.rounds(variable)) if place else position
+            scope = Scope(scope, variable, scope.starts | {variable: position * self.block(variable)}, statements)
+        return counter, scope
 
     def ranges(
         self, loop: SharedLoop, variable: Axis, inner: list[Axis], scope: Scope
@@ -142,7 +181,7 @@ class Reductions(Tiles):
             else:
                 tile = _masked(self.lower(fold.body, scope), real, identity(fold.op, fold.kind))
                 tile = tile if deferred else self.across_lanes(fold, tile, scope)
-                total = tile if total is identity(fold.op, fold.kind) else apply(_COMBINE[fold.op], total, tile)
+                total = tile if total is identity(fold.op, fold.kind) else apply(COMBINE[fold.op], total, tile)
             updated[fold] = total
         return updated
 

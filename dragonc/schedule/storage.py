@@ -51,6 +51,11 @@ class Storage:
         if whole in self.coarse:
             self.coarse.add(part)
 
+    def adopt_copy(self, copy: Tensor, source: Tensor, rounded: bool) -> None:
+        self.adopt(copy, source)
+        if rounded:
+            self.rounded.add(copy)
+
     def scratch(self, tensor: Tensor) -> Buffer:
         dtype, shape = self.dtype(tensor), tensor.shape
         padded = shape

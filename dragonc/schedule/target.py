@@ -46,6 +46,8 @@ class Access(NamedTuple):
     is_box: bool = False
     crosswise: bool = False
     loops: Loops = ()
+    step: int = 1  # Elements from one to the next along its densest lane.
+    is_aligned: bool = True  # Whether its runs start and end at multiples of 16 bytes.
 
 
 class Work(NamedTuple):
@@ -69,6 +71,8 @@ class Work(NamedTuple):
     rank: int = 2  # The most lanes that an element-wise tile has.
     late_operations: float = 0  # Those operations that are outside all loops.
     swapped: int = 0  # Elements of the tiles whose pairs are exchanged.
+    revisited: float = 0  # Bytes that it goes through more than once,
+    reloaded: float = 0  # and those that it loads after the first time.
 
     @property
     def matrix_operations(self) -> float:

@@ -167,6 +167,16 @@ class TileSearch:
         leading = list(dict.fromkeys(self._contiguous_variables + grid))
         yield dict(zip(leading, (1024,), strict=False))
         yield dict(zip(leading, (64, 16), strict=False))
+        # A row that is reduced and then used again is loaded once if one tile spans it each time.
+        alike = [variable for variable in leading if variable.size == leading[0].size]
+        if len(alike) > 1 and self.outline.folds:
+            rows = [variable for variable in leading if variable not in alike][:1]
+            width = self.most[alike[0]]
+            yield dict.fromkeys(alike, width) | dict.fromkeys(rows, max(1024 // width, 1))
+        # A sum down long columns.
+        down = max((v for v in self.outline.variables if v not in leading), key=self.most.__getitem__, default=None)
+        if down and len(leading) == 1 and self.most[down] >= 64 and down not in self.outline.nest.whole:
+            yield {leading[0]: 16, down: 128}
         if len(leading) > 2:
             yield dict(zip(leading, (32, 8, 8), strict=False))
 

@@ -6,12 +6,12 @@ from math import ceil, prod
 from typing import Any, NamedTuple
 
 from dragonc.ir.nodes import Apply, Axis, Expr, Tensor
-from dragonc.ir.scalars import linear_form
+from dragonc.ir.scalars import is_const, linear_form
 from dragonc.ir.traverse import subexpressions
 from dragonc.ir.types import DType
-from dragonc.schedule.boxes import box_axes, suits_copy
+from dragonc.schedule.boxes import box_axes, runs_are_aligned, suits_copy
 from dragonc.schedule.loops import SharedLoop
-from dragonc.schedule.masks import inequalities, limits_on, selection
+from dragonc.schedule.masks import inequalities, limits_on, selection, unmasked_share
 from dragonc.schedule.nest import Fetch, Fold, Running, State, Swapped
 from dragonc.schedule.pattern import Pattern
 from dragonc.schedule.products import Contraction
@@ -31,8 +31,6 @@ _OPERATION_COST = {
 }
 # The longest functions branch and need many registers, which a kernel with products does not have to spare.
 _BESIDE_PRODUCTS = 30
-# The share of a loop's tiles that is left by a mask between two variables, such as a causal one.
-_UNMASKED_SHARE = 0.56
 
 # The loops around an expression, outermost first: each with the share of its rounds that run.
 Chain = tuple[tuple[Axis, float], ...]
@@ -52,6 +50,8 @@ class _Transfer(NamedTuple):
     region: object  # Equal for loads that differ only in what they call their variables.
     box: tuple[Axis, Axis] | None
     crosswise: bool
+    is_aligned: bool
+    loops: tuple[tuple[Axis, ...], ...]  # The variables of each loop that loads it.
 
 
 class _Multiplication(NamedTuple):
@@ -110,7 +110,7 @@ class Workload:
             self._visit_fold(node, chain)
             return
         if isinstance(node, Fetch):
-            self._transfer(node.tensor, node.indices, place, feeds_product=feeds_product)
+            self._transfer(node.tensor, node.indices, place, feeds_product=feeds_product, loops=self._loops_of(node))
         elif isinstance(node, Apply):
             by_constant = node.op in ("floordiv", "mod", "div") and not node.args[1].free
             cost = 1 if by_constant else _OPERATION_COST.get(node.op, 1)
@@ -124,10 +124,7 @@ class Workload:
     def _visit_fold(self, fold: Fold, chain: Chain) -> None:
         loop = self.outline.loop_of[fold]
         limits = inequalities(loop.conditions, lambda term: False)
-        inside = chain + tuple(
-            (variable, _UNMASKED_SHARE ** sum(len(limit.terms) > 1 for limit in limits_on(variable, limits)))
-            for variable in fold.over
-        )
+        inside = chain + tuple((v, unmasked_share(limits_on(v, limits), self.outline.extent)) for v in fold.over)
         self.loops[loop, chain] = inside
         place = _Place(inside, fold.body.free)
         terms = self.pattern.products.get(fold)
@@ -162,7 +159,7 @@ class Workload:
         steps: list[tuple[Axis, int]] = []
         for index, stride in zip(indices, strides[len(strides) - len(indices) :], strict=True):
             if isinstance(stride, int) and stride:
-                terms = linear_form(index)[0].items()
+                terms = [(_halved(term) or term, step) for term, step in linear_form(index)[0].items()]
                 steps += [(term, abs(step) * stride) for term, step in terms if isinstance(term, Axis)]
         ordered = sorted(steps, key=lambda entry: entry[1])
         return tuple(entry for entry in ordered if entry[0] in self.pattern.tiled and entry[1] <= 256)
@@ -174,6 +171,7 @@ class Workload:
         place: _Place,
         is_store: bool = False,
         feeds_product: bool = False,
+        loops: tuple[tuple[Axis, ...], ...] = (),
     ) -> None:
         buffer = self.outline.setting.buffer(tensor)
         if buffer.role is not Role.NUMBER:
@@ -183,7 +181,13 @@ class Workload:
             crosswise = bool(contiguous) and contiguous[0][0] is not lanes[-1]
             # One copy of an operand serves both orientations.
             region = (tensor, is_store, feeds_product, crosswise and not feeds_product, *map(_anonymous, indices))
-            self.transfers.append(_Transfer(place, size, contiguous, is_store, feeds_product, region, box, crosswise))
+            aligned = not contiguous or runs_are_aligned(buffer, indices, contiguous[0][0])
+            kind = (is_store, feeds_product, region, box, crosswise, aligned, loops)
+            self.transfers.append(_Transfer(place, size, contiguous, *kind))
+
+    def _loops_of(self, fetch: Fetch) -> tuple[tuple[Axis, ...], ...]:
+        loops = () if self.pattern.products else dict.fromkeys(self.outline.loop_of.values())
+        return tuple(loop.over for loop in loops if fetch in loop.operands)
 
     def _active(self, programs: int, rounds: Mapping[Any, int]) -> int:
         """A mask between two grid variables leaves a triangle of tiles with any work to do."""
@@ -211,6 +215,12 @@ class Workload:
         def around(chain: Chain) -> Loops:
             return tuple([rank[variable] for variable, _ in chain if rounds[variable] > 1])
 
+        def passes(transfer: _Transfer) -> int:
+            if len(transfer.loops) < 2:
+                return 1
+            repeated = [over for over in transfer.loops if any(rounds[variable] > 1 for variable in over)]
+            return max(map(repeated.count, repeated), default=1)
+
         def run(transfer: _Transfer, most_lanes: int | None = None) -> int:
             length = 1
             for variable, step in transfer.contiguous[:most_lanes]:
@@ -233,10 +243,18 @@ class Workload:
                 lanes(t.place.free), t.element_bytes, run(t), times, t.is_store, times > 1, t.feeds_product, run(t, 1),
                 t.box is not None and suits_copy(blocks[t.box[0]], blocks[t.box[1]], t.element_bytes),
                 t.crosswise, around(t.place.chain) if times > 1 else (),
+                t.contiguous[0][1] if t.contiguous else 1, t.is_aligned,
             )
             for t in distinct.values()
-            for times in [count(*t.place)]
+            for times in [count(*t.place) * passes(t)]
         ]  # fmt: skip
+        first_passes: dict[object, float] = defaultdict(float)
+        all_passes: dict[object, float] = defaultdict(float)
+        for t, access in zip(distinct.values(), accesses, strict=True) if not products else ():
+            loaded = access.elements * access.element_bytes * access.times
+            all_passes[t.region] += loaded
+            first_passes[t.region] = max(first_passes[t.region], loaded / passes(t))
+        again = [region for region, first in first_passes.items() if all_passes[region] > first]
         held = sum(lanes(frozenset(entry.state.variables)) for entry in nest.recurrences)
         temporaries = []
         for spread, over, is_product in self.accumulators:
@@ -268,7 +286,14 @@ class Workload:
             rank=self.rank,
             late_operations=sum([elements * cost for elements, cost, times in sizes if times == 1]),
             swapped=sum(map(lanes, self.swaps)),
+            revisited=sum([first_passes[region] for region in again]),
+            reloaded=sum([all_passes[region] - first_passes[region] for region in again]),
         )
+
+
+def _halved(term: Expr) -> Expr | None:
+    """Neighbours then share an element. A variable with a greater divisor is split in two."""
+    return term.args[0] if isinstance(term, Apply) and term.op == "floordiv" and is_const(term.args[1], 2) else None
 
 
 def _anonymous(index: Expr) -> object:

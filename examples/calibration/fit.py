@@ -11,7 +11,6 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from dragonc.backends.triton import H100, calibration, cards
-from dragonc.backends.triton.costs import Demand
 from dragonc.backends.triton.resources import SharedMemory, registers
 from examples.calibration.measure import Timing
 
@@ -54,10 +53,7 @@ def _seconds_as_planned(timing: Timing) -> float:
 
 
 def _seconds_as_compiled(timing: Timing) -> float:
-    """With the registers and shared memory that the kernel really has."""
-    threads = timing.price.threads
-    resident = min(H100.room_for(threads, timing.shared_bytes), cards.most_resident(threads, timing.registers))
-    return Demand(H100, timing.work, threads // H100.warp).seconds(timing.price.stages, resident)
+    return H100.seconds_as_compiled(timing.work, timing.price, timing.registers, timing.spills, timing.shared_bytes)
 
 
 def _register_error(timing: Timing) -> float:

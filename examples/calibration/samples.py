@@ -27,7 +27,7 @@ from dragonc.variant import Variant
 _SHORTEST_SECONDS = 15e-6
 # A kernel that the search rejected is of interest if it is at most this many times slower than any that it chose.
 _WORST_RIVAL = 1.1
-_TILINGS_OF_CHOSEN, _TILINGS_OF_RIVAL, _TILINGS_WITHOUT_PRODUCTS = 18, 6, 3
+_TILINGS_OF_CHOSEN, _TILINGS_OF_RIVAL = 18, 6
 
 
 class Case(NamedTuple):
@@ -58,6 +58,18 @@ CASES = (
     Case("gated_linear_attention:gated_linear_attention", "B=4 H=16 T=8192 N=128 D=128", "q k v gate"),
     Case("softmax_attention:causal_attention", "B=4 H=8 T=4096 N=64 D=64", "q k v"),
     Case("softmax_attention:causal_attention", "B=4 H=8 T=2048 N=128 D=128", "q k v", rivals=0),
+    Case("common:rms_norm", "T=16384 E=4096", "x gain"),
+    Case("common:residual_norm", "T=32768 E=768", "x update gain bias", rivals=4),
+    Case("common:batch_norm", "B=64 C=256 S=3136", "x gain", rivals=6),
+    Case("common:softmax", "T=16384 V=4096", "x"),
+    Case("common:softmax", "T=1024 V=50257", "x", rivals=4),
+    Case("common:cross_entropy", "T=4096 V=32768", "logits"),
+    Case("common:convolution", "B=32 C=128 O=128 H=56 W=56", "x w"),
+    Case("common:average_pool", "B=64 C=64 H=112 W=112", "x"),
+    Case("common:gated_average", "B=8 T=2048 E=2048", "x gate"),
+    Case("causal_conv:causal_conv", "B=8 T=4096 E=2048 K=4", "x w bias", rivals=4),
+    Case("selective_scan:selective_scan", "B=8 T=2048 E=1024 N=16"),
+    Case("selected_pair_u4", "M=1 K=8 X=64 O=1536 I=4096 group=64", rivals=0),
 )
 
 
@@ -110,17 +122,17 @@ def samples(case: Case) -> Iterator[Sample]:
         improve(partition)
     # Kernels of equal price do the same work, under other names.
     chosen = {round(group.seconds, 6): group for partition in partitions for group in partition.groups()}
+    has_products = any(group.tiling.work.products for group in chosen.values() if group.tiling)
     rivals = {
         seconds: group
         for partition in partitions
         for group in partition.evaluated.values()
-        if group.tiling and group.tiling.work.products
+        if group.tiling and bool(group.tiling.work.products) == has_products
         if max(chosen) / 8 < (seconds := round(group.seconds, 6)) < _WORST_RIVAL * max(chosen) and seconds not in chosen
     }
     others = rng.sample(list(rivals.values()), min(len(rivals), case.rivals))
     for group in [*(group for seconds, group in chosen.items() if seconds > _SHORTEST_SECONDS), *others]:
-        assert group.tiling
         count = _TILINGS_OF_RIVAL if group in others else _TILINGS_OF_CHOSEN
         stored, loaded = [root.tensor.label for root in group.roots], [tensor.label for tensor in group.loads]
         name = f"{case.op.rpartition(':')[2]} {case.sizes}: {' '.join(stored)} from {' '.join(loaded)}"
-        yield _sample(name, group, count if group.tiling.work.products else _TILINGS_WITHOUT_PRODUCTS, rng)
+        yield _sample(name, group, count, rng)

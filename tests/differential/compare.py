@@ -15,6 +15,7 @@ from dragonc.backends.wgsl.target import WebGpu
 from dragonc.ir.program import SizeFacts
 from dragonc.runtime import sizes
 from dragonc.runtime.wgsl_device import Pool
+from dragonc.schedule import alongside, relayout
 from dragonc.schedule.group import Group
 
 PRECISIONS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
@@ -61,6 +62,8 @@ def prices_shaken(seed):
         if seed is not None:
             patches.enter_context(patch.object(Group, "seconds", property(lambda g: seconds(g) * factor_of_group(g))))
             patches.enter_context(patch.object(cards, "_DESCRIPTOR_SECONDS", 0))
+            patches.enter_context(patch.multiple(alongside, _FEWEST_TERMS=0, _CHUNK_LENGTHS=(2, 3, 16)))
+            patches.enter_context(patch.object(relayout, "_SIDE", 4))
             for target in (cards.Card, WebGpu):
                 patches.enter_context(patch.object(target, "prices", shaken(target.prices)))
         yield

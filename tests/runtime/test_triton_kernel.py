@@ -1,3 +1,4 @@
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -5,24 +6,48 @@ import torch
 import triton
 
 from dragonc.backends.triton import H100
+from dragonc.backends.triton.resources import SharedMemory
 from dragonc.errors import TargetError
 from dragonc.runtime.triton_kernel import KernelLauncher
 from tests.support.plans import forward_plan
 
+PROJECTION = forward_plan("relu_lowrank", {"B": 8, "H": 4, "T": 512, "E": 256, "N": 8192}).launches[0]
+
 
 class Kernel:
-    """It fits with at most `fitting` stages."""
+    """Stands in for Triton. It fits with at most `fitting` stages, and `spills` words under a limit on registers."""
 
     __name__ = "kernel"
 
-    def __init__(self, fitting=4):
-        self.fitting, self.compiled, self.launched = fitting, [], []
+    def __init__(self, launch=PROJECTION, fitting=4, spills=0):
+        self.launch, self.fitting, self.spills = launch, fitting, spills
+        self.compiled, self.launched = [], []
 
-    def run(self, *arguments, grid, warmup, num_stages):
-        if num_stages > self.fitting:
+    def warmup(self, *arguments, grid, num_warps, num_stages, maxnreg=0):
+        self.compiled.append((num_stages, maxnreg))
+        return Compiled(self, num_stages, maxnreg)
+
+    def call(self, *calls):
+        launcher = KernelLauncher(self, self.launch, H100)
+        for arguments in calls or [()]:
+            launcher[1,](*arguments)
+        return self
+
+
+class Compiled:
+    function = packed_metadata = None
+
+    def __init__(self, kernel, stages, limit):
+        self.kernel, self.stages, self.limit = kernel, stages, limit
+        self.n_regs, self.n_spills = limit or 200, kernel.spills if limit else 0
+        self.metadata = SimpleNamespace(shared=SharedMemory(kernel.launch.report.work, True).bytes_for(stages))
+
+    def __getitem__(self, grid):
+        if self.stages > self.kernel.fitting:
             raise triton.OutOfResources(2, 1, "shared memory")
-        self.compiled.append(num_stages)
-        return SimpleNamespace(function=0, packed_metadata=0, run=lambda *given: self.launched.append(given[9:]))
+
+    def run(self, *given):
+        self.kernel.launched.append((self.stages, self.limit, *given[9:]))
 
 
 @pytest.fixture(autouse=True)
@@ -32,26 +57,29 @@ def one_device(monkeypatch):
 
 
 def test_only_values_that_triton_compiles_alike_share_a_kernel():
-    kernel, x = Kernel(), torch.ones(32)
-    launcher = KernelLauncher(kernel, 1)
-    for arguments in [(x, 32), (x[1:], 32), (x, 33), (x, 1), (x, 2**31), (x[4:], 48), (x[2:], 16), (x, 7)]:
-        launcher[1,](*arguments, num_stages=1)
-    assert len(kernel.compiled) == 5
-    assert kernel.launched == [(x.data_ptr() + 16, 48), (x.data_ptr() + 8, 16), (x.data_ptr(), 7)]
+    x = torch.ones(32)
+    kernel = Kernel().call((x, 32), (x[1:], 32), (x, 33), (x, 1), (x, 2**31), (x[4:], 48), (x[2:], 16), (x, 7))
+    assert kernel.compiled == [(PROJECTION.kernel.stages, PROJECTION.kernel.most_registers)] * 5
+    addresses = [(x.data_ptr() + 16, 48), (x.data_ptr() + 8, 16), (x.data_ptr(), 7)]
+    assert [launch[2:] for launch in kernel.launched[5:]] == addresses
 
 
-def test_stages_are_given_up_only_down_to_the_least():
-    kernel = Kernel(fitting=2)
-    KernelLauncher(kernel, 2)[1,](num_stages=4)
-    assert kernel.compiled == [2]
+def test_a_limit_on_registers_goes_if_it_makes_the_kernel_spill():
+    assert PROJECTION.kernel.most_registers
+    assert [limit for _, limit in Kernel(spills=300).call().launched] == [0]
+
+
+def test_a_tiling_that_tuning_chose_is_left_as_it_is():
+    assert len(Kernel(replace(PROJECTION, is_alternative=True), spills=300).call().compiled) == 1
+
+
+def test_stages_are_given_up_until_the_kernel_fits():
+    assert [stages for stages, _ in Kernel(fitting=1).call().launched] == [1]
+
+
+def test_narrow_operands_that_need_a_pipeline_never_lose_it():
+    sizes = {"B": 8, "H": 16, "T": 8192, "N": 32, "D": 32}
+    (launch,) = forward_plan("softmax_attention:causal_attention", sizes).launches
+    assert [stages for stages, _ in Kernel(launch, fitting=2).call().launched] == [2]
     with pytest.raises(TargetError, match="does not fit this GPU"):
-        KernelLauncher(Kernel(fitting=1), 2)[1,](num_stages=4)
-
-
-def test_narrow_operands_that_need_a_pipeline_keep_it():
-    def least(op, sizes):
-        report = forward_plan(op, sizes).launches[-1].report
-        return H100.least_stages(report.work, report.price)
-
-    assert least("softmax_attention:causal_attention", {"B": 8, "H": 16, "T": 8192, "N": 32, "D": 32}) == 2
-    assert least("relu_lowrank", {"B": 8, "H": 4, "T": 512, "E": 256, "N": 8192}) == 1
+        Kernel(launch, fitting=1).call()

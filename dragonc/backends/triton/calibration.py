@@ -12,6 +12,8 @@ REGISTERS = (1.0, 0.578, 0.453, 0.0658, 0.237, 0.0654, 0.277, 0.251, 0.022, 0.29
 # The slowdown for each unit by which the registers wanted exceed this share of those at hand.
 SPILL = (2.5, 0.8)
 SPILL_ONSET = (0.95, 0.813)
+# The same slowdown for each word that a compiled kernel does spill.
+SPILLED_WORD = 0.005
 # Left to itself, ptxas takes more registers than it needs.
 REGISTER_DOUBT = 1.05
 # The same slowdown where a limit on registers makes room for one more program.
@@ -45,12 +47,17 @@ OPERAND_LOAD = (1.63, 0.833, 0.836)
 # The length of run, in bytes, that doubles a byte's cost: without products, beside them, and in a box.
 SHORT_RUN = (35.0, 30.2, 23.6)
 
+# How many times as much a byte costs by pointers that are not aligned: without products, beside them, as an operand.
+UNALIGNED = (1.5, 1.5, 4.0)
+# The bytes that stay in the cache until a program loads them again.
+CACHED_BYTES = 2.4e07
+
 # Seconds of waiting. At the start, and in each round.
 START = (1.1e-06, 1.02e-06)
 ROUND = (1.3e-08, 6.51e-09)
-# For each round's loads, by the number of stages, with and without products.
+# For each round's loads, by the number of stages with products, and by the steps unrolled without.
 UNHIDDEN = (3.89e-07, 1.28e-07, 5.29e-08, 3.22e-08)
-UNHIDDEN_ALONE = (1.4e-07, 5e-08, 3e-08)
+UNHIDDEN_ALONE = (1.4e-07, 5e-08, 3e-08, 1.8e-08, 1.1e-08)
 # At each product, by how many of its operands are computed.
 PRODUCT_WAIT = (4.29e-09, 1.6e-08, 1.38e-07)
 # At each reduction across lanes (within and between warps), each start of an inner loop, and each reduction down a

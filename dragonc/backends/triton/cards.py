@@ -4,10 +4,11 @@ from dataclasses import asdict
 from types import MappingProxyType
 
 from dragonc.backends.triton import calibration as fitted
-from dragonc.backends.triton.costs import Demand, Hardware
+from dragonc.backends.triton.costs import UNROLLS, Demand, Hardware
 from dragonc.backends.triton.resources import SharedMemory, registers, uses_warp_groups
 from dragonc.ir.types import DType
 from dragonc.schedule.boxes import ALIGNMENT_BYTES
+from dragonc.schedule.plan import Launch
 from dragonc.schedule.target import Price, Work
 
 _REGISTERS_PER_PROCESSOR = 65536
@@ -18,6 +19,8 @@ _WORST_SHORTAGE = 1.25
 # ptxas cannot spill the accumulators of a running product, and needs about this many registers beside them.
 _BESIDE_ACCUMULATORS = 32
 _WIDE_ROW_BYTES = 128
+# A step of a scan with more operations on each element would take too long to compile many times over.
+_LIGHT_STEP = 64
 # The host takes about this long to make a descriptor, which only a longer kernel hides.
 _DESCRIPTOR_SECONDS = 10e-6
 
@@ -57,10 +60,18 @@ class Card(Hardware):
             return (4, 8) if elements > 4096 else (2, 4) if elements <= 512 or len(work.products) > 1 else (4,)
         return (1,) if elements <= 128 else (1, 2, 4) if elements <= 1024 else (4, 8) if elements <= 8192 else (8, 16)
 
-    def least_stages(self, work: Work, price: Price) -> int:
-        """The shallowest pipeline that gives right results for a tiling that was priced so."""
-        grouped = self.has_warp_groups and price.threads >= 4 * self.warp
-        return _stage_counts(work if price.copies_boxes else by_pointers(work), grouped, streaming=True)[0]
+    def settings_for(self, launch: Launch) -> list[Price]:
+        """The planned one, and then the other depths and limits on registers that its source is right with."""
+        work, planned = launch.report.work, launch.report.price
+        if launch.is_alternative or not work.products:
+            return [planned]
+        prices = self.prices_with(work, planned.threads // self.warp, planned.copies_boxes)
+        return [planned, *sorted(price for price in prices if price[1:] != planned[1:])]
+
+    def seconds_as_compiled(self, work: Work, price: Price, registers: int, spills: int, shared_bytes: int) -> float:
+        resident = max(min(self.room_for(price.threads, shared_bytes), most_resident(price.threads, registers)), 1)
+        demand = Demand(self, work if price.copies_boxes else by_pointers(work), price.threads // self.warp)
+        return demand.seconds(max(price.stages, price.unroll), resident) * (1 + fitted.SPILLED_WORD * spills)
 
     def room_for(self, threads: int, shared_bytes: int) -> int:
         """How many such programs fit one processor, registers apart. Each takes a kibibyte more than it asks for."""
@@ -110,7 +121,10 @@ def most_resident(threads: int, registers_each: float) -> int:
 def _stage_counts(work: Work, has_warp_groups: bool, streaming: bool) -> tuple[int, ...]:
     """A scan without products loads ahead by unrolling, and the count is of steps."""
     if not work.products:
-        return (1, 4, 8) if streaming and work.serial_steps > 8 and work.iterations == work.serial_steps else (1,)
+        if not (streaming and work.serial_steps > 8 and work.iterations == work.serial_steps):
+            return (1,)
+        is_light = work.operations <= _LIGHT_STEP * work.largest_tile * work.serial_steps
+        return tuple([steps for steps in UNROLLS if steps <= 8 or (is_light and 4 * steps <= work.serial_steps)])
     counts = (1, 2, 3, 4) if streaming else (1,)
     if sum([uses_warp_groups(product, has_warp_groups) for product in work.products]) < 2:
         return counts

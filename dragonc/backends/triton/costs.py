@@ -9,6 +9,10 @@ from dragonc.ir.types import DType
 from dragonc.schedule.target import Access, Product, Target, Work
 
 _SECTOR_BYTES = 32
+# Elements that lie at most this far apart share their sectors.
+_SHORT_STEP = 4
+# The steps in each round of a scan without products.
+UNROLLS = (1, 4, 8, 16, 32)
 
 
 @dataclass(frozen=True)
@@ -65,13 +69,16 @@ class Demand:
     def seconds(self, stages: int, resident: int) -> float:
         card, work = self.card, self.work
         rounds = ceil(work.programs / card.processors)
-        unhidden = fitted.UNHIDDEN[stages - 1] if work.products else fitted.UNHIDDEN_ALONE[stages // 4]
+        unhidden = fitted.UNHIDDEN[stages - 1] if work.products else fitted.UNHIDDEN_ALONE[UNROLLS.index(stages)]
         alone = self.alone + work.iterations * unhidden * self.streams
         waves = max(rounds / resident, 1)
         waves += fitted.LAST_WAVE[self.has_products] * (ceil(waves) - waves)
         # Programs that share a processor get in each other's way before any unit of it is full.
         alone += fitted.CROWDING[self.has_products] * self.busy * (min(resident, rounds) - 1)
         sharpness, memory = fitted.SHARPNESS[self.has_products], work.memory_bytes / card.memory_rate
+        if work.reloaded:
+            crowd = (work.revisited * min(work.programs, card.processors * resident) / fitted.CACHED_BYTES) ** 2
+            memory += work.reloaded * work.programs * crowd / (1 + crowd) / card.memory_rate
         on_chip = _soft_maximum(_soft_maximum(rounds * self.busy, waves * alone, sharpness), self.in_turn, sharpness)
         return card.launch_seconds + _soft_maximum(on_chip, memory, fitted.MEMORY_SHARPNESS[self.has_products])
 
@@ -117,6 +124,9 @@ class Demand:
         waste = max(_SECTOR_BYTES / run, 1) * (
             1 + fitted.SHORT_RUN[self.has_products + access.is_box] / max(run, _SECTOR_BYTES)
         )
+        is_strided = 1 < access.step <= _SHORT_STEP and access.step * access.element_bytes < _SECTOR_BYTES
+        if is_strided or (run >= _SECTOR_BYTES and not (access.is_aligned or access.is_box)):
+            waste = (access.step if is_strided else waste) * fitted.UNALIGNED[self.has_products + access.feeds_product]
         if not self.work.products:
             cost = fitted.ACCESS_ALONE[access.is_store]
         elif access.feeds_product:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from dragonc.backends.triton import operations
@@ -54,6 +55,7 @@ class _Block:
     lines: list[str] = field(default_factory=list)
     tiles: dict[tuple[Expr, Order], Code] = field(default_factory=dict)
     loads: dict[tuple[Expr, Order], str] = field(default_factory=dict)
+    narrowed: dict[Store, str] = field(default_factory=dict)
     awaited: set[Value] = field(default_factory=set)
 
 
@@ -116,8 +118,16 @@ class KernelWriter:
         return name
 
     def write(self, statements: Sequence[Statement]) -> None:
-        for statement in statements:
-            self.blocks[-1].lines.append(self.statement(statement))
+        for _, run in groupby(statements, type):
+            alike = list(run)
+            stores = [statement for statement in alike if isinstance(statement, Store)]
+            if len(stores) > 1:
+                # Nothing moves past a store, so wide values would otherwise wait in registers for those before them.
+                self.load_ahead([expr for store in stores for expr in expressions_of(store)])
+                for store in filter(self.boxes.__contains__, stores):
+                    self.narrowed(store)
+            for statement in alike:
+                self.blocks[-1].lines.append(self.statement(statement))
 
     def statement(self, statement: Statement) -> str:
         match statement:
@@ -162,7 +172,8 @@ class KernelWriter:
             self.blocks[-1].lines.append(f"{(wide := self.names.fresh(counter))} = tl.cast({counter}, tl.int64)")
             self.values[loop.counter] = wide
         if loop.loads_first:
-            self.load_ahead(loop)
+            used = [expr for statement in loop.body for expr in expressions_of(statement)]
+            self.load_ahead([*used, *(entry.updated for entry in loop.carried)])
         self.write(loop.body)
         updates = [(self.values[e.inside], self.full(e.updated, e.inside.lanes)) for e in loop.carried]
         text = str(self.macros.loop(counter, start, stop, "\n".join(self.blocks.pop().lines), updates))
@@ -173,10 +184,9 @@ class KernelWriter:
             return str(self.macros.unless_empty(start, stop, text))
         return text
 
-    def load_ahead(self, loop: For) -> None:
-        """A load cannot pass a store, so otherwise each step would wait for memory in turn."""
-        used = [expr for statement in loop.body for expr in expressions_of(statement)]
-        for part in subexpressions(*used, *(entry.updated for entry in loop.carried)):
+    def load_ahead(self, used: Sequence[Expr]) -> None:
+        """A load cannot pass a store, so otherwise each would wait for memory in turn."""
+        for part in subexpressions(*used):
             if isinstance(part, Load) and part.buffer.role is not Role.NUMBER and self.is_ready(part):
                 self.load(part, self.order(part))
 
@@ -189,9 +199,7 @@ class KernelWriter:
 
     def store(self, store: Store) -> str:
         if box := self.boxes.get(store):
-            order = self.order(*store.indices)
-            tile = f"tl.cast({self.full(store.value, order)}, tl.{STORAGE_NAMES[store.buffer.dtype]})"
-            tile = _permuted(tile, order, box.lanes)
+            tile = _permuted(self.narrowed(store), self.order(*store.indices), box.lanes)
             return str(self.macros.store_box(*self.place_of(box), tile, box.descriptor.block))
         order = self.order(store.value, store.mask, *store.indices)
         pointer = self.pointer(store.buffer, store.indices, order, len(self.blocks) - 1)
@@ -200,6 +208,14 @@ class KernelWriter:
             value = self.full(store.value, ())
         mask = None if store.mask is TRUE else self.broadcast(store.mask, order).text
         return str(self.macros.store(pointer, value, mask, store.accumulate))
+
+    def narrowed(self, store: Store) -> str:
+        known = self.blocks[-1].narrowed
+        if store not in known:
+            tile = self.full(store.value, self.order(*store.indices))
+            code = Code(f"tl.cast({tile}, tl.{STORAGE_NAMES[store.buffer.dtype]})")
+            known[store] = self.named(code, f"{store.buffer.name}_box", len(self.blocks) - 1).text
+        return known[store]
 
     # --- Tiles
 

@@ -75,30 +75,20 @@ def project(x, w):
 
 @triton.jit
 def project_vjp_d_x_kernel(x, w, d_y, d_y_sum, grad_x, T):
-    program = tl.program_id(0)
-    t_tile = program // 2
-    e_tile = program % 2
-    t_lanes = tl.arange(0, 16)
-    t = t_tile * 16 + t_lanes
+    t = tl.program_id(0)
     e = tl.arange(0, 32)
-    mask = t < T
-    x_tile = tl.load(x + tl.cast(t[:, None], tl.int64) * 32 + e[None, :], mask=mask[:, None], other=0)
+    x_tile = tl.load(x + tl.cast(t, tl.int64) * 32 + e)
     n = tl.arange(0, 16)
-    w_tile = tl.load(w + e[:, None] * 16 + n[None, :])
-    y_sum = tl.dot(x_tile, w_tile, input_precision="ieee")
-    d_y_sum_at = d_y_sum + tl.cast(t[:, None], tl.int64) * 16 + n[None, :]
-    d_y_tile = tl.load(d_y + tl.cast(t[:, None], tl.int64) * 16 + n[None, :], mask=mask[:, None], other=0)
+    w_tile = tl.load(w + e[None, :] * 16 + n[:, None])
+    y_sum = tl.sum(x_tile[None, :] * w_tile, 1)
+    d_y_tile = tl.load(d_y + tl.cast(t, tl.int64) * 16 + n)
     y = tanh(y_sum)
-    tl.store(d_y_sum_at, d_y_tile * (1.0 - y * y), mask=(mask & tl.where(e_tile == 0, True, False))[:, None])
-    y_sum_2 = tl.dot(x_tile, w_tile, input_precision="ieee")
+    tl.store(d_y_sum + tl.cast(t, tl.int64) * 16 + n, d_y_tile * (1.0 - y * y))
+    y_sum_2 = tl.sum(x_tile[None, :] * w_tile, 1)
     y_2 = tanh(y_sum_2)
-    e_lanes = tl.arange(0, 16)
-    e_2 = e_tile * 16 + e_lanes
-    n_2 = tl.arange(0, 16)
-    w_tile_2 = tl.load(w + e_2[:, None] * 16 + n_2[None, :])
-    d_x = tl.dot(d_y_tile * (1.0 - y_2 * y_2), tl.trans(w_tile_2), input_precision="ieee")
-    grad_x_at = grad_x + tl.cast(t[:, None], tl.int64) * 32 + e_2[None, :]
-    tl.store(grad_x_at, d_x, mask=mask[:, None])
+    d_x = tl.sum((d_y_tile * (1.0 - y_2 * y_2))[:, None] * w_tile, 0)
+    e_2 = tl.arange(0, 32)
+    tl.store(grad_x + tl.cast(t, tl.int64) * 32 + e_2, d_x)
 
 
 @triton.jit
@@ -124,7 +114,7 @@ def launch_project_vjp(device, x, w, d_y, T):
     grad_x = torch.empty((T, 32), dtype=torch.float32, device=device)
     grad_w = torch.empty((32, 16), dtype=torch.float32, device=device)
     d_y_sum = torch.empty((T, 16), dtype=torch.float32, device=device)
-    project_vjp_d_x_kernel[(2 * ((T + 15) // 16),)](x, w, d_y, d_y_sum, grad_x, T, num_warps=4, num_stages=1)
+    project_vjp_d_x_kernel[(T,)](x, w, d_y, d_y_sum, grad_x, T, num_warps=4, num_stages=1)
     project_vjp_d_w_kernel[(2,)](x, d_y_sum, grad_w, T, num_warps=4, num_stages=4)
     del d_y_sum
     return grad_x, grad_w
