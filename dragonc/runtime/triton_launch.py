@@ -5,8 +5,9 @@ import linecache
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cache
-from types import ModuleType
+from functools import cache, lru_cache
+from math import prod
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,14 @@ import triton
 from dragonc.backends.triton import H100, INTERPRETER, TARGETS, Card, emit_module
 from dragonc.backends.triton.module import launch_sizes
 from dragonc.backends.triton.operations import FUNCTIONS
+from dragonc.ir.types import STORAGE_NAMES
 from dragonc.runtime.triton_kernel import KernelLauncher
 from dragonc.schedule.plan import Plan
 from dragonc.schedule.target import Target
 
 Launcher = Callable[..., tuple[torch.Tensor, ...]]
+
+_SHAPES_KEPT = 4096
 
 
 @cache
@@ -52,6 +56,20 @@ def import_source(source: str) -> ModuleType:
     return sys.modules[name]
 
 
+@lru_cache(_SHAPES_KEPT)
+def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """On the current device, in a third of the time that `torch.empty` takes."""
+    return torch._C._dynamo.guards._empty_strided_cuda(shape, _strides(shape), dtype)
+
+
+# All that a module's launcher uses of torch.
+_QUICK_TORCH = SimpleNamespace(empty=_empty, **{name: getattr(torch, name) for name in STORAGE_NAMES.values()})
+
+
 def kernels_in(module: ModuleType) -> dict[str, Any]:
     """By name, in the order of the plan's launches."""
     functions = {name: value for name, value in vars(module).items() if isinstance(value, triton.JITFunction)}
@@ -64,7 +82,7 @@ def load_plan(plan: Plan, target: Target) -> Launcher:
     module = import_source(emit_module(plan, card=target))
     # There are none if the module was loaded before, or if Triton interprets.
     for (name, kernel), step in zip(kernels_in(module).items(), plan.launches, strict=False):
-        setattr(module, name, KernelLauncher(kernel, step, target))
+        vars(module).update({name: KernelLauncher(kernel, step, target), "torch": _QUICK_TORCH})
     launch, needed = module.launch, launch_sizes(plan)
 
     def run(device: torch.device, *arguments: Any, sizes: Mapping[str, int]) -> tuple[torch.Tensor, ...]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dragonc.ir.nodes import Apply, Axis, Compute, Expr, Input, Node, Note, Read, Reduce, Tensor
 from dragonc.ir.primitives import FLOAT_FUNCTIONS
 from dragonc.ir.scalars import all_of, conjuncts, guarded, is_const, product_of
-from dragonc.ir.tensors import outline
+from dragonc.ir.tensors import in_bounds, outline
 from dragonc.ir.traverse import postorder, subexpressions, substitute, transform
 from dragonc.ir.types import Kind
 
@@ -103,6 +103,8 @@ def _outline_operands(tensor: Reduce, scope: tuple[Axis, ...]) -> Reduce:
     absorbed: list[Expr] = []
     for group, other in zip(groups, reversed(groups), strict=True):
         own = [guard for guard in guards if guard.free <= group[0].free and not guard.free <= other[0].free]
+        if isinstance(first := group[0], Read) and len(group) == 1:  # It is 0 outside its tensor without a guard.
+            own = [guard for guard in own if guard not in conjuncts(in_bounds(first.indices, first.tensor.shape))]
         operand = guarded(all_of(own), product_of(group))
         absorbed += own
         if not isinstance(operand, Read):

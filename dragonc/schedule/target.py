@@ -71,6 +71,8 @@ class Work(NamedTuple):
     rank: int = 2  # The most lanes that an element-wise tile has.
     late_operations: float = 0  # Those operations that are outside all loops.
     swapped: int = 0  # Elements of the tiles whose pairs are exchanged.
+    # For each reduction across lanes that do not run along memory: the elements that it leaves, and how often it runs.
+    crosswise_reductions: tuple[tuple[int, float], ...] = ()
     revisited: float = 0  # Bytes that it goes through more than once,
     reloaded: float = 0  # and those that it loads after the first time.
 

@@ -72,6 +72,7 @@ class Workload:
         self.multiplications: list[_Multiplication] = []
         self.lane_reductions: list[_Place] = []
         self.column_reductions: list[_Place] = []
+        self.plain_reductions: list[tuple[Fold, _Place]] = []
         self.swaps: list[frozenset[Axis]] = []
         self.loops: dict[tuple[SharedLoop, Chain], Chain] = {}
         self.accumulators: list[tuple[frozenset[Axis], tuple[Axis, ...], bool]] = []
@@ -86,6 +87,8 @@ class Workload:
         for goal in nest.goals:
             self._visit(goal, top)
         self.memory_bytes = self._memory_bytes()
+        along = {t.contiguous[0][0] for t in self.transfers if t.contiguous}
+        self.crosswise_reductions = [place for fold, place in self.plain_reductions if along.isdisjoint(fold.over)]
         self.rank = max((len(place.free & pattern.tiled) for place in self.operations), default=0)
 
     def _memory_bytes(self) -> float:
@@ -142,6 +145,7 @@ class Workload:
             self._visit(fold.body, inside)
             if not self.pattern.tiled.isdisjoint(fold.over):
                 self.lane_reductions.append(place if self.pattern.products else _Place(chain, fold.free))
+                self.plain_reductions += [] if self.pattern.products else [(fold, _Place(chain, fold.free))]
                 lanes = [variable for variable in self.pattern.lanes if variable in fold.body.free]
                 if self.pattern.products and len(lanes) > 1 and lanes[0] in fold.over:
                     self.column_reductions.append(place)
@@ -286,6 +290,7 @@ class Workload:
             rank=self.rank,
             late_operations=sum([elements * cost for elements, cost, times in sizes if times == 1]),
             swapped=sum(map(lanes, self.swaps)),
+            crosswise_reductions=tuple([(lanes(place.free), count(*place)) for place in self.crosswise_reductions]),
             revisited=sum([first_passes[region] for region in again]),
             reloaded=sum([all_passes[region] - first_passes[region] for region in again]),
         )

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 
 def relu_lowrank(x: Tensor, w: Tensor, threshold: float, mask: Tensor) -> Tensor:
@@ -81,3 +82,49 @@ def selected_pair_u4(x: Tensor, selected: Tensor, group: int, **banks: Tensor) -
         return (weights * x[:, None, None]).sum(-1).to(x.dtype)
 
     return project("gate"), project("up")
+
+
+def rms_norm(x: Tensor, gain: Tensor) -> Tensor:
+    return functional.rms_norm(x, gain.shape, gain, 1e-6)
+
+
+def residual_norm(x: Tensor, update: Tensor, gain: Tensor, bias: Tensor) -> Tensor:
+    return functional.layer_norm(x + update, gain.shape, gain, bias)
+
+
+def batch_norm(x: Tensor, gain: Tensor) -> Tensor:
+    return functional.batch_norm(x, None, None, gain, training=True)
+
+
+def softmax(x: Tensor) -> Tensor:
+    return x.softmax(-1)
+
+
+def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    return functional.cross_entropy(logits.float(), labels.long())
+
+
+def swiglu(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    return (functional.silu(x @ gate) * (x @ up)) @ down
+
+
+def convolution(x: Tensor, w: Tensor) -> Tensor:
+    return functional.conv2d(x, w, padding=1)
+
+
+def average_pool(x: Tensor) -> Tensor:
+    return functional.avg_pool2d(x, 2)
+
+
+def embedding_bag(table: Tensor, ids: Tensor) -> Tensor:
+    return table.float()[ids].mean(1).to(table.dtype)
+
+
+def gated_average(x: Tensor, gate: Tensor) -> Tensor:
+    """A scan by doubling."""
+    kept = gate.float().sigmoid()
+    average, reach = x * (1 - kept), 1
+    while reach < x.shape[1]:
+        earlier, kept_earlier = (functional.pad(part, (0, 0, reach, -reach)) for part in (average, kept))
+        average, kept, reach = average + kept * earlier, kept * kept_earlier, 2 * reach
+    return average.to(x.dtype)

@@ -73,3 +73,44 @@ def selected_pair_u4(M: int, K: int, X: int, O: int, I: int) -> Arguments:  # no
         arguments[f"{bank}_scales"] = _normal(X, O, I // group, scale=0.01)
         arguments[f"{bank}_biases"] = _normal(X, O, I // group, scale=0.05)
     return arguments
+
+
+def rms_norm(T: int, E: int) -> Arguments:
+    return {"x": _normal(T, E), "gain": _normal(E)}
+
+
+def residual_norm(T: int, E: int) -> Arguments:
+    return rms_norm(T, E) | {"update": _normal(T, E), "bias": _normal(E)}
+
+
+def batch_norm(B: int, C: int, S: int) -> Arguments:
+    return {"x": _normal(B, C, S), "gain": _normal(C)}
+
+
+def softmax(T: int, V: int) -> Arguments:
+    return {"x": _normal(T, V)}
+
+
+def cross_entropy(T: int, V: int) -> Arguments:
+    return {"logits": _normal(T, V), "labels": torch.randint(V, (T,)).int()}
+
+
+def swiglu(T: int, E: int, N: int) -> Arguments:
+    wide = {name: _normal(E, N, scale=E**-0.5) for name in ("gate", "up")}
+    return {"x": _normal(T, E), **wide, "down": _normal(N, E, scale=N**-0.5)}
+
+
+def convolution(B: int, C: int, O: int, H: int, W: int) -> Arguments:  # noqa: E741
+    return {"x": _normal(B, C, H, W), "w": _normal(O, C, 3, 3, scale=(9 * C) ** -0.5)}
+
+
+def average_pool(B: int, C: int, H: int, W: int) -> Arguments:
+    return {"x": _normal(B, C, H, W)}
+
+
+def embedding_bag(V: int, E: int, B: int, K: int) -> Arguments:
+    return {"table": _normal(V, E), "ids": torch.randint(V, (B, K)).int()}
+
+
+def gated_average(B: int, T: int, E: int) -> Arguments:
+    return {"x": _normal(B, T, E), "gate": _normal(B, T, E)}

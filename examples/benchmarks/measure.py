@@ -9,15 +9,20 @@ import torch
 from torch import Tensor
 
 from dragonc.cli.timing import kernel_milliseconds, median_milliseconds
+from dragonc.runtime.triton_trials import timer_for
 from examples.benchmarks.peers import Arguments, Contender
 from examples.benchmarks.rows import OURS, TRAINING, Row
 
 
 @dataclass
 class Measurement:
-    """`error` is the largest relative error in norm, over results and gradients. A wrong result is a `failure`."""
+    """`error` is the largest relative error in norm, over results and gradients. A wrong result is a `failure`.
+
+    `device_milliseconds` is the time with the host kept ahead, as it is in a model with other work to queue.
+    """
 
     milliseconds: float | None = None
+    device_milliseconds: float | None = None
     peak_mib: float | None = None
     error: float | None = None
     failure: str | None = None
@@ -101,6 +106,7 @@ def measure(trial: Trial, contender: Contender, reference: list[Tensor], kernels
             found.failure = f"wrong result: a relative error of {found.error:.2g}"
         step = trial.step(contender, function)
         found.milliseconds, found.peak_mib = median_milliseconds(step), peak_mib(step)
+        found.device_milliseconds = 1e3 * timer_for(torch.device("cuda"))(step)
         if kernels:
             found.kernels = kernel_milliseconds(step)
     except Exception as error:  # Whatever stops a contender belongs in the report.

@@ -39,6 +39,7 @@ def details(result: Result) -> Iterator[str]:
     for name, found in result["contenders"].items():
         figures = "{milliseconds:8.4f} ms {peak_mib:6.0f} MiB  error {error:.1e}  "
         timed = figures.format(**found) if found["milliseconds"] else ""
+        timed += f"device {found['device_milliseconds']:.4f} ms  " if found["device_milliseconds"] else ""
         timed += f"first call {found['first_call_seconds']:.1f} s  " if found["first_call_seconds"] else ""
         yield f"  {name:36}{timed}{'FAILED: ' + found['failure'] if found['failure'] else ''}".rstrip()
         yield from (f"      {milliseconds:8.4f} ms  {kernel[:70]}" for kernel, milliseconds in found["kernels"])

@@ -71,8 +71,13 @@ def _row(name: str, sizes: dict[str, int], against: tuple[Contender, ...] = (), 
     return Row(name, op or name, sizes, getattr(inputs, name), formula, against or peers.pytorch(formula), **rest)
 
 
-def _ragged(row: Row, **sizes: int) -> Row:
-    return replace(row.resized("ragged", **sizes), peers=(), targets=(), neighbour=row.name)
+def _common(name: str, wrt: str, **sizes: int) -> Row:
+    without_autotuning = peers.pytorch(getattr(formulas, name))[1:]
+    return _row(name, sizes, without_autotuning, wrt=tuple(wrt.split()), file="common.dragon")
+
+
+def _ragged(row: Row, suffix: str = "ragged", **sizes: int) -> Row:
+    return replace(row.resized(suffix, **sizes), peers=(), targets=(), neighbour=row.name)
 
 
 def _small(row: Row, suffix: str = "small", T: int = 128) -> Row:
@@ -124,12 +129,25 @@ GROUPS = {
     "ragged": [
         *(_ragged(row, T=500, N=8000) for row in (_relu, _packed, _packed_tail, _wide)),
         *(_ragged(row, T=4000) for row in (_row_l1, _long, _gated, _causal)),
+        _ragged(_long, "ragged_long", T=8000),
         _ragged(_experts, O=1500),
     ],
     "small": [
         *(_small(row) for row in (_relu, _packed, _packed_tail, _tail, _quantize, _row_l1, _wide)),
         *(_small(replace(row, wrt=()), "decode", T=1) for row in (_relu, _tail)),
         replace(_small(_step, T=1), name="recurrent_attention.decode"),
+    ],
+    "common": [
+        _common("rms_norm", "x gain", T=16384, E=4096),
+        _common("residual_norm", "x update gain bias", T=32768, E=768),
+        _common("batch_norm", "x gain", B=64, C=256, S=3136),
+        _common("softmax", "x", T=16384, V=4096),
+        _common("cross_entropy", "logits", T=4096, V=32768),
+        _common("swiglu", "x gate up down", T=8192, E=1024, N=4096),
+        _common("convolution", "x w", B=32, C=128, O=128, H=56, W=56),
+        _common("average_pool", "x", B=64, C=64, H=112, W=112),
+        _common("embedding_bag", "table", V=100000, E=256, B=16384, K=32),
+        _common("gated_average", "x gate", B=8, T=2048, E=2048),
     ],
 }
 ROWS = {row.name: row for group in GROUPS.values() for row in group}

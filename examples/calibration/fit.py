@@ -17,7 +17,7 @@ from examples.calibration.measure import Timing
 _OF_REGISTERS = ("BASE_REGISTERS", "REGISTERS")
 _OF_SHORTAGES = ("SPILL", "SPILL_ONSET", "SQUEEZE", "SQUEEZE_ONSET")
 # The samples say little about these, or only through steps that have no slope.
-_KEPT = ("REGISTER_DOUBT", "SMALL_PRODUCT", "RANK", "ACCESS_ALONE", "UNHIDDEN_ALONE", "REDUCTION_WAIT")
+_KEPT = ("REGISTER_DOUBT", "SMALL_PRODUCT", "RANK", "SPILLED_WORD")
 # Beside an error in the logarithm of a time: the weight of a constant's change, and of a wrong choice.
 _CHANGE_WEIGHT, _CHOICE_WEIGHT = 0.2, 2.5
 # Tilings whose prices differ by less than this share are taken as equally likely to be chosen.
@@ -48,7 +48,7 @@ def _fit(names: Sequence[str], errors: Callable[[], np.ndarray]) -> None:
 def _seconds_as_planned(timing: Timing) -> float:
     price = timing.price
     options = H100.prices_with(timing.work, price.threads // H100.warp, price.copies_boxes)
-    staged = (option for option in options if option.stages == price.stages)
+    staged = (option for option in options if (option.stages, option.unroll) == (price.stages, price.unroll))
     return min(staged, key=lambda option: abs(option.most_registers - price.most_registers)).seconds
 
 
@@ -79,7 +79,7 @@ def _summary(samples: list[list[Timing]]) -> str:
 
 
 def _fit_in_stages(samples: list[list[Timing]]) -> None:
-    unlimited = [timing for sample in samples for timing in sample if not timing.price.most_registers]
+    unlimited = [t for sample in samples for t in sample if t.work.products and not t.price.most_registers]
     _fit(_OF_REGISTERS, lambda: np.array([*map(_register_error, unlimited)]))
     others = _KEPT + _OF_REGISTERS + _OF_SHORTAGES
     of_time = [name for name in vars(calibration) if name.isupper() and name not in others]
@@ -90,7 +90,7 @@ def _fit_in_stages(samples: list[list[Timing]]) -> None:
 
 def fit(paths: Sequence[Path]) -> None:
     every: list[list[Timing]] = [sample for path in paths for sample in pickle.loads(path.read_bytes())]
-    samples = [timed for sample in every if (timed := [t for t in sample if t.seconds and t.work.products])]
+    samples = [timed for sample in every if (timed := [t for t in sample if t.seconds])]
     for timing in (timing for sample in samples for timing in sample if not timing.price.copies_boxes):
         timing.work = cards.by_pointers(timing.work)
     # What has run must get a price, whatever the model now expects of its resources.

@@ -10,7 +10,7 @@ from examples.benchmarks import formulas, peers, report
 from examples.benchmarks.measure import Measurement, Trial, measure
 from examples.benchmarks.rows import GROUPS, OURS, ROWS
 
-TINY = {"B": 2, "H": 2, "E": 32, "N": 16, "D": 8, "K": 2, "X": 3, "O": 8, "I": 128}
+TINY = {"B": 2, "H": 2, "E": 32, "N": 16, "D": 8, "K": 2, "X": 3, "O": 8, "I": 128, "C": 3, "S": 9, "V": 50, "W": 6}
 ONE_ROW_PER_FORMULA = {row.formula: row for row in reversed(ROWS.values())}.values()
 
 

@@ -13,7 +13,7 @@ from dragonc import rewrite
 from dragonc.backends.triton import cards
 from dragonc.backends.wgsl.target import WebGpu
 from dragonc.ir.program import SizeFacts
-from dragonc.runtime import sizes
+from dragonc.runtime import sizes, triton_launch
 from dragonc.runtime.wgsl_device import Pool
 from dragonc.schedule import alongside, relayout
 from dragonc.schedule.group import Group
@@ -84,7 +84,11 @@ def poisoned():
         pool._device.queue.write_buffer(buffer, 0, b"\xff" * buffer.size)
         return buffer
 
-    with patch.object(torch, "empty", poisoned_empty), patch.object(Pool, "take", poisoned_take):
+    with (
+        patch.object(torch, "empty", poisoned_empty),
+        patch.object(triton_launch._QUICK_TORCH, "empty", poisoned_empty),
+        patch.object(Pool, "take", poisoned_take),
+    ):
         yield
 
 

@@ -69,3 +69,13 @@ def test_the_search_grows_in_proportion_to_the_layers(make_plan, few, many, monk
     for_few = len(considered)
     make_plan(chain(many), {"T": 4096, "E": 1024})
     assert len(considered) - for_few <= 1.25 * many / few * for_few
+
+
+def test_the_price_of_a_masked_loop_follows_the_mask():
+    def share(mask):
+        op = "op main(a: float[T, T], b: float[T, N]) -> (y: float[T, N]) {\n"
+        op += f"y[t, n] = sum[s](where({mask}, a[t, s] * b[s, n], 0.0)) }}"
+        launches = forward_plan(op, {"T": 8192, "N": 128}).launches
+        return sum(launch.report.matrix_operations for launch in launches) / (2 * 8192**2 * 128)
+
+    assert share("s <= t and t - s < 256") < 0.15 and 0.5 < share("s <= t") < 0.6 and share("s + t >= 8") == 1

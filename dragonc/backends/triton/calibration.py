@@ -31,6 +31,8 @@ STAGING = (7.89, 1.98)
 PROLOGUE = 1.27
 BYTE_TRANSPOSE = 20.0
 SWAP = 4.45
+# The same for a reduction that threads must share.
+EXCHANGE = 100.0
 
 # The cost of an operation.
 ARITHMETIC = (0.8, 0.882)
@@ -48,7 +50,11 @@ OPERAND_LOAD = (1.63, 0.833, 0.836)
 SHORT_RUN = (35.0, 30.2, 23.6)
 
 # How many times as much a byte costs by pointers that are not aligned: without products, beside them, as an operand.
-UNALIGNED = (1.5, 1.5, 4.0)
+UNALIGNED = (2.26, 1.5, 4.0)
+# And how many times more where its elements lie apart, in a tile of three lanes or more.
+SCATTERED = 1.64
+# The warps on a processor whose loops, without products or unrolling, keep enough loads under way to fill the bus.
+SATURATING_WARPS = 8.47
 # The bytes that stay in the cache until a program loads them again.
 CACHED_BYTES = 2.4e07
 
@@ -60,9 +66,9 @@ UNHIDDEN = (3.89e-07, 1.28e-07, 5.29e-08, 3.22e-08)
 UNHIDDEN_ALONE = (1.4e-07, 5e-08, 3e-08, 1.8e-08, 1.1e-08)
 # At each product, by how many of its operands are computed.
 PRODUCT_WAIT = (4.29e-09, 1.6e-08, 1.38e-07)
-# At each reduction across lanes (within and between warps), each start of an inner loop, and each reduction down a
-# product's rows.
-REDUCTION_WAIT = (8.2e-08, 7.3e-08)
+# At each reduction across lanes (within a warp, between warps, beside products), each start of an inner loop, and
+# each reduction down a product's rows.
+REDUCTION_WAIT = (6.12e-08, 1.04e-07, 8.2e-08)
 RESTART = 2.2e-06
 COLUMN_WAIT = 8.05e-07
 # Beside products, for each other tile that is loaded, and each that is stored.

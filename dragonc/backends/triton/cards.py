@@ -123,7 +123,7 @@ def _stage_counts(work: Work, has_warp_groups: bool, streaming: bool) -> tuple[i
     if not work.products:
         if not (streaming and work.serial_steps > 8 and work.iterations == work.serial_steps):
             return (1,)
-        is_light = work.operations <= _LIGHT_STEP * work.largest_tile * work.serial_steps
+        is_light = not work.lane_reductions and work.operations <= _LIGHT_STEP * work.largest_tile * work.serial_steps
         return tuple([steps for steps in UNROLLS if steps <= 8 or (is_light and 4 * steps <= work.serial_steps)])
     counts = (1, 2, 3, 4) if streaming else (1,)
     if sum([uses_warp_groups(product, has_warp_groups) for product in work.products]) < 2:

@@ -1,14 +1,14 @@
 """How long one tiling takes on a card, given how many of its programs share a processor."""
 
 from dataclasses import dataclass
-from math import ceil, sqrt
+from math import ceil, hypot, sqrt
 
 from dragonc.backends.triton import calibration as fitted
 from dragonc.backends.triton.resources import uses_warp_groups
 from dragonc.ir.types import DType
 from dragonc.schedule.target import Access, Product, Target, Work
 
-_SECTOR_BYTES = 32
+_SECTOR_BYTES, _VECTOR = 32, 8
 # Elements that lie at most this far apart share their sectors.
 _SHORT_STEP = 4
 # The steps in each round of a scan without products.
@@ -41,6 +41,9 @@ class Demand:
         self.has_products = has_products = bool(work.products)
         products = sum([self._product_seconds(product) for product in work.products])
         operations = work.operations + fitted.SWAP * work.swapped * has_products
+        # Threads that the other lanes cannot fill with whole vectors must share the reduction through memory.
+        filled = _VECTOR * warps * card.warp
+        operations += fitted.EXCHANGE * filled * sum([n for kept, n in work.crosswise_reductions if kept < filled])
         arithmetic = operations / card.scalar_rate * fitted.ARITHMETIC[has_products]
         timed = [(access, self._access_seconds(access)) for access in work.accesses]
         late = [(a, seconds) for a, seconds in timed if not (a.in_loop or a.feeds_product)]
@@ -79,6 +82,9 @@ class Demand:
         if work.reloaded:
             crowd = (work.revisited * min(work.programs, card.processors * resident) / fitted.CACHED_BYTES) ** 2
             memory += work.reloaded * work.programs * crowd / (1 + crowd) / card.memory_rate
+        if self.streams and stages == 1 and not work.products:
+            warps = self.warps * min(work.programs / card.processors, resident)
+            memory *= hypot(1, fitted.SATURATING_WARPS / warps)
         on_chip = _soft_maximum(_soft_maximum(rounds * self.busy, waves * alone, sharpness), self.in_turn, sharpness)
         return card.launch_seconds + _soft_maximum(on_chip, memory, fitted.MEMORY_SHARPNESS[self.has_products])
 
@@ -86,7 +92,7 @@ class Demand:
         work = self.work
         waiting = fitted.START[self.has_products] + fitted.ROUND[self.has_products] * work.iterations
         waiting += fitted.COLUMN_WAIT * work.column_reductions
-        waiting += fitted.REDUCTION_WAIT[self.warps > 1 and not work.products] * work.lane_reductions
+        waiting += fitted.REDUCTION_WAIT[2 if work.products else self.warps > 1] * work.lane_reductions
         if work.products:
             waiting += fitted.RESTART * work.nested_loops
             waiting += sum([fitted.PRODUCT_WAIT[p.loaded.count(False)] * p.times for p in work.products])
@@ -127,6 +133,7 @@ class Demand:
         is_strided = 1 < access.step <= _SHORT_STEP and access.step * access.element_bytes < _SECTOR_BYTES
         if is_strided or (run >= _SECTOR_BYTES and not (access.is_aligned or access.is_box)):
             waste = (access.step if is_strided else waste) * fitted.UNALIGNED[self.has_products + access.feeds_product]
+            waste *= fitted.SCATTERED if is_strided and self.work.rank > 2 else 1
         if not self.work.products:
             cost = fitted.ACCESS_ALONE[access.is_store]
         elif access.feeds_product:

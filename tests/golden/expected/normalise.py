@@ -37,21 +37,18 @@ def checked(name, x, shape, dtype, device, default=None):
 
 @triton.jit
 def normalise_y_kernel(x, y, T):
-    t_tile = tl.program_id(0)
-    t_lanes = tl.arange(0, 8)
-    t = t_tile * 8 + t_lanes
+    t = tl.program_id(0)
     j = tl.arange(0, 32)
-    mask = t < T
-    x_tile = tl.load(x + tl.cast(t[:, None], tl.int64) * 24 + j[None, :], mask=mask[:, None] & (j < 24)[None, :], other=0)
-    y_mean_sum = tl.sum(x_tile * x_tile, 1)
+    x_tile = tl.load(x + tl.cast(t, tl.int64) * 24 + j, mask=j < 24, other=0)
+    y_mean_sum = tl.sum(x_tile * x_tile, 0)
     e = tl.arange(0, 32)
-    mask_2 = mask[:, None] & (e < 24)[None, :]
-    tl.store(y + tl.cast(t[:, None], tl.int64) * 24 + e[None, :], x_tile * tl.rsqrt(y_mean_sum / 24.0 + 1e-06)[:, None], mask=mask_2)
+    mask = e < 24
+    tl.store(y + tl.cast(t, tl.int64) * 24 + e, x_tile * tl.rsqrt(y_mean_sum / 24.0 + 1e-06), mask=mask)
 
 
 def launch_normalise(device, x, T):
     y = torch.empty((T, 24), dtype=torch.float32, device=device)
-    normalise_y_kernel[(((T + 7) // 8),)](x, y, T, num_warps=4, num_stages=1)
+    normalise_y_kernel[(T,)](x, y, T, num_warps=1, num_stages=1)
     return y,
 
 
@@ -67,26 +64,23 @@ def normalise(x):
 
 @triton.jit
 def normalise_vjp_d_x_kernel(x, d_y, grad_x, T):
-    t_tile = tl.program_id(0)
-    t_lanes = tl.arange(0, 8)
-    t = t_tile * 8 + t_lanes
+    t = tl.program_id(0)
     j = tl.arange(0, 32)
-    mask = t < T
-    mask_2 = mask[:, None] & (j < 24)[None, :]
-    x_tile = tl.load(x + tl.cast(t[:, None], tl.int64) * 24 + j[None, :], mask=mask_2, other=0)
-    y_mean_sum = tl.sum(x_tile * x_tile, 1)
-    d_y_tile = tl.load(d_y + tl.cast(t[:, None], tl.int64) * 24 + j[None, :], mask=mask_2, other=0)
-    d_y_2 = tl.sum(d_y_tile * x_tile, 1)
+    mask = j < 24
+    x_tile = tl.load(x + tl.cast(t, tl.int64) * 24 + j, mask=mask, other=0)
+    y_mean_sum = tl.sum(x_tile * x_tile, 0)
+    d_y_tile = tl.load(d_y + tl.cast(t, tl.int64) * 24 + j, mask=mask, other=0)
+    d_y_2 = tl.sum(d_y_tile * x_tile, 0)
     e = tl.arange(0, 32)
     table = tl.rsqrt(y_mean_sum / 24.0 + 1e-06)
-    value = (d_y_2 * (-0.5 * table * table * table) / 24.0)[:, None] * x_tile
-    mask_3 = mask[:, None] & (e < 24)[None, :]
-    tl.store(grad_x + tl.cast(t[:, None], tl.int64) * 24 + e[None, :], d_y_tile * table[:, None] + value + value, mask=mask_3)
+    value = d_y_2 * (-0.5 * table * table * table) / 24.0 * x_tile
+    mask_2 = e < 24
+    tl.store(grad_x + tl.cast(t, tl.int64) * 24 + e, d_y_tile * table + value + value, mask=mask_2)
 
 
 def launch_normalise_vjp(device, x, d_y, T):
     grad_x = torch.empty((T, 24), dtype=torch.float32, device=device)
-    normalise_vjp_d_x_kernel[(((T + 7) // 8),)](x, d_y, grad_x, T, num_warps=4, num_stages=1)
+    normalise_vjp_d_x_kernel[(T,)](x, d_y, grad_x, T, num_warps=1, num_stages=1)
     return grad_x,
 
 
