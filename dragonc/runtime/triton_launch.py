@@ -63,7 +63,8 @@ def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """On the current device, in a third of the time that `torch.empty` takes."""
-    return torch._C._dynamo.guards._empty_strided_cuda(shape, _strides(shape), dtype)
+    allocate: Any = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+    return allocate(shape, _strides(shape), dtype)  # type: ignore[no-any-return]
 
 
 # All that a module's launcher uses of torch.

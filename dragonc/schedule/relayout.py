@@ -52,29 +52,23 @@ class _Product:
         return all(self.best_position(list(operand.free), self.own) is not None for operand in self.operands)
 
     def copied(self, read: Read) -> Expr | None:
-        source, indices = read.tensor, read.indices
+        # The instruction for bytes cannot transpose them, so their summed axis must lie last.
         is_int = self.tensor.kind is Kind.INT
-        # The instruction for bytes cannot transpose them.
-        own = set[Axis]() if is_int else self.own
-        lies_well = self.best_position(indices[-1:], self.summed | own) is not None
-        if lies_well and not self.has_unaligned_rows(source):
+        if not (is_int or self.has_sides()):
             return None
-        choices = (
-            [len(indices) - 1] if lies_well else [self.best_position(indices, axes) for axes in (self.summed, own)]
-        )
-        last = next((choice for choice in choices if choice is not None), None)
-        if last is None or not (is_int or self.has_sides()):
-            return None
-        axes, note = (
-            axes_of(source),
-            note_of(source).renamed(f"{source.label}_{'padded' if lies_well else 'transposed'}"),
-        )
+        choices = [self.summed] if is_int else [self.summed, self.own]
+        if any(self.best_position(read.indices[-1:], axes) is not None for axes in choices):
+            return self.copy(read, len(read.indices) - 1, "padded") if self.has_unaligned_rows(read.tensor) else None
+        positions = (self.best_position(read.indices, axes) for axes in choices)
+        return next((self.copy(read, last, "transposed") for last in positions if last is not None), None)
+
+    def copy(self, read: Read, last: int, suffix: str) -> Read:
+        source, axes = read.tensor, axes_of(read.tensor)
         # Built as it stands, since the constructors would see through a plain copy.
-        copy = Compute(
-            _with_last(axes, last), Apply("where", (TRUE, Read(source, axes), zero(source.kind))), note, False
-        )
+        element = Apply("where", (TRUE, Read(source, axes), zero(source.kind)))
+        copy = Compute(_with_last(axes, last), element, note_of(source).renamed(f"{source.label}_{suffix}"), False)
         self.storage.adopt_copy(copy, source, rounded=self.storage.is_coarse(self.tensor))
-        return Read(copy, _with_last(indices, last))
+        return Read(copy, _with_last(read.indices, last))
 
     def has_unaligned_rows(self, source: Tensor) -> bool:
         """Scratch is padded, and a size left to run time is taken to be a round one."""

@@ -1,7 +1,7 @@
 """Counts the work of a kernel, for the target to price."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from math import ceil, prod
 from typing import Any, NamedTuple
 
@@ -70,9 +70,8 @@ class Workload:
         self.operations: dict[_Place, float] = defaultdict(float)
         self.transfers: list[_Transfer] = []
         self.multiplications: list[_Multiplication] = []
-        self.lane_reductions: list[_Place] = []
+        self.lane_reductions: list[tuple[Fold, _Place]] = []
         self.column_reductions: list[_Place] = []
-        self.plain_reductions: list[tuple[Fold, _Place]] = []
         self.swaps: list[frozenset[Axis]] = []
         self.loops: dict[tuple[SharedLoop, Chain], Chain] = {}
         self.accumulators: list[tuple[frozenset[Axis], tuple[Axis, ...], bool]] = []
@@ -88,7 +87,8 @@ class Workload:
             self._visit(goal, top)
         self.memory_bytes = self._memory_bytes()
         along = {t.contiguous[0][0] for t in self.transfers if t.contiguous}
-        self.crosswise_reductions = [place for fold, place in self.plain_reductions if along.isdisjoint(fold.over)]
+        plain = () if pattern.products else self.lane_reductions
+        self.crosswise_reductions = [place for fold, place in plain if along.isdisjoint(fold.over)]
         self.rank = max((len(place.free & pattern.tiled) for place in self.operations), default=0)
 
     def _memory_bytes(self) -> float:
@@ -144,8 +144,7 @@ class Workload:
             self.operations[place] += 1
             self._visit(fold.body, inside)
             if not self.pattern.tiled.isdisjoint(fold.over):
-                self.lane_reductions.append(place if self.pattern.products else _Place(chain, fold.free))
-                self.plain_reductions += [] if self.pattern.products else [(fold, _Place(chain, fold.free))]
+                self.lane_reductions.append((fold, place if self.pattern.products else _Place(chain, fold.free)))
                 lanes = [variable for variable in self.pattern.lanes if variable in fold.body.free]
                 if self.pattern.products and len(lanes) > 1 and lanes[0] in fold.over:
                     self.column_reductions.append(place)
@@ -252,13 +251,8 @@ class Workload:
             for t in distinct.values()
             for times in [count(*t.place) * passes(t)]
         ]  # fmt: skip
-        first_passes: dict[object, float] = defaultdict(float)
-        all_passes: dict[object, float] = defaultdict(float)
-        for t, access in zip(distinct.values(), accesses, strict=True) if not products else ():
-            loaded = access.elements * access.element_bytes * access.times
-            all_passes[t.region] += loaded
-            first_passes[t.region] = max(first_passes[t.region], loaded / passes(t))
-        again = [region for region, first in first_passes.items() if all_passes[region] > first]
+        sweeps = ((t.region, passes(t), access) for t, access in zip(distinct.values(), accesses, strict=True))
+        revisited, reloaded = (0, 0) if products else _repeated_bytes(sweeps)
         held = sum(lanes(frozenset(entry.state.variables)) for entry in nest.recurrences)
         temporaries = []
         for spread, over, is_product in self.accumulators:
@@ -277,7 +271,7 @@ class Workload:
             products=products,
             accesses=accesses,
             operations=sum([elements * cost * times for elements, cost, times in sizes]),
-            lane_reductions=sum(count(*place) for place in self.lane_reductions),
+            lane_reductions=sum(count(*place) for _, place in self.lane_reductions),
             iterations=steps + sum(inner for _, inner in looping),
             serial_steps=steps,
             held=held,
@@ -291,9 +285,19 @@ class Workload:
             late_operations=sum([elements * cost for elements, cost, times in sizes if times == 1]),
             swapped=sum(map(lanes, self.swaps)),
             crosswise_reductions=tuple([(lanes(place.free), count(*place)) for place in self.crosswise_reductions]),
-            revisited=sum([first_passes[region] for region in again]),
-            reloaded=sum([all_passes[region] - first_passes[region] for region in again]),
+            revisited=revisited,
+            reloaded=reloaded,
         )
+
+
+def _repeated_bytes(sweeps: Iterable[tuple[object, int, Access]]) -> tuple[float, float]:
+    """Given each access with its region and passes: the bytes that are loaded more than once, and the repeats."""
+    once, in_all = defaultdict[object, float](float), defaultdict[object, float](float)
+    for region, passes, access in sweeps:
+        loaded = access.elements * access.element_bytes * access.times
+        once[region], in_all[region] = max(once[region], loaded / passes), in_all[region] + loaded
+    again = [region for region in once if in_all[region] > once[region]]
+    return sum([once[region] for region in again]), sum([in_all[region] - once[region] for region in again])
 
 
 def _halved(term: Expr) -> Expr | None:

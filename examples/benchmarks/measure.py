@@ -22,11 +22,11 @@ class Measurement:
     """
 
     milliseconds: float | None = None
-    device_milliseconds: float | None = None
     peak_mib: float | None = None
     error: float | None = None
     failure: str | None = None
     first_call_seconds: float | None = None
+    device_milliseconds: float | None = None
     kernels: list[tuple[str, float]] = field(default_factory=list)
 
 

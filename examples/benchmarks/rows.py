@@ -73,7 +73,7 @@ def _row(name: str, sizes: dict[str, int], against: tuple[Contender, ...] = (), 
 
 def _common(name: str, wrt: str, **sizes: int) -> Row:
     without_autotuning = peers.pytorch(getattr(formulas, name))[1:]
-    return _row(name, sizes, without_autotuning, wrt=tuple(wrt.split()), file="common.dragon")
+    return _row(name, sizes, without_autotuning, wrt=tuple(wrt.split()), file="benchmarks/common.dragon")
 
 
 def _ragged(row: Row, suffix: str = "ragged", **sizes: int) -> Row:

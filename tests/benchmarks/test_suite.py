@@ -15,7 +15,7 @@ ONE_ROW_PER_FORMULA = {row.formula: row for row in reversed(ROWS.values())}.valu
 
 
 def tiny_trial(row):
-    torch.manual_seed(0)
+    torch.manual_seed(1)  # The cotangent is drawn from seed 0.
     row = row.resized("tiny", T=min(row.sizes.get("T", 1), 131), **TINY)
     return Trial.draw(row, row.passes[-1], "cpu")
 

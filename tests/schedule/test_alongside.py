@@ -34,7 +34,7 @@ def test_the_gradient_of_a_norm_reads_each_tensor_once():
 
 
 def test_a_softmax_reads_its_rows_once():
-    assert large_reads(forward_plan("common:softmax", {"T": 32768, "V": 768})) == ["x"]
+    assert large_reads(forward_plan("benchmarks/common:softmax", {"T": 32768, "V": 768})) == ["x"]
 
 
 def test_a_sum_that_the_rows_need_stays_apart():

@@ -29,7 +29,9 @@ def test_a_batch_axis_that_lies_last_is_moved():
 
 def test_a_convolution_gets_its_channels_last():
     sizes, typical = {"B": 1, "C": 5, "O": 3, "H": 2, "W": 7}, {"B": 32, "C": 128, "O": 128, "H": 64, "W": 64}
-    plans = check("common:convolution", sizes, typical=typical, card=H100, precision=torch.float16, gradients=True)
+    plans = check(
+        "benchmarks/common:convolution", sizes, typical=typical, card=H100, precision=torch.float16, gradients=True
+    )
     assert {"x_transposed", "w_transposed"} <= copies(*plans)
 
 
