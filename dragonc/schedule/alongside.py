@@ -63,7 +63,7 @@ def _variables_in(partition: Partition, tensor: Reduce, host: Group, may_merge: 
     if not makers or not {host, *partition.upstream([host])}.isdisjoint(makers):
         return None
     alone = partition.evaluate(lone_root(terms))
-    if not may_merge(host, alone):
+    if alone.tiling is None or alone.nest.serial or not may_merge(host, alone):
         return None
     variables = merged_roots(partition.evaluate(tuple(own)), alone, sizes)[-1].variables
     is_spanned = {variable for root in own for variable in root.variables}.issuperset(variables)

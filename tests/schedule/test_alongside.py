@@ -7,7 +7,7 @@ import dragonc
 from dragonc.backends.triton import H100
 from dragonc.schedule import alongside
 from dragonc.schedule.group import Group
-from tests.differential.compare import poisoned
+from tests.differential.compare import poisoned, prices_shaken
 from tests.support.arguments import random_arguments, results_and_gradients
 from tests.support.plans import definition_of, forward_plan, training_plans
 from tests.support.small_tiles import assert_all_same, check
@@ -40,6 +40,20 @@ def test_a_softmax_reads_its_rows_once():
 def test_a_sum_that_the_rows_need_stays_apart():
     op = "op main(x: float[T, E]) -> (y: float[T, E]) { y[t, e] = x[t, e] - mean[s](x[s, e]) }"
     assert not steps_in_chunks(forward_plan(op, {"T": 32768, "E": 768}))
+
+
+def test_terms_that_run_a_scan_of_their_own_stay_apart():
+    """Random prices reach plans that compute the states again inside the sum for a gradient."""
+    op = """op main(q: float[2, 2, 1], k: u4[1, packed 2], x: float[2, 4, 2], w: f32[2, 4, 1]) -> (y: float[4, 2, 2]) {
+        s[i < 4, j < 2, n < 1] = 0.0
+        scan t < 2 {
+            y[i, j, t] = tanh(sum[n](q[t, 5 * j, k[n, j]] * s[i, j, n]))
+            s[i, j, n] = (s[i, j, n] + x[t, i, j] * w[t, i, n]) * 0.9
+        }
+    }"""
+    with prices_shaken(8):
+        _, backward = training_plans(op, {}, ("q", "x", "w"))
+    assert {"grad_q", "grad_x", "grad_w"} <= {b.name for launch in backward.launches for b in launch.kernel.writes}
 
 
 def test_a_last_chunk_may_be_partial_or_the_only_one(monkeypatch):
