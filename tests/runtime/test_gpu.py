@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import dragonc
+from tests.support.plans import scan_over_rows
 
 pytestmark = pytest.mark.gpu
 
@@ -156,3 +157,9 @@ def test_a_large_product_takes_an_unaligned_argument_and_replays_in_a_graph():
     x.normal_()
     graph.replay()
     assert_close(y.float(), x.float() @ w.float() / x.float().norm(dim=1, keepdim=True), rtol=1e-2, atol=1e-2)
+
+
+@pytest.mark.parametrize("update", ["s[i] * sum[k](x[t, i, k])", "max[k](x[t, i, k]) - s[i]"])
+def test_a_state_is_not_taken_for_a_running_total(update):
+    op, x = dragonc.parse(scan_over_rows(update))["main"], torch.randn(6, 16384, 64) / 8
+    assert_close([y.cpu() for y in op(x.cuda())], list(op(x)), **CLOSE)

@@ -46,5 +46,17 @@ def training_plans(op, sizes, wrt, card=H100, **options):
     return [schedule(program, definition.signature.name, card, variant.facts, variant.layouts) for program in programs]
 
 
+def scan_over_rows(update):
+    """The second state makes `k` the last axis of the kernel's tiles."""
+    return f"""op main(x: float[T, N, K]) -> (u: float[N, K], s: float[N]) {{
+        s[i < N] = 1.0
+        u[i < N, k < K] = 0.0
+        scan t < T {{
+            s[i] = {update}
+            u[i, k] = tanh(u[i, k] + x[t, i, k])
+        }}
+    }}"""
+
+
 def statements(plan, kind):
     return [s for launch in plan.launches for s in all_statements(launch.kernel.body) if isinstance(s, kind)]

@@ -9,6 +9,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from dragonc.backends.triton import operations
+from dragonc.backends.triton.alignment import Alignments
 from dragonc.backends.triton.descriptors import Box, find_boxes
 from dragonc.backends.triton.operations import ATOM, COMPARISON, KIND_TYPES, PRODUCT, SUM, UNARY
 from dragonc.backends.triton.peephole import Intrinsic, with_cheaper_arithmetic
@@ -76,6 +77,8 @@ class KernelWriter:
         self.blocks = [_Block()]
         self.depths: dict[Expr, int] = {}
         self.values: dict[Expr, str] = {}
+        self.alignments = Alignments()
+        self.bare_loads: dict[Expr, bool] = {}
         roots = [expr for statement in all_statements(kernel.body) for expr in expressions_of(statement)]
         self.uses = Counter([*roots, *(operand for part in subexpressions(*roots) for operand in part.operands)])
 
@@ -143,10 +146,14 @@ class KernelWriter:
                 axes = [position for position, lane in enumerate(order) if lane not in result.lanes]
                 function = f"reduce_{op}" if op != "sum" and operand.kind is Kind.FLOAT else f"tl.{op}"
                 self.functions.add(function)
-                tile = self.tile(operand, order).text
-                return str(self.macros.reduce(self.define(result), function, tile, axes[::-1]))
+                tile = self.tile(operand, order)
+                # Triton takes a loop that reduces the rows of a load for a running total, whatever its update is.
+                along_rows = len(order) > 1 and order[-1] not in result.lanes
+                hides = along_rows and len(self.blocks) > 1 and self.is_bare_load(operand)
+                text = f"{tile.inside(SUM)} + 0.0" if hides else tile.text
+                return str(self.macros.reduce(self.define(result), function, text, axes[::-1]))
             case Relabel(result, source, lanes):
-                text = self.full(source, lanes)
+                text, self.bare_loads[result] = self.full(source, lanes), self.is_bare_load(source)
                 return f"{self.define(result)} = {text}"
             case SwapPairs(result, source, lane):
                 order = (*(other for other in result.lanes if other is not lane), lane)
@@ -157,6 +164,14 @@ class KernelWriter:
             case Store():
                 return self.store(statement)
         return self.loop(statement)
+
+    def is_bare_load(self, expr: Expr) -> bool:
+        """Whether Triton may find the tile to be just an f32 load, into which it can fold a choice."""
+        if expr not in self.bare_loads:
+            choices = expr.args[1:] if isinstance(expr, Apply) and expr.op == "where" else ()
+            is_load = isinstance(expr, Load) and expr.buffer.dtype is DType.F32
+            self.bare_loads[expr] = is_load or any(map(self.is_bare_load, choices))
+        return self.bare_loads[expr]
 
     def loop(self, loop: For) -> str:
         start, stop = (self.bound(end, wish) for end, wish in ((loop.start, "first"), (loop.stop, "count")))
@@ -257,6 +272,9 @@ class KernelWriter:
             return Code(f"tl.where({code.text}, True, False)")
         if not expr.free or len(expr.free) == len(order):
             return code
+        if not self.alignments.is_sound(expr):
+            self.functions.add("unaligned")
+            code = Code(f"unaligned({code.text})")
         return Code(f"{code.inside(ATOM)}[{', '.join(':' if lane in expr.free else 'None' for lane in order)}]")
 
     def full(self, expr: Expr, order: Order) -> str:

@@ -43,7 +43,7 @@ FUNCTIONS = (
     "maximum", "minimum", "relu", "clamp", "sign", "is_nan", "trunc", "round_even", "round_away", "log1p", "tanh",
     "sigmoid", "softplus", "power", "floordiv", "mod", "float_floordiv", "float_mod", "saturate", "float_to_i32",
     "round_to_bf16", "shift_right", "mix", "reduce_max", "reduce_min", "swap_pairs", "small_to_float",
-    "times_sign", "finished",
+    "times_sign", "finished", "unaligned",
 )  # fmt: skip
 _RENAMED = {"round": "round_even", "pow": "power", "bf16": "round_to_bf16", "i32": "float_to_i32"}
 

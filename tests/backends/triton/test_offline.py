@@ -11,7 +11,7 @@ import pytest
 
 from dragonc.backends.triton import H100, TARGETS
 from dragonc.frontend import standard_definitions
-from dragonc.ir.types import Kind
+from dragonc.ir.types import DType, Kind
 from tests.support.offline import (
     bound_arguments,
     compile_plans,
@@ -20,7 +20,7 @@ from tests.support.offline import (
     overwritten_operands,
     unset_descriptors,
 )
-from tests.support.plans import forward_plan, gradient_plan, training_plans
+from tests.support.plans import forward_plan, gradient_plan, scan_over_rows, training_plans
 
 PROJECTION = {"B": 8, "H": 4, "T": 512, "E": 256, "N": 8192}
 EXPERTS = {"M": 1, "K": 8, "X": 64, "O": 1536, "I": 4096}
@@ -147,6 +147,15 @@ def test_a_lost_address_would_be_noticed():
     assert (overlaid_descriptors(wide + narrow), overlaid_descriptors(narrow)) == (["%rd1"], [])
     define, use = "/*0010*/ UMOV UR4, 0x400;", "/*0020*/ UIADD3 UR6, UP0, UR4, 0x40, URZ;"
     assert (len(unset_descriptors(use + define)), unset_descriptors(define + use)) == (1, [])
+
+
+@pytest.mark.parametrize(
+    "update", ["s[i] * sum[k](x[t, i, k])", "0.9 * s[i] + sum[k](x[t, i, k])", "max[k](x[t, i, k]) - s[i]"]
+)
+def test_a_state_is_not_taken_for_a_running_total(update, offline):
+    make_plan = partial(forward_plan, scan_over_rows(update), {"T": 6, "N": 16384, "K": 64}, precision=DType.F32)
+    (kernel,) = offline(compile_plans, make_plan, H100, listing=True)
+    assert "axis = 1" in kernel.ttgir and "tt.reshape" not in kernel.ttgir
 
 
 def test_a_run_time_size_of_one_is_a_python_number_in_the_kernel(offline):
