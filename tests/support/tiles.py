@@ -11,7 +11,7 @@ from dragonc.ir.types import STORAGE_NAMES, Kind
 from dragonc.schedule.plan import Launch, Plan, Report
 from dragonc.schedule.storage import dense_buffer
 from dragonc.schedule.target import Price
-from dragonc.schedule.tile import Kernel, Load, Role, Store, Value
+from dragonc.schedule.tile import Kernel, LaneReduce, Load, Role, Store, Value
 
 _DTYPES = {name: dtype for dtype, name in STORAGE_NAMES.items()}
 
@@ -49,3 +49,12 @@ class TileProgram:
         reads, writes = tuple(self.arguments), tuple(self.results)
         kernel = Kernel("by_hand", (), self.lanes, tuple(self.body), reads, writes, (), self.threads, 1)
         return Plan("by_hand", reads, writes, (Launch(kernel, Report((), 0, 0, 0, (), None, Price(0.0, 1, 1))),))
+
+
+def sum_of_broadcasts(summed, card):
+    """The plan of `x[i, k] * w[k, j]`, summed over one lane without a matrix instruction."""
+    program, matrix = TileProgram(4 * card.warp, i=16, k=16, j=16), np.zeros((16, 16), np.float32)
+    terms = program.load(matrix, program.i, program.k) * program.load(matrix, program.k, program.j)
+    kept = [lane for lane in program.lanes if lane.name != summed]
+    program.store(program.add(LaneReduce(program.value(*kept), "sum", terms)), *kept)
+    return program.plan

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from dragonc.backends.triton import operations
 from dragonc.backends.triton.alignment import Alignments
 from dragonc.backends.triton.descriptors import Box, find_boxes
+from dragonc.backends.triton.lookalikes import Lookalikes
 from dragonc.backends.triton.operations import ATOM, COMPARISON, KIND_TYPES, PRODUCT, SUM, UNARY
 from dragonc.backends.triton.peephole import Intrinsic, with_cheaper_arithmetic
 from dragonc.backends.triton.waits import awaited_results
@@ -77,8 +78,7 @@ class KernelWriter:
         self.blocks = [_Block()]
         self.depths: dict[Expr, int] = {}
         self.values: dict[Expr, str] = {}
-        self.alignments = Alignments()
-        self.bare_loads: dict[Expr, bool] = {}
+        self.alignments, self.lookalikes = Alignments(), Lookalikes(kernel)
         roots = [expr for statement in all_statements(kernel.body) for expr in expressions_of(statement)]
         self.uses = Counter([*roots, *(operand for part in subexpressions(*roots) for operand in part.operands)])
 
@@ -147,13 +147,11 @@ class KernelWriter:
                 function = f"reduce_{op}" if op != "sum" and operand.kind is Kind.FLOAT else f"tl.{op}"
                 self.functions.add(function)
                 tile = self.tile(operand, order)
-                # Triton takes a loop that reduces the rows of a load for a running total, whatever its update is.
-                along_rows = len(order) > 1 and order[-1] not in result.lanes
-                hides = along_rows and len(self.blocks) > 1 and self.is_bare_load(operand)
+                hides = self.lookalikes.is_mistaken(statement, order, in_loop=len(self.blocks) > 1)
                 text = f"{tile.inside(SUM)} + 0.0" if hides else tile.text
                 return str(self.macros.reduce(self.define(result), function, text, axes[::-1]))
             case Relabel(result, source, lanes):
-                text, self.bare_loads[result] = self.full(source, lanes), self.is_bare_load(source)
+                text = self.full(source, lanes)
                 return f"{self.define(result)} = {text}"
             case SwapPairs(result, source, lane):
                 order = (*(other for other in result.lanes if other is not lane), lane)
@@ -164,14 +162,6 @@ class KernelWriter:
             case Store():
                 return self.store(statement)
         return self.loop(statement)
-
-    def is_bare_load(self, expr: Expr) -> bool:
-        """Whether Triton may find the tile to be just an f32 load, into which it can fold a choice."""
-        if expr not in self.bare_loads:
-            choices = expr.args[1:] if isinstance(expr, Apply) and expr.op == "where" else ()
-            is_load = isinstance(expr, Load) and expr.buffer.dtype is DType.F32
-            self.bare_loads[expr] = is_load or any(map(self.is_bare_load, choices))
-        return self.bare_loads[expr]
 
     def loop(self, loop: For) -> str:
         start, stop = (self.bound(end, wish) for end, wish in ((loop.start, "first"), (loop.stop, "count")))

@@ -21,6 +21,7 @@ from tests.support.offline import (
     unset_descriptors,
 )
 from tests.support.plans import forward_plan, gradient_plan, scan_over_rows, training_plans
+from tests.support.tiles import sum_of_broadcasts
 
 PROJECTION = {"B": 8, "H": 4, "T": 512, "E": 256, "N": 8192}
 EXPERTS = {"M": 1, "K": 8, "X": 64, "O": 1536, "I": 4096}
@@ -156,6 +157,12 @@ def test_a_state_is_not_taken_for_a_running_total(update, offline):
     make_plan = partial(forward_plan, scan_over_rows(update), {"T": 6, "N": 16384, "K": 64}, precision=DType.F32)
     (kernel,) = offline(compile_plans, make_plan, H100, listing=True)
     assert "axis = 1" in kernel.ttgir and "tt.reshape" not in kernel.ttgir
+
+
+@pytest.mark.parametrize("summed", ["i", "k", "j"])
+def test_a_sum_over_a_tile_of_products_is_no_matrix_product(summed, offline):
+    (kernel,) = offline(compile_plans, partial(sum_of_broadcasts, summed), H100, listing=True)
+    assert "tt.reduce" in kernel.ttgir and "mma" not in kernel.ptx
 
 
 def test_a_run_time_size_of_one_is_a_python_number_in_the_kernel(offline):
