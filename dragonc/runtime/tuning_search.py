@@ -20,6 +20,8 @@ from dragonc.schedule.plan import Launch, Plan, PlanStep
 
 # The most time that each phase may start new work in. The default's kernels are always waited for.
 _SCHEDULING_SECONDS, _PLAN_SECONDS, _TILE_SECONDS, _TIMING_SECONDS = 4.0, 2.5, 5.0, 4.0
+# A program that is slow to schedule and compile gets less, down to half, so as to have its tiles this soon.
+_COMPILING_SECONDS = 11.0
 _MOST_CANDIDATES = 48
 # A launch with a smaller share of the time is left alone, and a smaller gain is taken for noise.
 _LEAST_SHARE, _LEAST_GAIN = 0.03, 0.02
@@ -43,9 +45,9 @@ class Candidate(NamedTuple):
 class Search:
     def __init__(self, plans: Plans, bench: Bench, workers: Workers, show: ShowProgress) -> None:
         self.plans, self.bench, self.workers, self.show = plans, bench, workers, show
-        started = time.monotonic()
+        self.started = time.monotonic()
         types = {plans.program.precision, *(buffer.dtype for buffer in buffers_of(plans[0].steps))}
-        self.seconds_to_schedule = time.monotonic() - started
+        self.seconds_to_schedule = time.monotonic() - self.started
         self.tolerance = _HALF_TOLERANCE if types & {DType.F16, DType.BF16} else _TOLERANCE
 
     def best(self) -> Choice:
@@ -54,13 +56,17 @@ class Search:
         self.wait("compiling the default", builds[0])
         if errors := [build.result().error for build in builds[0] if build.result().error]:
             raise TargetError(f"{self.plans.name}: cannot compile kernels for tuning: {errors[0]}")
-        deadline = time.monotonic() + _PLAN_SECONDS
+        deadline = self.deadline(_PLAN_SECONDS, later=_TILE_SECONDS)
         arguments = self.tamest_arguments()
         self.wait("compiling other plans", [build for each in builds.values() for build in each], deadline)
         bias = self.fastest_plan([bias for bias in builds if bias and self.are_usable(builds[bias])], arguments)
         choice = Choice(bias, self.fastest_tilings(self.plans[bias], arguments))
         self.wait("compiling the fastest", self.build(self.plans.chosen(choice)))
         return choice
+
+    def deadline(self, seconds: float, later: float) -> float:
+        now = time.monotonic()
+        return min(now + seconds, max(now + seconds / 2, self.started + _COMPILING_SECONDS - later))
 
     def distinct_plans(self) -> dict[int, list[Future[Built]]]:
         """By bias, the kernels of each plan, which start to compile while the next plan is scheduled."""
@@ -112,7 +118,7 @@ class Search:
         return trial.results, run
 
     def fastest_tilings(self, plan: Plan, arguments: Memory) -> tuple[int, ...]:
-        deadline = time.monotonic() + _TILE_SECONDS
+        deadline = self.deadline(_TILE_SECONDS, later=0.0)
         candidates = list(self.candidates(plan, self.launch_seconds(plan, arguments)))
         self.wait("compiling other tiles", [build for candidate in candidates for build in candidate.builds], deadline)
         usable = [candidate for candidate in candidates if self.are_usable(candidate.builds)]

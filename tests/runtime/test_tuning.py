@@ -64,7 +64,7 @@ def timed(folder, monkeypatch):
 
     monkeypatch.setattr(tuning, "timer_for", lambda device: timer)
     monkeypatch.setattr(tuning_plans, "_ALTERNATIVES", 2)
-    for phase in ("SCHEDULING", "PLAN", "TILE", "TIMING"):
+    for phase in ("SCHEDULING", "PLAN", "TILE", "TIMING", "COMPILING"):
         monkeypatch.setattr(tuning_search, f"_{phase}_SECONDS", 100.0)
     return times
 
