@@ -212,6 +212,8 @@ class KernelWriter:
         if isinstance(store.value, Const):
             value = self.full(store.value, ())
         mask = None if store.mask is TRUE else self.broadcast(store.mask, order).text
+        if mask and isinstance(store.mask, Const):  # An atomic takes no Python bool.
+            mask = self.full(store.mask, ())
         return str(self.macros.store(pointer, value, mask, store.accumulate))
 
     def narrowed(self, store: Store) -> str:

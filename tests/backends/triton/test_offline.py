@@ -165,6 +165,12 @@ def test_a_sum_over_a_tile_of_products_is_no_matrix_product(summed, offline):
     assert "tt.reduce" in kernel.ttgir and "mma" not in kernel.ptx
 
 
+def test_a_gradient_may_be_scattered_wholly_out_of_range(offline):
+    op = "op main(x: float[2], w: float[2]) -> (y: float[2]) { y[i] = x[(16 - i) + i] * w[i] }"
+    kernels = offline(compile_plans, partial(gradient_plan, op, {}), H100)
+    assert any("d_x" in kernel.name for kernel in kernels)
+
+
 def test_a_run_time_size_of_one_is_a_python_number_in_the_kernel(offline):
     op = """op main(x: float[H|1, T], w: float[H, S]) -> (y: float[H, T], n: i32) {
         y[h, t] = sum[s](where(s <= t + S - T, x[h, t] * w[h, s], 0.0)) / sqrt(S) + (T - S) // H + T % S + 2.0 ** H
