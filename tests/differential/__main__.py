@@ -15,8 +15,11 @@ from functools import partial
 from pathlib import Path
 
 import torch
+import triton
 
+from dragonc.backends.triton import TARGETS
 from tests.differential.compare import PRECISIONS, check
+from tests.differential.offline import check_offline
 from tests.differential.programs import SIZES, cases
 from tests.differential.search import Search
 
@@ -28,12 +31,15 @@ def _time_out(*_):
     raise TimeoutError(f"the program took over {_SECONDS_PER_PROGRAM} s")
 
 
-def check_in_time(case, targets):
+def check_in_time(case, options):
     """A compiler that hangs is a failure to report, not a worker to wait for."""
     signal.signal(signal.SIGALRM, _time_out)
     signal.alarm(_SECONDS_PER_PROGRAM)
     try:
-        check(case, targets)
+        if options.offline:
+            check_offline(case, options.offline)
+        else:
+            check(case, options.targets)
     finally:
         signal.alarm(0)
 
@@ -42,7 +48,7 @@ def work(options, worker):
     """The numbers of clean and of failing programs."""
     torch.set_num_threads(1)
     programs = cases(options.precision, sizes=options.sizes).map(partial(replace, shake=options.shake))
-    search = Search(programs, partial(check_in_time, targets=options.targets), options.shrink_seconds)
+    search = Search(programs, partial(check_in_time, options=options), options.shrink_seconds)
     deadline = time.monotonic() + options.seconds
     for run in itertools.count(worker, options.workers):
         known = len(search.failures)
@@ -65,6 +71,7 @@ def main():
     parser.add_argument("--count", type=int, default=100, help="how many distinct programs to run")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--targets", nargs="+", choices=["triton", "wgsl"], default=["triton", "wgsl"])
+    parser.add_argument("--offline", nargs="+", choices=TARGETS, help="only compile, for these GPUs")
     parser.add_argument("--precision", choices=PRECISIONS, default="f32")
     parser.add_argument("--sizes", type=int, nargs="+", default=SIZES, help="what the dimensions are drawn from")
     parser.add_argument("--shake", type=int, metavar="SEED", help="schedule by random prices, to reach unusual plans")
@@ -73,13 +80,18 @@ def main():
     parser.add_argument("--shrink-seconds", type=float, default=20, help="the time to spend on each failure")
     parser.add_argument("--save", type=Path, help="a folder for failing cases, pickled with their arguments")
     options = parser.parse_args()
+    if options.offline and triton.knobs.runtime.interpret:
+        parser.error("--offline needs TRITON_INTERPRET=0")
     if options.workers == 1:
         counts = [work(options, 0)]
     else:
         with ProcessPoolExecutor(options.workers, multiprocessing.get_context("spawn")) as pool:
             counts = list(pool.map(partial(work, options), range(options.workers)))
     clean, failing = map(sum, zip(*counts, strict=True))
-    print(f"{clean} programs agree on {', '.join(options.targets)}; {failing} fail")
+    outcome = (
+        f"compile for {', '.join(options.offline)}" if options.offline else f"agree on {', '.join(options.targets)}"
+    )
+    print(f"{clean} programs {outcome}; {failing} fail")
     return bool(failing)
 
 

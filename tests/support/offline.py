@@ -97,6 +97,18 @@ def disassemble(compiled):
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
+def hazards(kernel):
+    """By kind, the known faults of the toolchain that the listings of a kernel show."""
+    found = {
+        "early uses": early_uses(kernel.sass),
+        "overwritten operands": overwritten_operands(kernel.ttgir, kernel.stages),
+        "overlaid descriptors": overlaid_descriptors(kernel.ptx),
+        "unset descriptors": unset_descriptors(kernel.sass) if "GMMA" in kernel.sass else [],
+        "products in TF32": re.findall(r"mma\S*\.tf32\S*", kernel.ptx),
+    }
+    return {kind: places[:3] for kind, places in found.items() if places}
+
+
 def overwritten_operands(ttgir, stages):
     """The products that may still be reading a pipeline's buffer when the next load into it starts."""
     short, running, found = set(), [], []
