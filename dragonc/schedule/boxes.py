@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence, Set
 
+from dragonc.ir.bounds import at_most
 from dragonc.ir.dims import is_multiple
 from dragonc.ir.nodes import Axis, Expr
 from dragonc.ir.scalars import linear_form
@@ -23,6 +24,8 @@ def box_axes(buffer: Buffer, indices: Sequence[Expr], tiled: Set[Axis]) -> tuple
         return None
     spanning = [index for index in indices if not index.free.isdisjoint(tiled)]
     if len(spanning) != 2 or indices[-1].free.isdisjoint(tiled):
+        return None
+    if not all(at_most(0, index.bounds.low) for index in spanning):
         return None
     row, column = _stepping_axis(spanning[0], tiled, 1), _stepping_axis(spanning[1], tiled, per_unit)
     return (row, column) if row and column and row is not column else None

@@ -48,6 +48,7 @@ class Access(NamedTuple):
     loops: Loops = ()
     step: int = 1  # Elements from one to the next along its densest lane.
     is_aligned: bool = True  # Whether its runs start and end at multiples of 16 bytes.
+    is_hoisted: bool = True  # Whether it is outside all loops. A loop that masks trim may count as one round, or less.
 
 
 class Work(NamedTuple):

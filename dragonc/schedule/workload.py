@@ -247,6 +247,7 @@ class Workload:
                 t.box is not None and suits_copy(blocks[t.box[0]], blocks[t.box[1]], t.element_bytes),
                 t.crosswise, around(t.place.chain) if times > 1 else (),
                 t.contiguous[0][1] if t.contiguous else 1, t.is_aligned,
+                all(rounds[variable] == 1 or variable not in t.place.free for variable, _ in t.place.chain),
             )
             for t in distinct.values()
             for times in [count(*t.place) * passes(t)]

@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import dragonc
-from tests.support.plans import scan_over_rows
+from tests.support.plans import PER_HEAD_PROJECTION, scan_over_rows
 
 pytestmark = pytest.mark.gpu
 
@@ -157,6 +157,12 @@ def test_a_large_product_takes_an_unaligned_argument_and_replays_in_a_graph():
     x.normal_()
     graph.replay()
     assert_close(y.float(), x.float() @ w.float() / x.float().norm(dim=1, keepdim=True), rtol=1e-2, atol=1e-2)
+
+
+def test_a_large_product_takes_an_operand_with_heads_between_its_rows_and_columns():
+    op = dragonc.parse(PER_HEAD_PROJECTION)["main"]
+    x, w = (torch.randn(shape, device="cuda").bfloat16() / 8 for shape in ((8192, 8, 1024), (8, 1024, 1024)))
+    assert_close(op(x, w).float(), torch.einsum("the,hen->thn", x.float(), w.float()), rtol=1e-2, atol=1e-2)
 
 
 @pytest.mark.parametrize("update", ["s[i] * sum[k](x[t, i, k])", "max[k](x[t, i, k]) - s[i]"])

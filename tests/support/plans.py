@@ -58,5 +58,10 @@ def scan_over_rows(update):
     }}"""
 
 
+PER_HEAD_PROJECTION = """op main(x: float[T, H, E], w: float[H, E, N]) -> (y: float[T, H, N]) {
+    y[t, h, n] = sum[e](x[t, h, e] * w[h, e, n])
+}"""
+
+
 def statements(plan, kind):
     return [s for launch in plan.launches for s in all_statements(launch.kernel.body) if isinstance(s, kind)]

@@ -140,7 +140,7 @@ def _may_overlay_narrow_operand(work: Work, pipelined: bool) -> bool:
     """
     one_loop = len({product.loops for product in work.products}) == 1 and bool(work.products[0].loops)
     loaded = [access for access in work.accesses if access.feeds_product]
-    placed = [(pipelined and access.is_box) if access.in_loop else one_loop for access in loaded]
+    placed = [one_loop if a.is_hoisted else (pipelined and a.in_loop and a.is_box) for a in loaded]
     rows = [a.vector * a.element_bytes for a, is_placed in zip(loaded, placed, strict=True) if not is_placed]
     for p in work.products:
         in_registers = p.loaded[0] or p.from_products[0]

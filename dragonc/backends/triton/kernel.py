@@ -169,7 +169,7 @@ class KernelWriter:
             initial = self.full(entry.initial, entry.inside.lanes)
             self.blocks[-1].lines.append(f"{self.define(entry.final)} = {initial}")
         products = [statement for statement in loop.body if isinstance(statement, MatMul)]
-        self.blocks.append(_Block(awaited=awaited_results(loop)))
+        self.blocks.append(_Block(awaited=awaited_results(loop, self.boxes)))
         counter = self.define(loop.counter)
         for entry in loop.carried:
             self.values[entry.inside], self.depths[entry.inside] = self.values[entry.final], len(self.blocks) - 1

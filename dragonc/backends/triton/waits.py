@@ -1,28 +1,32 @@
 """The products that a loop must wait for, where Triton would leave them running while their operands are replaced."""
 
+from collections.abc import Mapping
 from itertools import takewhile
 
+from dragonc.backends.triton.descriptors import Box
 from dragonc.ir.nodes import Expr
 from dragonc.ir.scalars import is_const
 from dragonc.ir.traverse import subexpressions
 from dragonc.ir.types import DType
-from dragonc.schedule.tile import For, Load, MatMul, Value, expressions_of
+from dragonc.schedule.tile import For, Load, MatMul, Store, Value, expressions_of
 
 # A product with fewer rows reads both operands into registers first.
 _ROWS_OF_A_WARP_GROUP = 64
 
+Boxes = Mapping[Load | Store, Box]
 
-def awaited_results(loop: For) -> set[Value]:
+
+def awaited_results(loop: For, boxes: Boxes) -> set[Value]:
     products = [s for s in loop.body if isinstance(s, MatMul) and s.operand_type is not DType.F32]
     # ptxas before 13.3 reuses the registers of a left operand too soon, unless another product's wait protects them.
     only_accumulates = not any(isinstance(s, MatMul) and is_const(s.addend, 0) for s in loop.body)
     # Triton gives a tile that is also read into registers one buffer too few, and the next load overwrites it.
-    in_registers = {load.buffer for load in _register_loads(loop)}
-    awaited = {product.result for product in products if only_accumulates and not _is_direct(product.left, product)}
+    in_registers = {load.buffer for load in _register_loads(loop, boxes)}
+    awaited = {p.result for p in products if only_accumulates and not _has_direct_left(p, boxes)}
     return awaited | {
         product.result
         for product in _left_running(products, loop)
-        if any(_streams(side, loop) and side.buffer in in_registers for side in _direct_sides(product))
+        if any(_streams(side, loop) and side.buffer in in_registers for side in _direct_sides(product, boxes))
     }
 
 
@@ -33,11 +37,11 @@ def _left_running(products: list[MatMul], loop: For) -> list[MatMul]:
     return list(takewhile(lambda product: product.result not in needed, reversed(products)))
 
 
-def _register_loads(loop: For) -> list[Load]:
+def _register_loads(loop: For, boxes: Boxes) -> list[Load]:
     roots = [entry.updated for entry in loop.carried]
     for statement in loop.body:
         grouped = isinstance(statement, MatMul) and _has_rows_of_a_warp_group(statement)
-        direct = _direct_sides(statement) if isinstance(statement, MatMul) and grouped else []
+        direct = _direct_sides(statement, boxes) if isinstance(statement, MatMul) and grouped else []
         roots += [expr for expr in expressions_of(statement) if expr not in direct]
     return [part for part in subexpressions(*roots) if isinstance(part, Load) and _streams(part, loop)]
 
@@ -47,8 +51,16 @@ def _has_rows_of_a_warp_group(product: MatMul) -> bool:
     return product.operand_type is not DType.F32 and isinstance(rows, int) and rows >= _ROWS_OF_A_WARP_GROUP
 
 
-def _direct_sides(product: MatMul) -> list[Load]:
-    return [side for side in (product.left, product.right) if isinstance(side, Load) and _is_direct(side, product)]
+def _direct_sides(product: MatMul, boxes: Boxes) -> list[Load]:
+    """The operands that the product reads straight from shared memory."""
+    sides = (product.left, product.right) if _has_direct_left(product, boxes) else (product.right,)
+    return [side for side in sides if isinstance(side, Load) and _is_direct(side, product)]
+
+
+def _has_direct_left(product: MatMul, boxes: Boxes) -> bool:
+    # Triton reshapes a box in registers if another axis lies between its rows and its columns.
+    box = boxes.get(product.left) if isinstance(product.left, Load) else None
+    return _is_direct(product.left, product) and not (box and box.descriptor.block[-2] == 1)
 
 
 def _is_direct(side: Expr, product: MatMul) -> bool:

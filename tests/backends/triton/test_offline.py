@@ -9,18 +9,21 @@ from unittest.mock import patch
 
 import pytest
 
-from dragonc.backends.triton import H100, TARGETS
+from dragonc.backends.triton import H100, TARGETS, emit_module
 from dragonc.frontend import standard_definitions
 from dragonc.ir.types import DType, Kind
+from tests.differential.offline import check_offline
+from tests.differential.programs import Case
 from tests.support.offline import (
     bound_arguments,
     compile_plans,
     early_uses,
+    hazards,
     overlaid_descriptors,
     overwritten_operands,
     unset_descriptors,
 )
-from tests.support.plans import forward_plan, gradient_plan, scan_over_rows, training_plans
+from tests.support.plans import PER_HEAD_PROJECTION, forward_plan, gradient_plan, scan_over_rows, training_plans
 from tests.support.tiles import sum_of_broadcasts
 
 PROJECTION = {"B": 8, "H": 4, "T": 512, "E": 256, "N": 8192}
@@ -109,6 +112,13 @@ def test_no_product_is_read_early_after_a_loop_that_may_be_empty(op, sizes, offl
     assert [read for kernel in kernels for read in early_uses(kernel.sass)] == []
 
 
+def test_a_box_with_an_axis_between_its_sides_outlives_its_product(offline):
+    make_plan = partial(forward_plan, PER_HEAD_PROJECTION, {"T": 8192, "H": 8, "E": 1024, "N": 1024})
+    (kernel,) = offline(compile_plans, make_plan, H100, listing=True)
+    assert "HGMMA" in kernel.sass and hazards(kernel) == {}
+    assert "finished(tl.dot(" in emit_module(make_plan(), card=H100)
+
+
 def test_an_early_read_would_be_noticed():
     product, wait = "HGMMA.64x64x16.F32.BF16 R24, gdesc[UR4], R24, gsb0", "WARPGROUP.DEPBAR.LE gsb0, 0x0"
     read = "FMUL R3, R55, 0.5"
@@ -143,6 +153,19 @@ def test_no_narrow_operand_takes_over_the_place_of_another(offline):
     assert [found for k in kernels for found in overlaid_descriptors(k.ptx) + unset_descriptors(k.sass)] == []
 
 
+def test_no_narrow_operand_takes_over_a_place_in_a_loop_that_a_window_trims(offline):
+    op = """op main(q: float[H, T, 4], k: float[H, T, 4], v: f32[H, T, D]) -> (y: float[H, T, D]) {
+        a[h, t, s < T] = where(s <= t and t - s < 19,
+            sum[n < 4](q[h, t, n] * k[h, minimum(s + 1, T - 1), n + 1 - 2 * (n % 2)]), -inf)
+        top[h, t] = max[s](a[h, t, s])
+        e[h, t, s] = exp(a[h, t, s] - top[h, t])
+        z[h, t] = sum[s](e[h, t, s])
+        y[h, t, d] = sum[s](e[h, t, s] / z[h, t] * v[h, s, d - 1])
+    }"""
+    kernels = offline(compile_plans, partial(forward_plan, op, {}), H100, listing=True)
+    assert any("mma" in kernel.ptx for kernel in kernels) and not any(map(hazards, kernels))
+
+
 def test_a_lost_address_would_be_noticed():
     wide, narrow = "or.b64 %rd2, %rd1, 4611686293305294848;", "add.s64 %rd3, %rd1, -9223371899415822272;"
     assert (overlaid_descriptors(wide + narrow), overlaid_descriptors(narrow)) == (["%rd1"], [])
@@ -169,6 +192,11 @@ def test_a_gradient_may_be_scattered_wholly_out_of_range(offline):
     op = "op main(x: float[2], w: float[2]) -> (y: float[2]) { y[i] = x[(16 - i) + i] * w[i] }"
     kernels = offline(compile_plans, partial(gradient_plan, op, {}), H100)
     assert any("d_x" in kernel.name for kernel in kernels)
+
+
+def test_the_offline_search_compiles_both_passes_for_each_card(offline):
+    case = Case("op main(x: float[N]) -> (y: float[N]) { y[i] = tanh(x[i]) }", ("y",), {"N": 70}, {"x": None})
+    assert offline(check_offline, case, ["sm_90", "gfx942"]) == 4
 
 
 def test_a_run_time_size_of_one_is_a_python_number_in_the_kernel(offline):
