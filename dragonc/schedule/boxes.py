@@ -25,7 +25,7 @@ def box_axes(buffer: Buffer, indices: Sequence[Expr], tiled: Set[Axis]) -> tuple
     spanning = [index for index in indices if not index.free.isdisjoint(tiled)]
     if len(spanning) != 2 or indices[-1].free.isdisjoint(tiled):
         return None
-    if not all(at_most(0, index.bounds.low) for index in spanning):
+    if not all(at_most(0, index.bounds.low) for index in indices):
         return None
     row, column = _stepping_axis(spanning[0], tiled, 1), _stepping_axis(spanning[1], tiled, per_unit)
     return (row, column) if row and column and row is not column else None

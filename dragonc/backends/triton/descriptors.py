@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from dragonc.ir.bounds import at_most
 from dragonc.ir.nodes import Axis, Const, Expr
 from dragonc.ir.scalars import all_of, conjuncts, in_range
 from dragonc.ir.traverse import subexpressions, substitute
@@ -47,7 +46,5 @@ def _box_of(access: Load | Store, kernel: Kernel) -> Box | None:
     block = tuple(next((side for lane, side in sides.items() if lane in index.free), 1) for index in indices)
     corner = tuple(substitute(index, dict.fromkeys(lanes, Const(0))) for index in indices)
     if not suits_copy(sides[lanes[0]], sides[lanes[1]], buffer.dtype.bits // 8):
-        return None
-    if not all(at_most(0, start.bounds.low) for start in corner):
         return None
     return Box(Descriptor(buffer, block), lanes, corner)

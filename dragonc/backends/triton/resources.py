@@ -68,7 +68,9 @@ class SharedMemory:
             elif a.is_box or work.products or a.in_loop:
                 passing[a.loops] = max(passing[a.loops], size if a.is_box else min(size, _LAYOUT_BYTES))
         for p in work.products:
-            sizes = (0 if uses_warp_groups(p, has_warp_groups) else p.m * p.k, p.k * p.n)
+            # Only another product leaves its result in the layout of a left operand.
+            stays_in_registers = uses_warp_groups(p, has_warp_groups) and p.from_products[0]
+            sizes = (0 if stays_in_registers else p.m * p.k, p.k * p.n)
             computed = sum([size for size, loaded in zip(sizes, p.loaded, strict=True) if not loaded])
             passing[p.loops] = max(passing[p.loops], computed * p.dtype.bits // 8)
         self._needs = [
