@@ -24,6 +24,8 @@ class KernelLauncher:
     def __init__(self, kernel: Any, launch: Launch, card: Card) -> None:
         self._kernel, self._launch_step, self._card = kernel, launch, card
         self._compiled: dict[Hashable, Any] = {}
+        # A launch has a place for each constant, whose value is compiled in.
+        self._constants = (None,) * len(kernel.constexprs)
 
     def __getitem__(self, grid: tuple[int]) -> Callable[..., None]:
         return partial(self._launch, grid)
@@ -40,6 +42,7 @@ class KernelLauncher:
         if not (compiled := self._compiled.get(key)):
             compiled = self._compiled[key] = self._compile(arguments)
         stream, no_hooks = torch._C._cuda_getCurrentRawStream(device), (None, None, None)
+        values += self._constants
         compiled.run(grid[0], 1, 1, stream, compiled.function, compiled.packed_metadata, *no_hooks, *values)
 
     def _compile(self, arguments: tuple[Any, ...]) -> Any:

@@ -8,8 +8,8 @@ define each `Value` once. The scheduler has already masked padding: a back end a
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, TypeAlias
 
@@ -203,3 +203,19 @@ def expressions_of(statement: Statement) -> tuple[Expr, ...]:
             return (*indices, value, mask)
         case For(start=start, stop=stop, carried=carried):
             return (start, stop, *(expr for entry in carried for expr in (entry.initial, entry.updated)))
+
+
+def with_tiles(statement: Statement, change: Callable[[Expr], Expr]) -> Statement:
+    """The statement with `change` applied to each of `expressions_of` it."""
+    match statement:
+        case MatMul(left=left, right=right, addend=addend):
+            return replace(statement, left=change(left), right=change(right), addend=change(addend))
+        case LaneReduce(operand=operand):
+            return replace(statement, operand=change(operand))
+        case Relabel(source=source) | SwapPairs(source=source):
+            return replace(statement, source=change(source))
+        case Store(indices=indices, value=value, mask=mask):
+            return replace(statement, indices=tuple(map(change, indices)), value=change(value), mask=change(mask))
+        case For(start=start, stop=stop):
+            carried = (replace(e, initial=change(e.initial), updated=change(e.updated)) for e in statement.carried)
+            return replace(statement, carried=tuple(carried), start=change(start), stop=change(stop))

@@ -17,7 +17,7 @@ PROJECTION = forward_plan("relu_lowrank", {"B": 8, "H": 4, "T": 512, "E": 256, "
 class Kernel:
     """Stands in for Triton. It fits with at most `fitting` stages, and `spills` words under a limit on registers."""
 
-    __name__ = "kernel"
+    __name__, constexprs = "kernel", ()
 
     def __init__(self, launch=PROJECTION, fitting=4, spills=0):
         self.launch, self.fitting, self.spills = launch, fitting, spills

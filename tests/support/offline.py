@@ -57,11 +57,13 @@ def compile_launch(plan, launch, card, size=3):
     sizes = range(len(types) - len(kernel.sizes), len(types))
     for buffer, block in dict.fromkeys(box.descriptor for box in find_boxes(kernel).values()):
         types.append(f"tensordesc<{POINTERS[buffer.dtype.value][1:]}{list(block)}>")
+    constants = {(n,): 1 for n in sizes if size == 1} | {(n,): kernel.stages for n in function.constexprs}
+    types += ["constexpr"] * len(function.constexprs)
     aligned = [n for n, name in enumerate(types) if name.startswith("*") or (n in sizes and size % 16 == 0)]
     source = ASTSource(
         function,
         dict(zip(function.arg_names, types, strict=True)),
-        constexprs={(n,): 1 for n in sizes if size == 1},
+        constexprs=constants,
         attrs={(n,): [["tt.divisibility", 16]] for n in aligned},
     )
     options = {"num_warps": kernel.threads // card.warp, "num_stages": kernel.stages}

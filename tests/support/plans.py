@@ -58,6 +58,14 @@ def scan_over_rows(update):
     }}"""
 
 
+# The loop over s loads `z`, which reaches no product.
+BESIDE_PRODUCTS = {
+    name: f"""op main(q: float[T, N], k: float[S, N], z: float[{axes.upper()}]) -> (y: float[T, N]) {{
+        score[t, s] = sum[n](q[t, n] * k[s, n])
+        y[t, d] = sum[s](tanh(score[t, s]) * k[s, d]) + sum[s](score[t, s] * z[{axes}])
+    }}"""
+    for name, axes in (("vector", "s"), ("matrix", "t, s"))
+}
 PER_HEAD_PROJECTION = """op main(x: float[T, H, E], w: float[H, E, N]) -> (y: float[T, H, N]) {
     y[t, h, n] = sum[e](x[t, h, e] * w[h, e, n])
 }"""

@@ -14,6 +14,7 @@ from dragonc.backends.triton.descriptors import Box, find_boxes
 from dragonc.backends.triton.lookalikes import Lookalikes
 from dragonc.backends.triton.operations import ATOM, COMPARISON, KIND_TYPES, PRODUCT, SUM, UNARY
 from dragonc.backends.triton.peephole import Intrinsic, with_cheaper_arithmetic
+from dragonc.backends.triton.prefetch import pipelines_all_loads, with_early_vectors
 from dragonc.backends.triton.waits import awaited_results
 from dragonc.ir.dims import Dim, Shape, format_dim, never_negative, product, symbol_name
 from dragonc.ir.nodes import Apply, Axis, Const, Expr, Size
@@ -67,7 +68,7 @@ class KernelWriter:
     def __init__(
         self, kernel: Kernel, macros: Any, names: Names, is_wide: Callable[[Buffer], bool], functions: set[str]
     ) -> None:
-        kernel = with_cheaper_arithmetic(kernel)
+        kernel = with_cheaper_arithmetic(with_early_vectors(kernel))
         self.kernel, self.macros, self.names, self.is_wide, self.functions = kernel, macros, names, is_wide, functions
         self.buffers = list(dict.fromkeys(kernel.reads + kernel.writes))
         self.boxes = find_boxes(kernel)
@@ -75,6 +76,8 @@ class KernelWriter:
         self.parameters = [names.of(buffer, buffer.name) for buffer in self.buffers]
         self.parameters += [names.of(size, size) for size in kernel.sizes]
         self.parameters += [names.of(descriptor, f"{descriptor.buffer.name}_boxes") for descriptor in self.descriptors]
+        loops = [statement for statement in all_statements(kernel.body) if isinstance(statement, For)]
+        self.takes_stages = any(pipelines_all_loads(loop, kernel) for loop in loops)
         self.blocks = [_Block()]
         self.depths: dict[Expr, int] = {}
         self.values: dict[Expr, str] = {}
@@ -179,9 +182,11 @@ class KernelWriter:
         if loop.loads_first:
             used = [expr for statement in loop.body for expr in expressions_of(statement)]
             self.load_ahead([*used, *(entry.updated for entry in loop.carried)])
+        self.load_ahead([entry.updated for entry in loop.carried if isinstance(entry.updated, Load)])
         self.write(loop.body)
         updates = [(self.values[e.inside], self.full(e.updated, e.inside.lanes)) for e in loop.carried]
-        text = str(self.macros.loop(counter, start, stop, "\n".join(self.blocks.pop().lines), updates))
+        body = "\n".join(self.blocks.pop().lines)
+        text = str(self.macros.loop(counter, start, stop, body, updates, pipelines_all_loads(loop, self.kernel)))
         # Where a branch can skip a pipelined loop, ptxas 12.8 may read its products before it has waited for them.
         # Inside an explicit test, the wait comes before the paths meet.
         pipelined = any(product.operand_type.bits < 32 for product in products)

@@ -125,7 +125,8 @@ class _OpWriter:
         changing = [b for b in writer.buffers if b.role is Role.NUMBER] + [
             s for s in kernel.sizes if s in self.counters
         ]
-        return str(self.macros.kernel(name, writer.parameters, [writer.names.of(key, "") for key in changing], body))
+        unspecialised = [writer.names.of(key, "") for key in changing]
+        return str(self.macros.kernel(name, writer.parameters, unspecialised, writer.takes_stages, body))
 
     def allocation(self, buffer: Buffer) -> str:
         shape = list(map(self.dim, allocated_shape(buffer)))

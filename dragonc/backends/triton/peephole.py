@@ -7,10 +7,10 @@ from typing import Any
 
 from dragonc.ir.nodes import Apply, Const, Expr, Node
 from dragonc.ir.primitives import MIX_STEPS
-from dragonc.ir.scalars import apply, where
+from dragonc.ir.scalars import apply, conjuncts, where
 from dragonc.ir.traverse import postorder, rebuild
 from dragonc.ir.types import I32_MAX, I32_MIN, Kind, wrap_i32
-from dragonc.schedule.tile import Carried, For, Kernel, LaneReduce, MatMul, Statement, Value, all_statements
+from dragonc.schedule.tile import For, Kernel, LaneReduce, MatMul, Statement, Store, Value, all_statements, with_tiles
 
 _LOG2_E = math.log2(math.e)
 _EXACT_INTEGERS = 2**23
@@ -53,18 +53,10 @@ class _Rewriter:
 
     def statement(self, statement: Statement) -> Statement:
         if isinstance(statement, For):
-            body = self.statements(statement.body)
-            carried = (
-                Carried(c.inside, self.tile(c.initial), self.tile(c.updated), c.final) for c in statement.carried
-            )
-            start, stop = self.tile(statement.start), self.tile(statement.stop)
-            return replace(statement, start=start, stop=stop, carried=tuple(carried), body=body)
-        changed: dict[str, Any] = {
-            name: tuple(map(self.tile, value)) if name == "indices" else self.tile(value)
-            for name, value in vars(statement).items()
-            if name == "indices" or (isinstance(value, Expr) and name != "result")
-        }
-        statement = replace(statement, **changed)
+            statement = replace(statement, body=self.statements(statement.body))
+        statement = with_tiles(statement, self.tile)
+        if isinstance(statement, Store):
+            return replace(statement, value=_where_it_holds(statement.mask, statement.value))
         if isinstance(statement, LaneReduce) and statement.op == "max" and (scaled := self.scaled(statement.operand)):
             self.done[statement.result] = statement.result * scaled[1]
             return replace(statement, operand=scaled[0])
@@ -111,6 +103,13 @@ class _Rewriter:
             case Apply("lt" | "le"):
                 return _compared_as_integers(node) or node
         return node
+
+
+def _where_it_holds(mask: Expr, value: Expr) -> Expr:
+    match value:
+        case Apply("where", (condition, picked, _)) if set(conjuncts(condition)) <= set(conjuncts(mask)):
+            return picked
+    return value
 
 
 def _broadcasts(a: Expr, b: Expr) -> bool:

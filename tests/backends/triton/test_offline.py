@@ -23,7 +23,14 @@ from tests.support.offline import (
     overwritten_operands,
     unset_descriptors,
 )
-from tests.support.plans import PER_HEAD_PROJECTION, forward_plan, gradient_plan, scan_over_rows, training_plans
+from tests.support.plans import (
+    BESIDE_PRODUCTS,
+    PER_HEAD_PROJECTION,
+    forward_plan,
+    gradient_plan,
+    scan_over_rows,
+    training_plans,
+)
 from tests.support.tiles import sum_of_broadcasts
 
 PROJECTION = {"B": 8, "H": 4, "T": 512, "E": 256, "N": 8192}
@@ -117,6 +124,24 @@ def test_a_box_with_an_axis_between_its_sides_outlives_its_product(offline):
     (kernel,) = offline(compile_plans, make_plan, H100, listing=True)
     assert "HGMMA" in kernel.sass and hazards(kernel) == {}
     assert "finished(tl.dot(" in emit_module(make_plan(), card=H100)
+
+
+def test_a_loop_waits_for_no_load_of_its_own_round(offline):
+    make_plan = partial(forward_plan, BESIDE_PRODUCTS["matrix"], {"T": 16384, "S": 4096, "N": 64})
+    (kernel,) = offline(compile_plans, make_plan, H100, listing=True)
+    loop = kernel.ttgir[kernel.ttgir.index("scf.for") : kernel.ttgir.rindex("scf.yield")]
+    assert "warp_group_dot" in loop and not re.search(r"tt\.(descriptor_)?load", loop) and hazards(kernel) == {}
+
+
+def test_a_computed_left_operand_is_counted_in_shared_memory(offline):
+    op = """op main(a: f32[N, N], x: f32[N, N]) -> (y: float[N, N]) {
+        top[i] = max[k](a[i, k])
+        e[i, k] = exp(a[i, k] - top[i])
+        z[i] = sum[k](e[i, k])
+        y[i, j] = sum[k](e[i, k] / z[i] * x[k, j])
+    }"""
+    kernels = offline(compile_plans, partial(gradient_plan, op, {"N": 1000}), H100)
+    assert max(kernel.shared_bytes for kernel in kernels) <= H100.shared_bytes
 
 
 def test_an_early_read_would_be_noticed():
