@@ -52,6 +52,7 @@ class _Transfer(NamedTuple):
     crosswise: bool
     is_aligned: bool
     loops: tuple[tuple[Axis, ...], ...]  # The variables of each loop that loads it.
+    spans: tuple[frozenset[Axis], ...]  # The variables of each index.
 
 
 class _Multiplication(NamedTuple):
@@ -185,7 +186,7 @@ class Workload:
             # One copy of an operand serves both orientations.
             region = (tensor, is_store, feeds_product, crosswise and not feeds_product, *map(_anonymous, indices))
             aligned = not contiguous or runs_are_aligned(buffer, indices, contiguous[0][0])
-            kind = (is_store, feeds_product, region, box, crosswise, aligned, loops)
+            kind = (is_store, feeds_product, region, box, crosswise, aligned, loops, tuple(i.free for i in indices))
             self.transfers.append(_Transfer(place, size, contiguous, *kind))
 
     def _loops_of(self, fetch: Fetch) -> tuple[tuple[Axis, ...], ...]:
@@ -240,7 +241,11 @@ class Workload:
             )
             for place, term, dtype, k_major, chained in self.multiplications
         ]  # fmt: skip
-        distinct = {(t.region, frozenset([v for v in t.place.free if rounds[v] > 1])): t for t in self.transfers}
+        # Each index counts, since some rows of a square matrix are another tile than some of its columns.
+        stepping = frozenset([variable for variable, number in rounds.items() if number > 1])
+        distinct = {
+            (t.region, t.place.free & stepping, *[span & stepping for span in t.spans]): t for t in self.transfers
+        }
         accesses = [
             Access(
                 lanes(t.place.free), t.element_bytes, run(t), times, t.is_store, times > 1, t.feeds_product, run(t, 1),

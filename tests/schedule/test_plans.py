@@ -79,3 +79,12 @@ def test_the_price_of_a_masked_loop_follows_the_mask():
         return sum(launch.report.matrix_operations for launch in launches) / (2 * 8192**2 * 128)
 
     assert share("s <= t and t - s < 256") < 0.15 and 0.5 < share("s <= t") < 0.6 and share("s + t >= 8") == 1
+
+
+def test_rows_and_columns_of_one_matrix_are_two_operands():
+    """The guard against narrow operands has to see both."""
+    op = """op main(x: float[M, M], a: float[M, N], b: float[M, N]) -> (y: float[M, N]) {
+        y[i, n] = sum[k](x[i, k] * a[k, n]) * sum[k](x[k, i] * b[k, n])
+    }"""
+    (launch,) = forward_plan(op, {"M": 64, "N": 256}).launches
+    assert sum(access.feeds_product for access in launch.report.work.accesses) == 4
