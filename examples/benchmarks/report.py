@@ -56,7 +56,7 @@ def summary(results: list[Result]) -> Iterator[str]:
         if cost := cost_beside_neighbour(result, results):
             parts.append(f"{cost:.2f}x the time per unit of work")
         parts += [f"{name} failed" for name, found in result["contenders"].items() if found["failure"] and name != OURS]
-        yield f"{result['row']:31}{result['pass']:8}" + ", ".join(parts)
+        yield f"{result['row']:33}{result['pass']:8}" + ", ".join(parts)
 
 
 def draw_chart(run: Result, path: Path) -> None:

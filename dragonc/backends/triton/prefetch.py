@@ -30,7 +30,8 @@ def with_early_vectors(kernel: Kernel) -> Kernel:
         if not isinstance(statement, For):
             return statement
         loop = replace(statement, body=tuple(map(rewritten, statement.body)))
-        early = {load: _carried(load, loop, serials) for load in _side_loads(loop, kernel)}
+        loads = [load for load in _side_loads(loop, kernel) if not _scales_loaded_operand(load, loop)]
+        early = {load: _carried(load, loop, serials) for load in loads}
         if not early or pipelines_all_loads(loop, kernel):
             return loop
         from_registers = partial(substitute, values={load: entry.inside for load, entry in early.items()})
@@ -69,6 +70,13 @@ def _side_loads(loop: For, kernel: Kernel) -> list[Load]:
         for load, place in places.items()
         if load not in pipelined and loop.counter in place and not place & changing
     ]
+
+
+def _scales_loaded_operand(load: Load, loop: For) -> bool:
+    """A vector that turns a loaded matrix into an operand was timed to be faster where Triton loads it in place."""
+    sides = [side for s in loop.body if isinstance(s, MatMul) for side in (s.left, s.right)]
+    meets = [part for side in sides if load in subexpressions(side) for part in subexpressions(side)]
+    return len(load.free) == 1 and any(isinstance(part, Load) and len(part.free) > 1 for part in meets)
 
 
 def _carried(load: Load, loop: For, serials: Iterator[int]) -> Carried:

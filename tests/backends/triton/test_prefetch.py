@@ -39,6 +39,15 @@ def test_a_loop_with_a_matrix_beside_its_operands_pipelines_every_load():
     assert "num_stages=num_stages" in emit_module(plan, card=NARROW)
 
 
+def test_a_vector_that_scales_a_loaded_operand_is_loaded_in_place():
+    source = """op main(q: float[T, N], k: float[S, N], gain: float[S], shift: float[S]) -> (y: float[T, N]) {
+        y[t, d] = sum[s](tanh(sum[n](q[t, n] * k[s, n]) + shift[s]) * tanh(k[s, d] * gain[s]))
+    }"""
+    (plan,) = check(source, {"T": 33, "S": 50, "N": 16}, typical=LONG)
+    text = emit_module(plan, card=NARROW)
+    assert "shift_now" in text and "gain_tile" in text and "gain_now" not in text
+
+
 def test_a_plain_product_is_left_alone():
     text = emit_module(forward_plan("decoder_tail", {"B": 8, "H": 4, "T": 512, "E": 256, "N": 8192}))
     assert "tl.dot" in text and "_now" not in text and "tl.range" not in text
