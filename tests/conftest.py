@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -14,6 +15,12 @@ pytest.register_assert_rewrite("tests.support")
 def pytest_addoption(parser):
     parser.addoption("--update-golden", action="store_true", help="rewrite the files in tests/golden/expected")
     parser.addoption("--all-cards", action="store_true", help="compile every standard op for every known GPU")
+
+
+def pytest_collection_finish():
+    # Planning makes many small objects, and each full collection would walk all of torch's as well.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):
