@@ -12,6 +12,7 @@ from dragonc.ir.dims import Dim, substitute_dim, symbols
 from dragonc.ir.program import SizeFacts
 from dragonc.ir.signature import Parameter, Requirement, Signature
 from dragonc.ir.types import DType, Kind
+from dragonc.options import Options
 from dragonc.schedule.target import Layouts
 from dragonc.source import size_names
 
@@ -30,10 +31,12 @@ class Variant:
     absent: frozenset[str] = frozenset()
     facts: SizeFacts = field(default_factory=SizeFacts)
     layouts: Layouts = field(default_factory=Layouts)
+    options: Options = field(default_factory=Options)
 
     def __hash__(self) -> int:
         tables = (self.fixed, self.facts.typical, self.layouts.strides)
-        return hash((self.precision, self.full, self.absent, *(frozenset(table.items()) for table in tables)))
+        decided = (self.precision, self.full, self.absent, self.options)
+        return hash((*decided, *(frozenset(table.items()) for table in tables)))
 
     def concrete(self, dtype: DType) -> DType:
         widened = self.precision is DType.F64 and dtype.kind is Kind.FLOAT
