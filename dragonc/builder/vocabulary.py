@@ -18,7 +18,7 @@ class Vocabulary:
 
     where, maximum, minimum, clamp = map(Function, ("where", "maximum", "minimum", "clamp"))
     abs, sign, relu, sqrt, rsqrt = map(Function, ("abs", "sign", "relu", "sqrt", "rsqrt"))
-    exp, log, log1p, sin, cos = map(Function, ("exp", "log", "log1p", "sin", "cos"))
-    tanh, sigmoid, softplus, erf = map(Function, ("tanh", "sigmoid", "softplus", "erf"))
+    exp, expm1, log, log1p, sin, cos = map(Function, ("exp", "expm1", "log", "log1p", "sin", "cos"))
+    tanh, sigmoid, logsigmoid, softplus, erf = map(Function, ("tanh", "sigmoid", "logsigmoid", "softplus", "erf"))
     floor, ceil, trunc, round, round_away = map(Function, ("floor", "ceil", "trunc", "round", "round_away"))
     stop_grad, ste, random = map(Function, ("stop_grad", "ste", "random"))

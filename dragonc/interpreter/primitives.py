@@ -35,7 +35,7 @@ def _mix(x: Array) -> Array:
     return bits.astype(np.int32)
 
 
-_SAME_IN_NUMPY = ("abs", "sign", "exp", "log", "log1p", "sqrt", "sin", "cos", "tanh", "floor", "ceil", "trunc")
+_SAME_IN_NUMPY = ("abs", "sign", "exp", "expm1", "log", "log1p", "sqrt", "sin", "cos", "tanh", "floor", "ceil", "trunc")
 
 RULES: dict[str, Callable[..., Array]] = {
     **{name: getattr(np, name) for name in (*_SAME_IN_NUMPY, "add", "mod", "maximum", "minimum", "where")},
@@ -44,6 +44,7 @@ RULES: dict[str, Callable[..., Array]] = {
     "relu": lambda x: np.maximum(x, 0),
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "logsigmoid": lambda x: -np.logaddexp(-x, 0),
     "softplus": lambda x: np.logaddexp(x, 0),
     "erf": np.vectorize(math.erf, otypes=[np.float64]),
     "round": np.rint,

@@ -15,7 +15,9 @@ class Primitive:
 
 
 ROUNDINGS = ("floor", "ceil", "trunc", "round", "round_away")
-FLOAT_FUNCTIONS = ("exp", "log", "log1p", "sqrt", "rsqrt", "sin", "cos", "tanh", "sigmoid", "softplus", "erf")
+FLOAT_FUNCTIONS = (
+    "exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "sin", "cos", "tanh", "sigmoid", "logsigmoid", "softplus", "erf",
+)  # fmt: skip
 COMPARISONS = ("lt", "le", "eq", "ne")
 # Named as the types. To a float type they round; to an integer type they truncate and saturate, and NaN gives 0.
 CASTS = {dtype.value: dtype for dtype in DType if dtype not in (DType.F64, DType.BOOL)}

@@ -14,7 +14,7 @@ from dragonc.schedule.target import Target
 from dragonc.schedule.tile import Buffer, Role
 
 # These magnify the rounding of their operand: it is an angle, an exponent or the like.
-_MAGNIFYING = {"exp", "sin", "cos", "pow", "div_exact", "floordiv", "mod", *ROUNDINGS}
+_MAGNIFYING = {"exp", "expm1", "sin", "cos", "pow", "div_exact", "floordiv", "mod", *ROUNDINGS}
 _MAGNIFYING |= {name for name, dtype in CASTS.items() if dtype.kind is Kind.INT}
 # Below this many elements, halving a tensor saves too little to be worth its precision.
 _LARGE = 2**20

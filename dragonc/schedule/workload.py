@@ -24,8 +24,8 @@ _OPERATION_COST = {
     **dict.fromkeys(("bit_and", "bit_xor", "shift_left", "shift_right"), 2),
     **dict.fromkeys(("exp", "rsqrt", "div", "floordiv", "mod", "round", "round_away", "sign"), 6),
     **dict.fromkeys(("sqrt", "div_exact", "sigmoid", "mix"), 10),
-    **dict.fromkeys(("log", "log1p", "tanh", "erf"), 25),
-    "softplus": 40,
+    **dict.fromkeys(("expm1", "log", "log1p", "tanh", "erf"), 25),
+    **dict.fromkeys(("softplus", "logsigmoid"), 40),
     **dict.fromkeys(("sin", "cos"), 120),
     "pow": 300,
 }

@@ -16,6 +16,7 @@ SAME_NAME = [
     "sign",
     "relu",
     "exp",
+    "expm1",
     "log",
     "log1p",
     "sqrt",
@@ -32,6 +33,7 @@ SAME_NAME = [
 ]
 FORMULAS = {
     **{f"{name}(a[i])": lambda a, b, c, name=name: getattr(torch, name)(a) for name in SAME_NAME},
+    "logsigmoid(a[i])": lambda a, b, c: torch.nn.functional.logsigmoid(a),
     "softplus(a[i])": lambda a, b, c: torch.nn.functional.softplus(a),
     "-a[i] + b[i] - c[i]": lambda a, b, c: -a + b - c,
     "a[i] * b[i] / c[i]": lambda a, b, c: a * b / c,

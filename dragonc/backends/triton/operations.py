@@ -43,9 +43,13 @@ FUNCTIONS = (
     "maximum", "minimum", "relu", "clamp", "sign", "is_nan", "trunc", "round_even", "round_away", "log1p", "tanh",
     "sigmoid", "softplus", "power", "floordiv", "mod", "float_floordiv", "float_mod", "saturate", "float_to_i32",
     "round_to_bf16", "shift_right", "mix", "reduce_max", "reduce_min", "swap_pairs", "small_to_float",
-    "times_sign", "finished", "unaligned",
+    "times_sign", "finished", "unaligned", "exp_minus_one", "log_of_sigmoid",
 )  # fmt: skip
-_RENAMED = {"round": "round_even", "pow": "power", "bf16": "round_to_bf16", "i32": "float_to_i32"}
+# An op that takes one of the names above is exported under another, so these leave the language's own names free.
+_RENAMED = {
+    "round": "round_even", "pow": "power", "bf16": "round_to_bf16", "i32": "float_to_i32", "expm1": "exp_minus_one",
+    "logsigmoid": "log_of_sigmoid",
+}  # fmt: skip
 
 
 def infix(node: Apply) -> tuple[str, int] | None:

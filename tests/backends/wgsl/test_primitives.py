@@ -57,9 +57,9 @@ def test_exact_functions_of_a_float():
 
 def test_elementary_functions_keep_their_relative_accuracy():
     check(["log", "log1p", "sqrt", "rsqrt", "tanh", "erf"], FLOATS, rtol=1e-6)
-    check(["exp", "sigmoid", "softplus"], FLOATS, rtol=1e-5, atol=2e-38)
+    check(["exp", "expm1", "sigmoid", "logsigmoid", "softplus"], FLOATS, rtol=1e-5, atol=2e-38)
     check(["sin", "cos"], FLOATS, rtol=1e-6, atol=1e-8)
-    assert len(FLOAT_FUNCTIONS) == 11, "a new function needs a check here"
+    assert len(FLOAT_FUNCTIONS) == 13, "a new function needs a check here"
 
 
 def test_functions_of_two_floats():
