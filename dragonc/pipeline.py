@@ -24,12 +24,12 @@ _PYTHON_TYPES = (bool, int, float)  # By kind.
 
 def as_written(source: Source, variant: Variant) -> Program:
     """The program that the interpreter runs: specialised and differentiated, but not rewritten."""
-    return _finish(_derive(source, variant, rewrite=False), variant.facts, rewrite=False)
+    return _finish(_derive(source, variant, rewrite=False), variant, rewrite=False)
 
 
 def optimised(source: Source, variant: Variant) -> Program:
     """The program that the scheduler gets. Its inputs are the parameters of `variant.signature`, in order."""
-    return _finish(_derive(source, variant, rewrite=True), variant.facts, rewrite=True)
+    return _finish(_derive(source, variant, rewrite=True), variant, rewrite=True)
 
 
 def plan(source: Source, variant: Variant, target: Target) -> Plan:
@@ -39,7 +39,7 @@ def plan(source: Source, variant: Variant, target: Target) -> Plan:
 def forms_of_scans(source: Source, variant: Variant) -> list[tuple[Note, str]]:
     """The form that each scan in the source takes. A quadratic one leaves no scan in the plan to show it."""
     primal = replace(variant, absent=_constant_from_the_start(source, variant))
-    return scan_forms(_derive(Source.of(source.definition), primal, rewrite=False), variant.facts)
+    return scan_forms(_derive(Source.of(source.definition), primal, rewrite=False), variant.facts, variant.options)
 
 
 class Training:
@@ -54,12 +54,12 @@ class Training:
     ) -> None:
         derived = source.vjp(wrt, avoid=[result.name for result in source.signature.results])
         self._derivative, self._parameters = derived.derivatives[-1], _parameters(derived, variant)
-        self._facts, self._rewrite = variant.facts, rewrite
-        self._primal = _before_derivative(_derive(source, variant, rewrite), variant.facts, rewrite)
+        self._variant, self._rewrite = variant, rewrite
+        self._primal = _before_derivative(_derive(source, variant, rewrite), variant, rewrite)
         self._outputs = tuple(name for name, _ in self._derivative.cotangents)
         self._whole_backward: Program | None = None
         self._saved: dict[int, Input] = {}
-        self.forward = _finish(self._primal, variant.facts, rewrite)
+        self.forward = _finish(self._primal, variant, rewrite)
         if cut_for is not None:
             self._cut(cut_for)
         self.kept = tuple(self._saved)
@@ -77,12 +77,12 @@ class Training:
 
     def _uncut_backward(self, used: Collection[str]) -> Program:
         unused = {parameter.name for name, parameter in self._derivative.cotangents if name not in used}
-        program = _differentiate(self._primal, self._derivative, self._parameters, unused, self._facts)
-        return _finish(program, self._facts, self._rewrite)
+        program = _differentiate(self._primal, self._derivative, self._parameters, unused, self._variant.facts)
+        return _finish(program, self._variant, self._rewrite)
 
     def _cut(self, target: Target) -> None:
         uncut = self._uncut_backward(self._outputs)
-        self.forward, self._whole_backward = split_for_training(self.forward, uncut, target, self._facts)
+        self.forward, self._whole_backward = split_for_training(self.forward, uncut, target, self._variant.facts)
         positions = {output.name: position for position, output in enumerate(self.forward.outputs)}
         self._saved = {positions[extra.name]: extra for extra in self._whole_backward.inputs[len(uncut.inputs) :]}
 
@@ -99,7 +99,7 @@ def _derive(source: Source, variant: Variant, rewrite: bool) -> Program:
     unwanted = _constant_from_the_start(source, variant)
     program = _fill_defaults(_specialise(source, variant, parameters), parameters, unwanted)
     for derivative in source.derivatives:
-        program = _before_derivative(program, variant.facts, rewrite)
+        program = _before_derivative(program, variant, rewrite)
         program = _differentiate(program, derivative, parameters, unwanted, variant.facts)
     return _fill_defaults(program, parameters, variant.absent)
 
@@ -151,10 +151,10 @@ def _differentiate(
     return differentiate(program, wrt, cotangents, facts)
 
 
-def _before_derivative(program: Program, facts: SizeFacts, rewrite: bool) -> Program:
-    return before_derivative(program, facts) if rewrite else program
+def _before_derivative(program: Program, variant: Variant, rewrite: bool) -> Program:
+    return before_derivative(program, variant.facts, variant.options) if rewrite else program
 
 
-def _finish(program: Program, facts: SizeFacts, rewrite: bool) -> Program:
+def _finish(program: Program, variant: Variant, rewrite: bool) -> Program:
     program = drop_gradient_marks(program)
-    return before_schedule(program, facts) if rewrite else program
+    return before_schedule(program, variant.facts, variant.options) if rewrite else program

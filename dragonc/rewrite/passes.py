@@ -10,6 +10,7 @@ from typing import TypeAlias
 
 from dragonc.ir.nodes import Note, Tensor
 from dragonc.ir.program import Program, SizeFacts
+from dragonc.options import Options
 from dragonc.rewrite.contractions import order_sums, split_sums
 from dragonc.rewrite.factor import factor_contractions
 from dragonc.rewrite.groups import sum_by_groups
@@ -18,7 +19,7 @@ from dragonc.rewrite.masks import normalise_masks
 from dragonc.rewrite.merge import merge_equal_tensors
 from dragonc.rewrite.padding import drop_range_checks
 from dragonc.rewrite.quotients import mark_exact_quotients
-from dragonc.rewrite.scans.forms import FormChooser, ScanForm
+from dragonc.rewrite.scans.forms import FormChooser
 from dragonc.rewrite.scans.trivial import simplify_scans
 from dragonc.rewrite.scatter import solve_equalities
 from dragonc.rewrite.shifts import detach_shifts
@@ -51,23 +52,29 @@ def _run(passes: Sequence[Pass], program: Program) -> Program:
     return program.with_roots(reduce(lambda roots, rewrite: rewrite(roots), passes, program.roots))
 
 
-def before_derivative(program: Program, sizes: SizeFacts, scan_form: ScanForm = None) -> Program:
-    """The same values and gradients, in the form that gives the cheapest backward pass."""
-    chooser = FormChooser(sizes, program.precision, scan_form)
+def before_derivative(program: Program, sizes: SizeFacts, options: Options) -> Program:
+    """Return the same values and gradients, in the form that gives the cheapest backward pass."""
+    forms = _chooser(program, sizes, options).apply
     merge = partial(merge_equal_tensors, join_lines=True)
-    return _run([*_clean_up(merge), detach_shifts, chooser.apply, *_algebra(merge, sizes)], program)
+    algebra = [detach_shifts, forms, *_algebra(merge, sizes)] if options.rewrite else [forms]
+    return _run([*_clean_up(merge), *algebra], program)
 
 
-def before_schedule(program: Program, sizes: SizeFacts, scan_form: ScanForm = None) -> Program:
-    """The same values, in the form that the scheduler does best with. The program has no gradient marks."""
-    chooser = FormChooser(sizes, program.precision, scan_form)
+def before_schedule(program: Program, sizes: SizeFacts, options: Options) -> Program:
+    """Return the same values, in the form that the scheduler does best with. The program has no gradient marks."""
+    forms = _chooser(program, sizes, options).apply
     finishing: list[Pass] = [partial(drop_range_checks, sizes=sizes), partial(factor_contractions, sizes=sizes)]
     merge = merge_equal_tensors
-    return _run([*_clean_up(merge), chooser.apply, *_algebra(merge, sizes), *finishing], program)
+    algebra = [*_algebra(merge, sizes), *finishing] if options.rewrite else [simplify]
+    return _run([*_clean_up(merge), forms, *algebra], program)
 
 
-def scan_forms(program: Program, sizes: SizeFacts, scan_form: ScanForm = None) -> list[tuple[Note, str]]:
-    """The form that each scan of an unrewritten program takes. One whose carries go separate ways has several."""
-    chooser = FormChooser(sizes, program.precision, scan_form)
+def scan_forms(program: Program, sizes: SizeFacts, options: Options) -> list[tuple[Note, str]]:
+    """Return the form that each scan of an unrewritten program takes. One whose carries go apart has several."""
+    chooser = _chooser(program, sizes, options)
     _run([*_clean_up(merge_equal_tensors), chooser.apply], program)
     return chooser.chosen
+
+
+def _chooser(program: Program, sizes: SizeFacts, options: Options) -> FormChooser:
+    return FormChooser(sizes, program.precision, options.scans if options.rewrite else "sequential")

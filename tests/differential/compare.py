@@ -2,17 +2,18 @@
 
 import random
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from functools import cache
 from unittest.mock import patch
 
 import numpy as np
 import torch
 
 import dragonc
-from dragonc import rewrite
 from dragonc.backends.triton import cards
 from dragonc.backends.wgsl.target import WebGpu
 from dragonc.ir.program import SizeFacts
+from dragonc.rewrite import passes
+from dragonc.rewrite.scans.forms import FormChooser
 from dragonc.runtime import sizes, triton_launch
 from dragonc.runtime.wgsl_device import Pool
 from dragonc.schedule import alongside, relayout
@@ -34,13 +35,11 @@ def sizes_known(knowledge):
         yield
 
 
-@contextmanager
 def chunks_of(form):
-    passes = {
-        name: partial(getattr(rewrite, name), scan_form=form) for name in ("before_derivative", "before_schedule")
-    }
-    with patch.multiple(rewrite, **passes):
-        yield
+    """Users can only ask for chunks of 64 steps, which few of these scans would fill."""
+    return patch.object(
+        passes, "FormChooser", lambda sizes, precision, asked: FormChooser(sizes, precision, form or asked)
+    )
 
 
 @contextmanager

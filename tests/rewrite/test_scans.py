@@ -5,6 +5,7 @@ from dragonc import DragonError
 from dragonc.ir.nodes import Scan, Stack
 from dragonc.ir.program import SizeFacts
 from dragonc.ir.types import DType
+from dragonc.options import Options
 from dragonc.rewrite import before_derivative, scan_forms
 from tests.support.rewriting import backward, check, forms, forward, nodes_of, program_of, sums
 
@@ -158,12 +159,12 @@ def attention(keep_state=True, **sizes):
 )
 @pytest.mark.parametrize("keep_state", [False, True])
 def test_choice_by_cost(sizes, length, form, keep_state):
-    ((_, chosen),) = scan_forms(attention(keep_state, **sizes), SizeFacts({"T": length}))
+    ((_, chosen),) = scan_forms(attention(keep_state, **sizes), SizeFacts({"T": length}), Options())
     assert chosen.startswith(form)
 
 
 def test_unknown_length_is_never_quadratic():
-    assert scan_forms(attention(), SizeFacts())[0][1].startswith("chunked")
+    assert scan_forms(attention(), SizeFacts(), Options())[0][1].startswith("chunked")
 
 
 def test_wide_elementwise_recurrence_stays_sequential():
@@ -176,7 +177,8 @@ def test_only_the_state_is_stacked_and_nothing_is_chunked_twice():
     (stack,) = nodes_of(forward(program, T=8192), Stack)
     assert stack.value is stack.scan.carries[0]
     facts = SizeFacts({"T": 8192})
-    assert before_derivative(program, facts) == before_derivative(before_derivative(program, facts), facts)
+    once = before_derivative(program, facts, Options())
+    assert once == before_derivative(once, facts, Options())
     assert all(scan.loop.length == stack.scan.loop.length for scan in nodes_of(backward(program, T=8192), Scan))
 
 

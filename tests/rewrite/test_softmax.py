@@ -4,6 +4,7 @@ import pytest
 from dragonc.interpreter import interpret
 from dragonc.ir.nodes import Apply, Compute, Const, Reduce
 from dragonc.ir.program import SizeFacts
+from dragonc.options import Options
 from dragonc.rewrite import before_derivative
 from tests.support.rewriting import backward, check, forward, nodes_of, program_of
 
@@ -26,7 +27,7 @@ def attention(score="x[t, s]", weight="exp(z[t, s] - top[t])", result=AVERAGE, t
 
 
 def is_detached(program):
-    return any(node.op == "stop_grad" for node in nodes_of(before_derivative(program, SizeFacts()), Apply))
+    return any(node.op == "stop_grad" for node in nodes_of(before_derivative(program, SizeFacts(), Options()), Apply))
 
 
 @pytest.mark.parametrize(
@@ -84,6 +85,6 @@ def test_maximum_loses_its_gradient_only_where_it_cancels(spelling, detached):
 def test_backward_pass_shares_the_forward_tensors_and_keeps_no_scores():
     program = attention("where(s <= t, x[t, s] * r, -inf)")
     gradient = backward(program, T=4096, D=64)
-    forward_pass = forward(before_derivative(program, SizeFacts({"T": 4096, "D": 64})), T=4096, D=64)
+    forward_pass = forward(before_derivative(program, SizeFacts({"T": 4096, "D": 64}), Options()), T=4096, D=64)
     assert set(nodes_of(forward_pass, Reduce)) <= set(nodes_of(gradient, Reduce))
     assert not any(node.keep for node in nodes_of(gradient, Compute))

@@ -11,6 +11,7 @@ from dragonc.ir.program import SizeFacts
 from dragonc.ir.traverse import all_nodes
 from dragonc.ir.types import DType, Kind
 from dragonc.ir.verify import verify
+from dragonc.options import Options
 from dragonc.pipeline import _derive
 from dragonc.rewrite import before_derivative, before_schedule
 from dragonc.source import Source
@@ -34,12 +35,12 @@ def gradient_of(program, facts, wrt=None):
 
 
 def forward(program, form=None, **typical):
-    return before_schedule(drop_gradient_marks(program), SizeFacts(typical), form)
+    return before_schedule(drop_gradient_marks(program), SizeFacts(typical), Options(form or "auto"))
 
 
 def backward(program, form=None, wrt=None, **typical):
     facts = SizeFacts(typical)
-    return forward(gradient_of(before_derivative(program, facts, form), facts, wrt), form, **typical)
+    return forward(gradient_of(before_derivative(program, facts, Options(form or "auto")), facts, wrt), form, **typical)
 
 
 def nodes_of(program, kind):

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from dragonc.errors import ArgumentError
 from dragonc.ir.lifting import Lifting
 from dragonc.ir.nodes import Axis, Carry, Final, Note, Scan, Stack, Tensor
 from dragonc.ir.program import SizeFacts
@@ -28,7 +27,8 @@ from dragonc.rewrite.scans.cost import DEFAULT_CHUNK, Form, cheapest_form
 from dragonc.rewrite.scans.recurrence import NotAffine, Recurrence, recognise, separate_readouts, stand_in
 from dragonc.rewrite.scans.sequential import keep_sequential
 
-ScanForm: TypeAlias = str | int | None
+# Besides the user's choices, tests ask for "quadratic" or for a chunk length.
+ScanForm: TypeAlias = str | int
 
 _CHUNK_OF_FORM = {"chunked": DEFAULT_CHUNK, "quadratic": None}
 # A carry that stays sequential beside a chunked one is stored at every step, so it must be this much smaller.
@@ -41,11 +41,6 @@ class FormChooser:
     precision: DType
     requested: ScanForm
     chosen: list[tuple[Note, str]] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        form = self.requested
-        if form not in (None, "sequential", *_CHUNK_OF_FORM) and not (isinstance(form, int) and form > 0):
-            raise ArgumentError(f"a scan's form is sequential, chunked, quadratic or a chunk length, not {form!r}")
 
     def apply(self, roots: Sequence[Tensor]) -> list[Tensor]:
         return rewrite_scans(roots, self._rewritten)
@@ -88,7 +83,7 @@ class FormChooser:
         requested = self.requested
         if requested == "sequential":
             raise NotAffine("as requested")
-        if requested is not None:
+        if requested != "auto":
             length = requested if isinstance(requested, int) else _CHUNK_OF_FORM[requested]
             return Form(length or DEFAULT_CHUNK, sweeps=True) if recurrence.read_entrywise else Form(length)
         form = cheapest_form(recurrence, self.sizes, self.precision)
