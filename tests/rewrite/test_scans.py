@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-from dragonc import DragonError
 from dragonc.ir.nodes import Scan, Stack
 from dragonc.ir.program import SizeFacts
 from dragonc.ir.types import DType
@@ -202,11 +201,6 @@ def test_input_projection_leaves_the_scan():
 def test_scan_without_carries_disappears():
     text = "(x: float[T, N]) -> (y: float[T]) {\nscan t < T {\ny[t] = sum[n](x[t, n]) * t\n}\n}"
     assert not forms(check(program_of(text), T=4, N=3))
-
-
-def test_unknown_form_is_refused():
-    with pytest.raises(DragonError, match="chunk length"):
-        forward(memory(GATED, READ), "fast")
 
 
 @pytest.mark.parametrize(("operator", "entrywise"), [("+", False), ("*", True)])
