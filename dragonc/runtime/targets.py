@@ -1,5 +1,6 @@
 """The targets by name: what each needs of this machine, and how a program becomes a function on it."""
 
+import sys
 from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
@@ -14,7 +15,13 @@ NAMES = ("interp", "triton", "wgsl")
 
 
 def require_triton() -> None:
-    if missing := [package for package in ("torch", "triton") if find_spec(package) is None]:
+    missing = [package for package in ("torch", "triton") if find_spec(package) is None]
+    if "triton" in missing and sys.platform != "linux":
+        raise TargetError(
+            "the target 'triton' needs Triton, which is released only for Linux: use the target 'wgsl', "
+            "or write the kernels for a Linux machine with `dragonc compile`"
+        )
+    if missing:
         raise TargetError(
             f"the target 'triton' needs {' and '.join(missing)}: run `pip install torch triton`, "
             'or `pip install ".[triton]"` in a checkout of dragonc'
