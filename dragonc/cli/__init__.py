@@ -1,8 +1,8 @@
 """The `dragonc` command."""
 
 import gc
-import os
 import sys
+from contextlib import redirect_stdout, suppress
 
 from dragonc.errors import DragonError
 
@@ -14,16 +14,24 @@ def main() -> None:
     # Compiling makes many objects and few cycles, so frequent collections only slow it.
     gc.set_threshold(1_000_000)
     from dragonc.cli.commands import run_command
+    from dragonc.cli.output import StandardOutput
 
+    output = StandardOutput(sys.stdout)
     try:
-        run_command()
-        sys.stdout.flush()
+        with redirect_stdout(output):
+            try:
+                run_command()
+            except SystemExit:  # As after `--help`.
+                output.flush()
+                raise
+        output.flush()
     except (DragonError, MemoryError) as error:
+        with suppress(DragonError, BrokenPipeError):
+            output.flush()
         print(f"out of memory. {error}" if isinstance(error, MemoryError) else error, file=sys.stderr)
         sys.exit(1)
     except BrokenPipeError:
-        # The reader, such as `head`, has had enough. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        pass  # The reader, such as `head`, has had enough.
     except KeyboardInterrupt:
         sys.exit(130)
     gc.freeze()  # Otherwise Python would walk all of them once more as it exits.

@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from dragonc.cli.selection import Job
 from dragonc.cli.tensor_files import check_format, read_tensors, write_tensors
 from dragonc.errors import ArgumentError
 from dragonc.ir.signature import Parameter
-from dragonc.ir.types import STORAGE_NAMES, Kind
+from dragonc.ir.types import STORAGE_NAMES, DType, Kind
 from dragonc.op import Op
 from dragonc.runtime.stages import Runtime
 
@@ -35,8 +36,9 @@ def run_on_file(job: Job, target: str, inputs: Path, output: Path, converts: boo
             )
     if unused := [name for name in tensors if name not in parameters]:
         print(f"warning: {job.name} has no parameter for {', '.join(unused)} in {inputs}", file=sys.stderr)
-    arguments = {name: _argument(job, p, tensors[name], converts) for name, p in parameters.items() if name in tensors}
+    given = {name: tensors[name] for name in parameters if name in tensors}
     try:
+        arguments = {name: _argument(job, parameters[name], array, converts) for name, array in given.items()}
         results = call(job, target, arguments)
     except ArgumentError as error:
         raise ArgumentError(f"{inputs}: {error}") from None
@@ -50,5 +52,18 @@ def _argument(job: Job, parameter: Parameter, array: np.ndarray, converts: bool)
     if not parameter.shape and array.size == 1 and (parameter.is_const or array.dtype == np.float64):
         return array.item()
     if converts and parameter.dtype.kind is Kind.FLOAT and "float" in array.dtype.name:
-        return array.astype(STORAGE_NAMES[job.variant().concrete(parameter.dtype)])
+        return _converted(parameter.name, array, job.variant().concrete(parameter.dtype))
     return array
+
+
+def _converted(name: str, array: np.ndarray, dtype: DType) -> np.ndarray:
+    with np.errstate(over="ignore", invalid="ignore"):
+        converted = array.astype(STORAGE_NAMES[dtype])
+        overflowed = array[np.isinf(converted) & np.isfinite(array)]
+    if overflowed.size:
+        largest = float(ml_dtypes.finfo(converted.dtype).max)
+        raise ArgumentError(
+            f"'{name}' holds {float(overflowed[0]):g}, but {dtype.value} reaches only {largest:g}; "
+            "scale the tensor, or choose a wider --dtype"
+        )
+    return converted

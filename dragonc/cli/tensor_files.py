@@ -3,9 +3,11 @@
 import io
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from tokenize import TokenError
+from typing import Any
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
@@ -14,7 +16,16 @@ import safetensors.numpy
 from dragonc.cli.output import write_files
 from dragonc.errors import DragonError
 
-_DAMAGE = (ValueError, EOFError, RuntimeError, TokenError, zipfile.BadZipFile, zlib.error, safetensors.SafetensorError)
+_DAMAGE = (
+    ValueError,
+    TypeError,
+    EOFError,
+    RuntimeError,
+    TokenError,
+    zipfile.BadZipFile,
+    zlib.error,
+    safetensors.SafetensorError,
+)
 
 
 def check_format(path: Path) -> None:
@@ -22,20 +33,53 @@ def check_format(path: Path) -> None:
         raise DragonError(f"{path}: a tensor file's name must end in .safetensors or .npz")
 
 
-def read_tensors(path: Path) -> dict[str, np.ndarray]:
+def read_tensors(path: Path) -> Mapping[str, np.ndarray]:
+    """Each tensor is read when it is asked for, so the others may be of any size or type."""
     check_format(path)
+    return _TensorFile(path)
+
+
+class _TensorFile(Mapping[str, np.ndarray]):
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with self._opened() as archive:
+            self._names = list(archive.keys())
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if name not in self:
+            raise KeyError(name)
+        with self._opened() as archive:
+            read = _member if isinstance(archive, np.lib.npyio.NpzFile) else _safetensor
+            return read(self._path, archive, name)
+
+    @contextmanager
+    def _opened(self) -> Iterator[Any]:
+        path = self._path
+        try:
+            with path.open("rb") as file:
+                is_npz = path.suffix.lower() == ".npz"
+                yield np.lib.npyio.NpzFile(file, allow_pickle=False) if is_npz else safetensors.safe_open(path, "np")
+        except OSError as error:
+            raise DragonError(f"cannot read {path}: {error.strerror or error}") from None
+        except _DAMAGE as error:
+            raise DragonError(f"{path} is truncated, damaged or not a {path.suffix} file: {error}") from None
+
+
+def _safetensor(path: Path, archive: Any, name: str) -> np.ndarray:
     try:
-        with path.open("rb") as file:
-            if path.suffix.lower() == ".safetensors":
-                return safetensors.numpy.load_file(path)
-            archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
-            return {name: _member(path, archive, name) for name in archive.files}
-    except OSError as error:
-        raise DragonError(f"cannot read {path}: {error.strerror or error}") from None
-    except (AttributeError, TypeError) as error:
-        raise DragonError(f"{path} holds an element type that dragonc does not take: {error}") from None
-    except _DAMAGE as error:
-        raise DragonError(f"{path} is truncated, damaged or not a {path.suffix} file: {error}") from None
+        return archive.get_tensor(name)
+    except (AttributeError, TypeError):
+        stored = archive.get_slice(name).get_dtype()
+        raise DragonError(f"{path}: '{name}' has the element type {stored}, which dragonc does not take") from None
 
 
 def _member(path: Path, archive: np.lib.npyio.NpzFile, name: str) -> np.ndarray:

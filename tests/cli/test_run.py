@@ -3,6 +3,8 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
+import safetensors.torch
+import torch
 from safetensors.numpy import load_file, save_file
 
 from tests.support.commands import command, succeeds
@@ -45,6 +47,26 @@ def test_dtype_converts_the_floats(program):
     np.savez("in.npz", x=X.astype(np.float64), w=W)
     assert run_scaled(program, "in.npz", "--dtype", "f16").status == 0
     assert np.load("out.npz")["y"].dtype == np.float16
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_value_that_dtype_cannot_hold_is_named(program):
+    np.savez("in.npz", x=X, w=np.full_like(W, -70000))
+    outcome = run_scaled(program, "in.npz", "--dtype", "f16")
+    assert (outcome.status, Path("out.npz").exists()) == (1, False)
+    assert "in.npz: 'w' holds -70000, but f16 reaches only 65504" in outcome.err
+    np.savez("in.npz", x=X, w=np.where(W > 0, 65519, -np.inf))
+    assert run_scaled(program, "in.npz", "--dtype", "f16").status == 0
+
+
+def test_an_fp8_tensor_is_refused_only_if_it_is_used(program):
+    tensors = {"x": torch.tensor(X), "w": torch.tensor(W)}
+    fp8 = tensors["w"].to(torch.float8_e4m3fn)
+    safetensors.torch.save_file(tensors | {"other": fp8}, "in.safetensors")
+    assert run_scaled(program, "in.safetensors").status == 0
+    np.testing.assert_allclose(np.load("out.npz")["y"], Y, rtol=1e-5, atol=1e-5)
+    safetensors.torch.save_file(tensors | {"w": fp8}, "in.safetensors")
+    assert "'w' has the element type F8_E4M3" in run_scaled(program, "in.safetensors").err
 
 
 def test_a_misspelt_optional_is_not_passed_over_in_silence(program):
