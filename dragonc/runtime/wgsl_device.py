@@ -4,7 +4,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import cache, lru_cache
 from typing import Any
 
@@ -31,9 +31,30 @@ _PIPELINES_KEPT = _BIND_GROUPS_KEPT = 2048
 _MOST_QUEUED_CALLS = 256
 
 
+_is_forked = False
+
+
+def _disown_driver() -> None:
+    """A fork copies the driver's handles but not its threads, so using or freeing one would wait for ever."""
+    global _is_forked
+    _is_forked = True
+    for handle in (wgpu.GPUObjectBase, wgpu.GPUAdapter):
+        handle.__del__ = lambda self: None  # type: ignore[method-assign]
+
+
+def _refuse_if_forked() -> None:
+    if _is_forked:
+        raise TargetError(
+            "the target 'wgsl' cannot run in a process that was forked after its parent had used it; start workers "
+            "with `multiprocessing.get_context('spawn')`, or fork before the first use"
+        )
+
+
 @cache
 def usable_adapters() -> list[wgpu.GPUAdapter]:
     """The fastest kind first. wgpu's OpenGL fallback is left out, since it gets integer arithmetic wrong."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_disown_driver)
     # Without a desktop session, Mesa complains on standard error that this is unset.
     os.environ.setdefault("XDG_RUNTIME_DIR", "/tmp")
     # Mesa's OpenGL driver puts its LLVM in the global namespace, and a later `import triton` then crashes.
@@ -129,10 +150,15 @@ class Device:
         }
         self._device = adapter.request_device_sync(required_features=features, required_limits=required)
         self.pool = Pool(self._device)
-        self.lock = threading.RLock()
+        self._lock = threading.RLock()
         self.submissions = 0
         self._pipeline = lru_cache(_PIPELINES_KEPT)(self._create_pipeline)
         self.bind_group = lru_cache(_BIND_GROUPS_KEPT)(self._create_bind_group)
+
+    @property
+    def lock(self) -> AbstractContextManager[Any]:
+        _refuse_if_forked()
+        return self._lock
 
     def pipeline(self, kernel: Json, source: str) -> tuple[wgpu.GPUComputePipeline, wgpu.GPUBindGroupLayout]:
         types = tuple((entry["binding"], entry["type"]) for entry in kernel["bindings"])
@@ -193,6 +219,7 @@ class Device:
         return [_read(copy) for copy in copies]
 
     def wait(self) -> None:
+        _refuse_if_forked()
         self._device.queue.on_submitted_work_done_sync()
 
     def trim(self) -> None:
@@ -213,6 +240,7 @@ _chosen: Device | None = None
 
 def choose_device(wish: str) -> Device:
     global _chosen
+    _refuse_if_forked()
     _chosen = _open(find_adapter(wish))
     return _chosen
 

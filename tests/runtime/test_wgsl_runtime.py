@@ -127,3 +127,40 @@ def test_a_launch_is_timed_by_repeating_it():
     p.store(p.load(X, p.i), p.i)
     (seconds,) = load_plan(p.plan).launch_seconds(X, sizes={})
     assert 0 < seconds < 0.1
+
+
+FORKING = """
+import gc, os, signal, sys
+import numpy as np
+import dragonc
+
+double = dragonc.parse("op f(x: float[N]) -> (y: float[N]) { y[i] = 2 * x[i] }")["f"].compile("wgsl")
+x = np.ones(2, np.float32)
+
+def in_child(*calls):
+    if not (child := os.fork()):
+        signal.alarm(60)
+        for call in calls:
+            try:
+                print(call(), flush=True)
+            except dragonc.DragonError as error:
+                print(error, flush=True)
+        globals().pop("double"), globals().pop("held", None)
+        gc.collect()
+        sys.exit()
+    assert os.waitpid(child, 0)[1] == 0
+
+dragonc.wgsl.to_device
+in_child(lambda: double(x))
+held = double(dragonc.wgsl.to_device(x))
+in_child(lambda: double(x), lambda: held.numpy(), lambda: held.wait(), lambda: dragonc.wgsl.to_device(x))
+print(double(held).numpy())
+"""
+
+
+def test_a_fork_is_refused_only_after_the_first_use_and_harms_neither_process():
+    outcome = subprocess.run([sys.executable, "-c", FORKING], capture_output=True, text=True)
+    assert outcome.returncode == 0, outcome.stderr
+    early, *refusals, parent = outcome.stdout.splitlines()
+    assert (early, parent) == ("[2. 2.]", "[4. 4.]")
+    assert ["get_context('spawn')" in refusal for refusal in refusals] == [True] * 4
