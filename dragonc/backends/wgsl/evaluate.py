@@ -9,7 +9,7 @@ from dragonc.backends.wgsl.builder import Builder, Place, Tile
 from dragonc.backends.wgsl.exchange import convert
 from dragonc.backends.wgsl.homes import Homes
 from dragonc.backends.wgsl.layout import VECTOR, Layout, Spread
-from dragonc.backends.wgsl.thread_ir import Fetch
+from dragonc.backends.wgsl.thread_ir import Call, Fetch
 from dragonc.ir.nodes import Apply, Axis, Const, Expr, Size
 from dragonc.ir.scalars import FALSE, apply, guarded, zero
 from dragonc.ir.traverse import subexpressions
@@ -93,6 +93,8 @@ class Evaluator:
                     return self._load(buffer, args[:-1], args[-1])
                 case Apply(op):
                     return _apply(op, args)
+                case Call():
+                    return Call(node.op, tuple(args), node.kind)
             return node
 
         own = layout.restricted(node.free)

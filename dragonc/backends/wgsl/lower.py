@@ -8,6 +8,7 @@ from dragonc.backends.wgsl.address import are_adjacent, contiguous_lane
 from dragonc.backends.wgsl.builder import Builder, Tile
 from dragonc.backends.wgsl.evaluate import Evaluator, flat_address, values_in
 from dragonc.backends.wgsl.homes import Homes, lanes_of, loads_in
+from dragonc.backends.wgsl.infinities import with_safe_infinities
 from dragonc.backends.wgsl.layout import VECTOR, Layout, coalesced_layout
 from dragonc.backends.wgsl.prefetch import Prefetcher, is_worth_prefetching
 from dragonc.backends.wgsl.product import lower_product
@@ -36,7 +37,7 @@ _SCALAR = Layout(())
 
 
 def lower(kernel: Kernel) -> ThreadProgram:
-    return _Lowering(kernel).run()
+    return _Lowering(with_safe_infinities(kernel)).run()
 
 
 class _Lowering:

@@ -83,11 +83,10 @@ class Speller:
             code = str(value).lower()
         elif isinstance(value, int):
             code = f"i32({value})" if value == I32_MIN else str(value)
-        elif math.isnan(value):
-            return self.library("not_a_number", [])
-        elif abs(value) >= _F32_OVERFLOW:
-            infinity = self.library("infinity", [])
-            return infinity if value > 0 else Text(f"-{infinity.code}", binds=Binds.UNARY)
+        elif math.isnan(value) or abs(value) >= _F32_OVERFLOW:
+            bits = 0x7FC00000 if math.isnan(value) else 0x7F800000 if value > 0 else 0xFF800000
+            # A driver may drop whatever it knows not to be finite, but it cannot know that the grid is 1 deep.
+            return Text(f"bitcast<f32>({bits:#x}u * group_count.z)")
         else:
             code = _shortest_f32(value)
         return Text(code, binds=Binds.UNARY if code[0] == "-" else Binds.ATOM, constant=True)

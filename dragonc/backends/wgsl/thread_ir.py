@@ -6,11 +6,12 @@ in statements that all threads of a workgroup reach.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from dragonc.backends.wgsl.address import Address
-from dragonc.ir.nodes import Expr
+from dragonc.ir.nodes import Expr, Node
 from dragonc.ir.types import Kind
 from dragonc.schedule.tile import Buffer
 
@@ -94,6 +95,9 @@ class Call(Expr):
     @property
     def operands(self) -> tuple[Expr, ...]:
         return self.args
+
+    def with_children(self, children: Sequence[Any]) -> Node:
+        return Call(self.op, tuple(children), self.result)
 
 
 @dataclass(frozen=True)

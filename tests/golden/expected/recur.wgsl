@@ -51,9 +51,12 @@ fn tanh_f32_x4(x: vec4<f32>) -> vec4<f32> {
     return vec4(tanh_f32(x.x), tanh_f32(x.y), tanh_f32(x.z), tanh_f32(x.w));
 }
 
-fn is_nan(x: f32) -> bool { return (bitcast<u32>(x) & 0x7fffffffu) > 0x7f800000u; }
+fn is_finite(x: f32) -> bool { return (bitcast<u32>(x) & 0x7fffffffu) < 0x7f800000u; }
 
-fn exp_f32(x: f32) -> f32 { return select(exp(x), x, is_nan(x)); }
+fn exp_f32(x: f32) -> f32 {
+    if (is_finite(x)) { return exp(x); }
+    return select(x, 0.0, bitcast<u32>(x) == 0xff800000u);
+}
 
 fn with_sign_of(magnitude: f32, x: f32) -> f32 {
     return bitcast<f32>(bitcast<u32>(magnitude) | (bitcast<u32>(x) & 0x80000000u));
@@ -124,9 +127,12 @@ fn tanh_f32_x4(x: vec4<f32>) -> vec4<f32> {
     return vec4(tanh_f32(x.x), tanh_f32(x.y), tanh_f32(x.z), tanh_f32(x.w));
 }
 
-fn is_nan(x: f32) -> bool { return (bitcast<u32>(x) & 0x7fffffffu) > 0x7f800000u; }
+fn is_finite(x: f32) -> bool { return (bitcast<u32>(x) & 0x7fffffffu) < 0x7f800000u; }
 
-fn exp_f32(x: f32) -> f32 { return select(exp(x), x, is_nan(x)); }
+fn exp_f32(x: f32) -> f32 {
+    if (is_finite(x)) { return exp(x); }
+    return select(x, 0.0, bitcast<u32>(x) == 0xff800000u);
+}
 
 fn with_sign_of(magnitude: f32, x: f32) -> f32 {
     return bitcast<f32>(bitcast<u32>(magnitude) | (bitcast<u32>(x) & 0x80000000u));
@@ -209,9 +215,12 @@ fn tanh_f32_x4(x: vec4<f32>) -> vec4<f32> {
     return vec4(tanh_f32(x.x), tanh_f32(x.y), tanh_f32(x.z), tanh_f32(x.w));
 }
 
-fn is_nan(x: f32) -> bool { return (bitcast<u32>(x) & 0x7fffffffu) > 0x7f800000u; }
+fn is_finite(x: f32) -> bool { return (bitcast<u32>(x) & 0x7fffffffu) < 0x7f800000u; }
 
-fn exp_f32(x: f32) -> f32 { return select(exp(x), x, is_nan(x)); }
+fn exp_f32(x: f32) -> f32 {
+    if (is_finite(x)) { return exp(x); }
+    return select(x, 0.0, bitcast<u32>(x) == 0xff800000u);
+}
 
 fn with_sign_of(magnitude: f32, x: f32) -> f32 {
     return bitcast<f32>(bitcast<u32>(magnitude) | (bitcast<u32>(x) & 0x80000000u));
