@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from dragonc.errors import ArgumentError
-from dragonc.ir.dims import symbols
+from dragonc.ir.dims import Dim, substitute_dim, symbol_and_offset, symbols
 from dragonc.ir.nodes import Loop
 from dragonc.ir.signature import Definition, Parameter, Signature
 from dragonc.ir.traverse import transform
@@ -70,6 +70,12 @@ def floating(parameters: Iterable[Parameter]) -> list[Parameter]:
 def size_names(signature: Signature) -> list[str]:
     """The dimensions and consts that the declared shapes mention."""
     return symbols(*(dim for declared in (*signature.parameters, *signature.results) for dim in declared.shape))
+
+
+def dimensions_given(parameters: Iterable[Parameter], known: Mapping[str, Dim]) -> set[str]:
+    """The dimensions that the shapes of these arguments tell, once the `known` sizes are filled in."""
+    parts = (symbol_and_offset(substitute_dim(dim, known)) for parameter in parameters for dim in parameter.shape)
+    return {part[0] for part in parts if part}
 
 
 def _differentiable(signature: Signature, wrt: Sequence[str] | None) -> list[Parameter]:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from dragonc.errors import ArgumentError
+from dragonc.ir.conditions import Condition, dim_term, evaluate_term
 from dragonc.ir.dims import Dim, substitute_dim, symbols
 from dragonc.ir.program import SizeFacts
 from dragonc.ir.signature import Parameter, Requirement, Signature
@@ -80,6 +81,7 @@ class Variant:
             tuple(self.parameter(parameter, sizes) for parameter in given),
             tuple(self.parameter(result, sizes) for result in declared.results),
             open_requirements(declared, sizes),
+            open_conditions(declared, sizes),
         )
 
 
@@ -94,6 +96,21 @@ def open_requirements(signature: Signature, sizes: Mapping[str, Dim]) -> tuple[R
             assert isinstance(dividend, int) and isinstance(divisor, int)
             check_division(signature, requirement, dividend, divisor)
     return tuple(remaining)
+
+
+def open_conditions(signature: Signature, sizes: Mapping[str, Dim]) -> tuple[Condition, ...]:
+    """Checks the `require` statements that `sizes` decides, and returns the others."""
+    values = {name: dim_term(size) for name, size in sizes.items()}
+    conditions = [condition.substitute(values) for condition in signature.conditions]
+    for condition in conditions:
+        if not condition.names:
+            check_condition(signature, condition, {})
+    return tuple(condition for condition in conditions if condition.names)
+
+
+def check_condition(signature: Signature, condition: Condition, sizes: Mapping[str, int]) -> None:
+    if not evaluate_term(condition.term, sizes):
+        raise ArgumentError(f"{signature.name}: {condition.fault(sizes)}")
 
 
 def check_not_negative(signature: Signature, fixed: Mapping[str, Dim]) -> None:

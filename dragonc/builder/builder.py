@@ -71,6 +71,10 @@ class Builder(Vocabulary):
             case _:
                 raise SourceError(at, "a scan needs a counter and its range", "write `scan(t < T)`")
 
+    def require(self, condition: Operand) -> None:
+        """The statement `require condition`, on dimensions and consts."""
+        self._recording.draft.statements.append(syntax.Require(here(), expression(condition)))
+
     def fn(self, function: Callable[..., Operand], name: str | None = None) -> Function:
         """A decorator that makes a scalar function, under the Python function's name and parameter names."""
         at = here()

@@ -2,6 +2,7 @@
 
 from dragonc.errors import ArgumentError
 from dragonc.frontend import syntax
+from dragonc.frontend.conditions import add_condition, term_of
 from dragonc.frontend.diagnostics import SourceError
 from dragonc.frontend.expressions import lower_expression, match_arguments
 from dragonc.frontend.scope import Scope
@@ -15,7 +16,8 @@ from dragonc.frontend.sizes import (
     size_of,
 )
 from dragonc.frontend.storing import KIND_NAMES, check_fits, conform, convert
-from dragonc.ir.dims import Dim, Shape, substitute_dim, symbol_name, symbols
+from dragonc.ir.conditions import Condition, Term, dim_term
+from dragonc.ir.dims import Dim, Shape, never_negative, substitute_dim, symbol, symbols
 from dragonc.ir.nodes import Axis, Const, Expr, Loop, Node, Tensor
 from dragonc.ir.scalars import promote, truth
 from dragonc.ir.signature import Definition, Parameter, Requirement
@@ -36,6 +38,7 @@ class _Inliner:
         optional = [parameter.name for parameter in parameters if parameter.default is not None]
         self.given = match_arguments(call, [parameter.name for parameter in parameters], optional)
         self.sizes: dict[str, Dim] = {}
+        self.consts: dict[str, Expr] = {}
         self.replacements: dict[Node, Node] = {}
 
     def inline(self) -> list[Tensor]:
@@ -74,7 +77,7 @@ class _Inliner:
             message = f"{self._place(parameter)} must be an integer or a boolean that is known at compile time"
             raise SourceError(at, message, "pass a literal, or a const of this op")
         value = truth(value) if parameter.dtype is DType.BOOL else promote(value, Kind.INT)
-        self.replacements[const_value(parameter.name, parameter.dtype)] = value
+        self.replacements[const_value(parameter.name, parameter.dtype)] = self.consts[parameter.name] = value
         if (size := size_of(value, at)) is not None:
             self.sizes[parameter.name] = size
 
@@ -110,16 +113,26 @@ class _Inliner:
         return SourceError(self.given[parameter.name].at, message, fix)
 
     def _bind_dimensions(self, shapes: dict[Parameter, Shape]) -> None:
-        """A 1 given for `H|1` says the least about `H`, so it is heard last."""
-        consts = {parameter.name for parameter in self.callee.signature.parameters if parameter.is_const}
-        heard = [
-            (size == 1 and axis in dict(parameter.broadcast), symbol_name(parameter.shape[axis]), size)
-            for parameter, shape in shapes.items()
-            for axis, size in enumerate(shape)
-        ]
-        for _, name, size in sorted(heard, key=lambda entry: entry[0]):
-            if name is not None and name not in consts:
-                self.sizes.setdefault(name, size)
+        """A 1 given for `H|1` says the least about `H`, so it is heard last. `N + 1` is heard after a plain `N`."""
+        heard = []
+        for parameter, shape in shapes.items():
+            for axis, (declared, size) in enumerate(zip(parameter.shape, shape, strict=True)):
+                names = [name for name in symbols(declared) if name not in self.consts]
+                if len(names) == 1 and names[0] not in symbols(offset := declared - symbol(names[0])):
+                    is_single = size == 1 and axis in dict(parameter.broadcast)
+                    heard.append(((is_single, offset != 0), names[0], offset, size, parameter))
+        for (is_single, _), name, offset, size, parameter in sorted(heard, key=lambda entry: entry[0]):
+            if name in self.sizes:
+                continue
+            found = size - self._size(offset)
+            self.sizes[name] = max(found, 0) if is_single and isinstance(found, int) else found
+            if offset != 0 and not never_negative(self.sizes[name]):
+                self._require_not_negative(name, parameter)
+
+    def _require_not_negative(self, name: str, parameter: Parameter) -> None:
+        size, at = dim_term(self.sizes[name]), self.given[parameter.name].at
+        text = f"{name} >= 0 in the shape {format_shape(parameter.shape)} of {self.call.name}'s '{parameter.name}'"
+        add_condition(self.scope, Condition(("le", 0, size), text, at.file, at.line, ((name, size),)), at)
 
     def _size(self, size: Dim) -> Dim:
         for name in symbols(size):
@@ -132,6 +145,12 @@ class _Inliner:
         for requirement in self.callee.signature.requirements:
             here = Requirement(self._size(requirement.dividend), self._size(requirement.divisor), requirement.text)
             require_multiple(self.scope.requirements, here, self.call.at)
+        for condition in self.callee.signature.conditions:
+            values = {name: self._term(name) for name in condition.names}
+            add_condition(self.scope, condition.substitute(values), self.call.at)
+
+    def _term(self, name: str) -> Term:
+        return term_of(self.consts[name], self.call.at) if name in self.consts else dim_term(self._size(symbol(name)))
 
     def _input(self, parameter: Parameter, value: Tensor | Expr) -> Tensor:
         note = self.scope.note.renamed(parameter.name)

@@ -18,15 +18,29 @@ from dragonc.resources import GRAMMAR
 _LONGEST_INTEGER = 100
 
 
-class _LineEnds(PostLex):
-    """Keeps only the line ends that end something."""
-
+class _Statements(PostLex):
     def process(self, stream: Iterator[Token]) -> Iterator[Token]:
-        depth, last = 0, None
-        for token in stream:
-            depth += (token in ("(", "[")) - (token in (")", "]"))
-            if token.type != "_NL" or not (depth or (last and last.type == "_NL")):
-                yield (last := token)
+        return _mark_require(_drop_line_ends(stream))
+
+
+def _drop_line_ends(stream: Iterator[Token]) -> Iterator[Token]:
+    """Keeps only the line ends that end something."""
+    depth, last = 0, None
+    for token in stream:
+        depth += (token in ("(", "[")) - (token in (")", "]"))
+        if token.type != "_NL" or not (depth or (last and last.type == "_NL")):
+            yield (last := token)
+
+
+def _mark_require(stream: Iterator[Token]) -> Iterator[Token]:
+    """An assignment's first name is followed by `[`, `,` or `=`, and no condition starts with those."""
+    last = None
+    for token in stream:
+        if token == "require" and last in ("\n", "{"):
+            following = next(stream)  # The text ends with a line end.
+            yield token if following in ("[", ",", "=") else token.update("REQUIRE")
+            token = following
+        yield (last := token)
 
 
 @cache
@@ -36,7 +50,7 @@ def _lark() -> Lark:
     folder = user_cache_path("dragonc")
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
-    return Lark(grammar, parser="lalr", lexer="basic", postlex=_LineEnds(), cache=str(folder / "parser-tables"))
+    return Lark(grammar, parser="lalr", lexer="basic", postlex=_Statements(), cache=str(folder / "parser-tables"))
 
 
 def split_lines(text: str) -> list[str]:
@@ -136,6 +150,9 @@ class _TreeBuilder:
 
     def scan(self, counter: Token, length: syntax.Expression, reverse: Token | None, body: Any) -> syntax.Scan:
         return syntax.Scan(self.at(counter), str(counter), length, reverse is not None, body)
+
+    def require(self, word: Token, condition: syntax.Expression) -> syntax.Require:
+        return syntax.Require(self.at(word), condition)
 
     def binary(self, left: syntax.Expression, operator: Token, right: syntax.Expression) -> syntax.Binary:
         return syntax.Binary(self.at(operator), str(operator), left, right)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from dragonc.frontend import builtins, syntax
 from dragonc.frontend.diagnostics import SourceError, counted, did_you_mean
 from dragonc.frontend.sizes import format_shape
+from dragonc.ir.conditions import Condition
 from dragonc.ir.dims import Shape
 from dragonc.ir.nodes import Axis, Expr, Loop, Note, Tensor
 from dragonc.ir.signature import Requirement
@@ -40,6 +41,7 @@ class Scope:
     axes: tuple[Axis, ...] = ()
     consts: list[Expr] = field(default_factory=list)
     requirements: list[Requirement] = field(default_factory=list)
+    conditions: list[Condition] = field(default_factory=list)
     plain_integers: dict[Tensor, Expr] = field(default_factory=dict)
     """Scalars such as `half = N // 2`, which read no tensor. Used in place, they serve as ranges and keep bounds."""
     absent: dict[str, str] = field(default_factory=dict)

@@ -1,5 +1,6 @@
 """Checks an op's parameters and results, and puts them in scope."""
 
+from collections.abc import Container
 from dataclasses import replace
 
 from dragonc.frontend import limits, syntax
@@ -28,8 +29,9 @@ def declare(op: syntax.Op, scope: Scope) -> Signature:
     consts = {node.name: _const(node, scope) for node in op.parameters if node.type.name == "const"}
     scope.consts.extend(const_value(name, const.dtype) for name, const in consts.items())
     scope.names.update(zip(consts, scope.consts, strict=True))
-    scope.names.update({name: Size(symbol(name)) for name in _dimension_names(op) if name not in consts})
-    in_types = replace(scope, advice="a dimension must stand alone in the type of some parameter, or be a const")
+    scope.names.update({name: Size(symbol(name)) for name in _dimension_names(op, consts)})
+    advice = "a dimension must stand alone or with a constant offset, as in `N + 1`, in the type of some parameter"
+    in_types = replace(scope, advice=f"{advice}, or be a const")
     parameters = tuple(consts.get(node.name) or _parameter(node, in_types) for node in op.parameters)
     results = tuple(_result(node, in_types) for node in op.results)
     for node, parameter in zip(op.parameters, parameters, strict=True):
@@ -38,14 +40,29 @@ def declare(op: syntax.Op, scope: Scope) -> Signature:
     return Signature(op.name, parameters, results)
 
 
-def _dimension_names(op: syntax.Op) -> list[str]:
+def _dimension_names(op: syntax.Op, consts: Container[str]) -> list[str]:
     tensors = {node.name for node in (*op.parameters, *op.results) if node.type.name != "const"}
-    alone = [d.size for node in op.parameters for d in node.dimensions if isinstance(d.size, syntax.Name)]
-    for name in alone:
+    given = [name for node in op.parameters for d in node.dimensions if (name := _dimension_given(d.size, consts))]
+    for name in given:
         if name.name in tensors:
             fix = f"rename one of them, or declare `{name.name}: const`"
             raise SourceError(name.at, f"`{name.name}` is both a tensor and a dimension", fix)
-    return [name.name for name in alone]
+    return [name.name for name in given]
+
+
+def _dimension_given(size: syntax.Expression, consts: Container[str]) -> syntax.Name | None:
+    """The one name in `size` that is no const, if the rest is only added to it or taken from it."""
+    names = [part for part in syntax.walk(size) if isinstance(part, syntax.Name) and part.name not in consts]
+    added = [size] if len(names) == 1 else []
+    while added:
+        match added.pop():
+            case syntax.Name() as name if name is names[0]:
+                return name
+            case syntax.Binary(_, "+", left, right):
+                added += [left, right]
+            case syntax.Binary(_, "-", left, _):
+                added.append(left)
+    return None
 
 
 def _const(node: syntax.Parameter, scope: Scope) -> Parameter:

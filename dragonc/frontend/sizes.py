@@ -26,7 +26,7 @@ def const_value(name: str, dtype: DType) -> Expr:
     return truth(size) if dtype is DType.BOOL else apply("bit_xor", size, 0)
 
 
-def _hidden_const(expr: Expr) -> Dim | None:
+def hidden_const(expr: Expr) -> Dim | None:
     match expr:
         case Apply("bit_xor", (Size(dim), Const(0))):
             return dim
@@ -42,8 +42,8 @@ def is_compile_time(expr: Expr, consts: Iterable[Expr]) -> bool:
 def size_of(expr: Expr, at: Position) -> Dim | None:
     """The size that an expression computes, if it is made of dimensions, consts and integers with `+ - * //`."""
     found: dict[Expr, Dim] = {}
-    for part in postorder([expr], lambda part: part.operands if _hidden_const(part) is None else ()):
-        size = _hidden_const(part) or as_dim(part)
+    for part in postorder([expr], lambda part: part.operands if hidden_const(part) is None else ()):
+        size = hidden_const(part) or as_dim(part)
         if size is None and isinstance(part, Apply) and part.op in _ARITHMETIC:
             size = _ARITHMETIC[part.op](*(found[operand] for operand in part.args))
         if size is None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from dragonc.frontend import syntax
 from dragonc.frontend.calls import inline_call
+from dragonc.frontend.conditions import ONLY_SIZES, lower_require
 from dragonc.frontend.diagnostics import SourceError, counted, did_you_mean
 from dragonc.frontend.expressions import bind_indices, check_distinct, lower_expression, lower_size
 from dragonc.frontend.ranges import Evidence
@@ -33,7 +34,8 @@ def _note(name: str, node: syntax.Node) -> Note:
 
 
 def _targets(statements: Sequence[syntax.Statement]) -> list[syntax.Target]:
-    nested = (s.targets if isinstance(s, syntax.Assignment) else _targets(s.body) for s in statements)
+    assigning = (s for s in statements if not isinstance(s, syntax.Require))
+    nested = (s.targets if isinstance(s, syntax.Assignment) else _targets(s.body) for s in assigning)
     return [target for targets in nested for target in targets]
 
 
@@ -51,9 +53,12 @@ class _Body:
         for statement in self.op.body:
             if isinstance(statement, syntax.Scan):
                 self._scan(statement)
+            elif isinstance(statement, syntax.Require):
+                lower_require(statement, replace(self.scope, advice=ONLY_SIZES))
             else:
                 self._assignment(statement)
-        signature = replace(self.signature, requirements=tuple(self.scope.requirements))
+        requirements, conditions = tuple(self.scope.requirements), tuple(self.scope.conditions)
+        signature = replace(self.signature, requirements=requirements, conditions=conditions)
         inputs = tuple(parameter.input for parameter in signature.parameters if not parameter.is_const)
         return Definition(signature, Program(inputs, tuple(map(self._output, self.op.results))))
 
@@ -176,6 +181,9 @@ class _Body:
             if isinstance(statement, syntax.Scan):
                 fix = "run one scan after the other, or flatten them: `scan k < M * N`"
                 raise SourceError(statement.at, "scans do not nest", fix)
+            if isinstance(statement, syntax.Require):
+                lower_require(statement, replace(self.scope, indices={loop.name: Step(loop)}, advice=ONLY_SIZES))
+                continue
             self._check_step(statement, loop, carries)
             self._step(statement.targets[0], statement.value, loop)
         last = {name: self.names.pop(name) for name in targets}

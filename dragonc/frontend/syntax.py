@@ -97,7 +97,11 @@ class Scan(Node):
     body: tuple[Statement, ...]
 
 
-Statement: TypeAlias = Assignment | Scan
+class Require(Node):
+    condition: Expression
+
+
+Statement: TypeAlias = Assignment | Scan | Require
 
 
 class Dimension(Node):

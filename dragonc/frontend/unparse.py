@@ -49,6 +49,8 @@ def _block(statements: Iterable[syntax.Statement]) -> list[str]:
         if isinstance(node, syntax.Scan):
             header = f"scan {node.counter} < {run(_operand(node.length, _SUM))}{' reverse' * node.reverse} {{"
             lines += [header, *_block(node.body), "}"]
+        elif isinstance(node, syntax.Require):
+            lines.append(f"require {format_expression(node.condition)}")
         else:
             targets = [_subscripted(target.name, run(gather(map(_binder, target.binders)))) for target in node.targets]
             lines.append(f"{', '.join(targets)} = {format_expression(node.value)}")

@@ -121,6 +121,16 @@ def symbol_name(dim: Dim) -> str | None:
     return None
 
 
+def symbol_and_offset(dim: Dim) -> tuple[str, int] | None:
+    """The parts of a size such as `N`, `N + 1` or `N - 2`. An axis of that size tells what `N` is."""
+    match dim:
+        case Poly(terms=[([str(name)], 1)]):
+            return name, 0
+        case Poly(terms=[([str(name)], 1), ([], offset)]):
+            return name, offset
+    return None
+
+
 def floor_div(numerator: Dim, denominator: Dim) -> Dim:
     """Rounds down. As in the language, division by 0 gives 0."""
     if denominator == 0 or numerator == 0:

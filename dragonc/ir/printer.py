@@ -1,5 +1,6 @@
 """The IR as text, close to the source language."""
 
+from dragonc.ir.conditions import Term
 from dragonc.ir.dims import Shape
 from dragonc.ir.nodes import (
     Apply,
@@ -22,6 +23,7 @@ from dragonc.ir.nodes import (
     Tensor,
 )
 from dragonc.ir.program import Program
+from dragonc.ir.signature import Signature
 from dragonc.ir.traverse import all_nodes, subexpressions
 from dragonc.ir.types import DType
 from dragonc.naming import Names
@@ -122,6 +124,19 @@ def format_program(program: Program) -> str:
         declared = _type(output.dtype, output.tensor.shape, output.packed_axis)
         lines.append(f"output {output.name}: {declared} = {printer.name(output.tensor)}")
     return "\n".join(lines) + "\n"
+
+
+def format_term(term: Term) -> str:
+    if not isinstance(term, tuple):
+        return str(term)
+    operands = [format_term(operand) for operand in term[1:]]
+    return f"({f' {_INFIX[term[0]]} '.join(operands)})" if term[0] in _INFIX else f"{term[0]}({', '.join(operands)})"
+
+
+def format_conditions(signature: Signature) -> list[str]:
+    """The `require` statements, in this op's own dimensions even where a callee wrote them."""
+    texts = (format_term(condition.term) for condition in signature.conditions)
+    return list(dict.fromkeys(f"require {text[1:-1] if text[0] == '(' else text}" for text in texts))
 
 
 def describe(node: Node) -> str:

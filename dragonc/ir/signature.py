@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from dragonc.ir.conditions import Condition
 from dragonc.ir.dims import Dim, Shape, symbol
 from dragonc.ir.nodes import Input
 from dragonc.ir.program import Program
@@ -49,6 +50,8 @@ class Signature:
     parameters: tuple[Parameter, ...]
     results: tuple[Parameter, ...]
     requirements: tuple[Requirement, ...] = ()
+    # Older pickles lack this field, and find the default on the class.
+    conditions: tuple[Condition, ...] = ()
 
 
 @dataclass(frozen=True)

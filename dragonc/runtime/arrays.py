@@ -1,5 +1,6 @@
 """Calls on NumPy arrays, and the two targets that run on them: the interpreter and WGSL."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -32,7 +33,17 @@ def describe(values: Sequence[Any]) -> tuple[Description, ...]:
 
 
 def plain_number(value: Any) -> Any:
-    return value.item() if isinstance(value, np.generic) else value
+    """NumPy's scalars as Python's, and MLX's arrays as NumPy's, which share their memory."""
+    if isinstance(value, np.generic):
+        return value.item()
+    # No argument can be MLX's unless the caller has imported it.
+    mlx: Any = sys.modules.get("mlx.core")
+    return _from_mlx(mlx, value) if isinstance(value, getattr(mlx, "array", ())) else value
+
+
+def _from_mlx(mlx: Any, array: Any) -> np.ndarray:
+    # The buffer protocol has no code for bfloat16.
+    return np.asarray(array.view(mlx.uint16)).view("bfloat16") if array.dtype == mlx.bfloat16 else np.asarray(array)
 
 
 def run(stage: Stage, values: Sequence[Any], sizes: Mapping[str, int]) -> Sequence[Any]:
@@ -56,11 +67,17 @@ def _prepare(
 
 
 def _conformed(node: Input, value: Any) -> Any:
+    if isinstance(value, DeviceArray) and value.dtype.name == "uint32" and node.packed_axis is None:
+        from dragonc.runtime.wgsl import to_device
+
+        return to_device(_conformed(node, value.numpy()))
     if not isinstance(value, np.ndarray):
         return value
     array = np.asarray(value) if node.shape else np.asarray(value).reshape(())
     if array.dtype.name == "int64":
         array = np.asarray(np.clip(array, I32_MIN, I32_MAX))
+    elif array.dtype.name == "uint32" and node.packed_axis is None:
+        array = np.asarray(np.minimum(array, I32_MAX))
     return array.astype(storage_name(node.dtype, node.packed_axis), copy=False)
 
 

@@ -2,16 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import IntEnum, auto
 from numbers import Integral, Real
 from typing import Any, NamedTuple, TypeAlias
 
 from dragonc.errors import ArgumentError
-from dragonc.ir.dims import Shape, evaluate_dim, extent, symbol_name, symbols
+from dragonc.ir.dims import Shape, evaluate_dim, extent, substitute_dim, symbol_and_offset, symbols
 from dragonc.ir.nodes import Input
 from dragonc.ir.signature import Parameter, Signature
 from dragonc.ir.types import STORAGE_NAMES, DType, Kind
-from dragonc.source import size_names
-from dragonc.variant import check_division, check_not_negative, round_float
+from dragonc.source import dimensions_given, size_names
+from dragonc.variant import check_condition, check_division, check_not_negative, round_float
 
 ARRAY_TYPES = (*STORAGE_NAMES.values(), "int64", "uint32")
 _PRECISIONS = {STORAGE_NAMES[dtype]: dtype for dtype in (DType.F32, DType.F16, DType.BF16)}
@@ -164,14 +165,26 @@ def _accepted_types(parameter: Parameter, casts: bool) -> list[str]:
     if parameter.dtype.kind is Kind.FLOAT:
         any_width = casts or parameter.dtype is DType.FLOAT
         return [*(_PRECISIONS if any_width else [STORAGE_NAMES[parameter.dtype]]), "float64"]
-    return ["int32", "int64"] if parameter.dtype is DType.I32 else [STORAGE_NAMES[parameter.dtype]]
+    return ["int32", "int64", "uint32"] if parameter.dtype is DType.I32 else [STORAGE_NAMES[parameter.dtype]]
+
+
+class _Evidence(IntEnum):
+    """What an axis says about its dimension, the surest first. Compiled output ranks them in the same way."""
+
+    PLAIN = auto()
+    OFFSET = auto()
+    BROADCAST = auto()
+    PACKED = auto()
+    SINGLE = auto()
+    # An empty `N - 2`, or a 1 given for `N + 2|1`, fits several sizes.
+    VAGUE = auto()
 
 
 class _Sizes:
     """Finds each dimension's size, then checks every shape against them."""
 
     def __init__(self, signature: Signature, arrays: Mapping[Parameter, Array], consts: Mapping[str, int]) -> None:
-        self._signature, self._arrays = signature, arrays
+        self._signature, self._arrays, self._consts = signature, arrays, consts
         self.sizes = dict(consts)
         self._origins: dict[str, str] = {}
         for parameter, array in arrays.items():
@@ -179,8 +192,10 @@ class _Sizes:
         self._solve()
         for name in size_names(signature):
             if name not in self.sizes:
-                holders = [f"'{p.name}'" for p in signature.parameters if name in map(symbol_name, p.shape)]
+                holders = [f"'{p.name}'" for p in signature.parameters if name in dimensions_given([p], consts)]
                 raise ArgumentError(f"{signature.name}: the size of {name} is unknown; pass {' or '.join(holders)}")
+        for condition in signature.conditions:
+            check_condition(signature, condition, self.sizes)
         for needed in signature.requirements:
             dividend, divisor = evaluate_dim(needed.dividend, self.sizes), evaluate_dim(needed.divisor, self.sizes)
             check_division(signature, needed, dividend, divisor)
@@ -202,29 +217,39 @@ class _Sizes:
         return single, frozenset(own for own in owns if own not in single)
 
     def _solve(self) -> None:
-        exact, broadcast, packed = [], [], []
-        for parameter, array in self._arrays.items():
-            for axis, (dim, size) in enumerate(zip(parameter.shape, array.shape, strict=False)):
-                if (name := symbol_name(dim)) is None:
-                    continue
-                if axis == parameter.packed_axis:
-                    packed.append((name, size * parameter.dtype.lanes, parameter.name))
-                elif axis not in dict(parameter.broadcast):
-                    exact.append((name, size, parameter.name))
-                elif size != 1:
-                    broadcast.append((name, size, parameter.name))
-        for name, size, origin in [*exact, *broadcast]:
-            if name not in self.sizes:
-                self.sizes[name], self._origins[name] = size, origin
-        known = set(self.sizes)
-        for name, size, origin in packed:
-            # Words of different types can only agree on the least of their capacities.
-            if name not in known and (name not in self.sizes or size < self.sizes[name]):
-                self.sizes[name], self._origins[name] = size, origin
+        best: dict[str, tuple[_Evidence, int, Parameter]] = {}
         for parameter in self._signature.parameters:
-            for axis, _ in parameter.broadcast:
-                if name := symbol_name(parameter.shape[axis]):
-                    self.sizes.setdefault(name, 1)
+            for axis, dim in enumerate(parameter.shape):
+                parts = symbol_and_offset(substitute_dim(dim, self._consts))
+                if parts is None or (offer := self._offer(parameter, axis, parts[1])) is None:
+                    continue
+                (evidence, size), held = offer, best.get(parts[0])
+                # Bounds, such as the capacities of words of different types, can only agree on the least.
+                is_bound = evidence in (_Evidence.PACKED, _Evidence.VAGUE)
+                if held is None or evidence < held[0] or (evidence == held[0] and is_bound and size < held[1]):
+                    best[parts[0]] = evidence, size, parameter
+        for name, (evidence, size, parameter) in best.items():
+            if size < 0:
+                problem = f"is too short for {format_type(parameter)}: {name} would be {int(size)}"
+                shape = list(map(int, self._arrays[parameter].shape))
+                raise _fault(self._signature, parameter, f"has shape {shape}, which {problem}")
+            self.sizes[name] = size
+            if evidence is not _Evidence.SINGLE and parameter in self._arrays:
+                self._origins[name] = parameter.name
+
+    def _offer(self, parameter: Parameter, axis: int, offset: int) -> tuple[_Evidence, int] | None:
+        """The size of `N`, by an axis that is declared as `N + offset`."""
+        array, broadcasts = self._arrays.get(parameter), axis in dict(parameter.broadcast)
+        if broadcasts and (array is None or array.shape[axis] == 1):
+            return _Evidence.VAGUE if offset else _Evidence.SINGLE, max(1 - offset, 0)
+        if array is None:
+            return None
+        length = array.shape[axis]
+        if axis == parameter.packed_axis:
+            return _Evidence.PACKED, length * parameter.dtype.lanes - offset
+        if offset < 0 and length == 0:
+            return _Evidence.VAGUE, -offset
+        return _Evidence.BROADCAST if broadcasts else _Evidence.OFFSET if offset else _Evidence.PLAIN, length - offset
 
     def _check_rank(self, parameter: Parameter, array: Array) -> None:
         if len(array.shape) != len(parameter.shape) if parameter.shape else any(size != 1 for size in array.shape):

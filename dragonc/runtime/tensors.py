@@ -216,6 +216,9 @@ def _conversions(
         steps.append(partial(Tensor.clamp, min=I32_MIN, max=I32_MAX))
     if dtype is not stored:
         steps.append(lambda tensor: tensor.view(stored) if dtype is torch.uint32 else tensor.to(stored))
+    if dtype is torch.uint32 and node.packed_axis is None:
+        # torch cannot clamp uint32. Seen as int32, the values that must saturate are negative.
+        steps.append(lambda tensor: torch.where(tensor < 0, I32_MAX, tensor))
     if lies_on != device:
         # Only a copy to the GPU is complete, as far as its source is concerned, without waiting.
         steps.append(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda" and not tensor.is_pinned()))

@@ -1,7 +1,7 @@
 // Runs the manifests that `dragonc compile --target wgsl` writes. It has no dependencies.
 
 const FORMAT = "dragonc-wgsl";
-const VERSION = 1;
+const VERSIONS = [1, 2];
 const WORKGROUPS_PER_AXIS = 65535;
 const POOLED_BYTES = 256 << 20;
 
@@ -36,6 +36,32 @@ function evaluate(size, sizes) {
   return operands.map((operand) => evaluate(operand, sizes)).reduce(OPERATORS[operator]);
 }
 
+// Conditions are decided in BigInts, which never round. A truth is 1n or 0n.
+const modulo = (a, b) => (b ? ((a % b) + b) % b : 0n);
+const EXACT_OPERATORS = {
+  add: (a, b) => a + b,
+  sub: (a, b) => a - b,
+  mul: (a, b) => a * b,
+  pow: (a, b) => a ** b,
+  floordiv: (a, b) => (b ? (a - modulo(a, b)) / b : 0n),
+  mod: modulo,
+  min: (a, b) => (a < b ? a : b),
+  max: (a, b) => (a < b ? b : a),
+  lt: (a, b) => a < b,
+  le: (a, b) => a <= b,
+  eq: (a, b) => a === b,
+  ne: (a, b) => a !== b,
+  and: (a, b) => Boolean(a && b),
+  or: (a, b) => Boolean(a || b),
+  where: (condition, a, b) => (condition ? a : b),
+};
+
+function evaluateTerm(term, sizes) {
+  if (!Array.isArray(term)) return BigInt(evaluate(term, sizes));
+  const [operator, ...operands] = term;
+  return BigInt(EXACT_OPERATORS[operator](...operands.map((operand) => evaluateTerm(operand, sizes))));
+}
+
 const count = (shape) => shape.reduce(OPERATORS.mul, 1);
 const show = (shape) => `[${shape.join(", ")}]`;
 const padded = (bytes) => Math.max(Math.ceil(bytes / 16), 1) * 16;
@@ -52,26 +78,45 @@ function storedShape(tensor, sizes) {
   });
 }
 
-/** A dimension takes its size from a plain axis, else from an `H|1` axis, else from the fewest packed values. */
+/** The name and the offset of a size such as `N` or `N + 1`. */
+function nameAndOffset(dim) {
+  if (typeof dim === "string") return [dim, 0];
+  const isShifted = dim.length === 3 && dim[0] === "add" && typeof dim[1] === "string" && typeof dim[2] === "number";
+  return isShifted ? dim.slice(1) : [];
+}
+
+// What an axis says about its dimension, the surest first. An empty `N - 2` is vague, since it fits several sizes.
+const [PLAIN, OFFSET, BROADCAST, PACKED, SINGLE, VAGUE] = Array(6).keys();
+
+/** The size of `N` by an axis `N + offset`, after how sure that is. An argument that is left out has no `length`. */
+function offer(parameter, axis, offset, length) {
+  const broadcasts = ownSize(parameter, axis) !== undefined;
+  if (broadcasts && (length ?? 1) === 1) return [offset ? VAGUE : SINGLE, Math.max(1 - offset, 0)];
+  if (length === undefined) return [];
+  if (axis === parameter.packedAxis) return [PACKED, length * lanesOf(parameter) - offset];
+  if (offset < 0 && length === 0) return [VAGUE, -offset];
+  return [broadcasts ? BROADCAST : offset ? OFFSET : PLAIN, length - offset];
+}
+
 function solveSizes(program, shapes) {
-  const [plain, broadcast, packed] = [[], [], []];
-  for (const [parameter, shape] of shapes) {
+  const [sizes, evidences] = [new Map(), new Map()];
+  for (const parameter of program.parameters) {
     parameter.shape.forEach((dim, axis) => {
-      if (typeof dim !== "string") return;
-      if (axis === parameter.packedAxis) packed.push([dim, shape[axis] * lanesOf(parameter)]);
-      else if (ownSize(parameter, axis) === undefined) plain.push([dim, shape[axis]]);
-      else if (shape[axis] !== 1) broadcast.push([dim, shape[axis]]);
+      const [name, offset] = nameAndOffset(dim);
+      const [evidence, size] = name ? offer(parameter, axis, offset, shapes.get(parameter)?.[axis]) : [];
+      const held = evidences.get(name) ?? Infinity;
+      const isTighter = evidence === held && [PACKED, VAGUE].includes(held) && size < sizes.get(name);
+      if (evidence < held || isTighter) {
+        evidences.set(name, evidence);
+        sizes.set(name, size);
+      }
     });
   }
-  const sizes = new Map();
-  const offer = (name, size) => sizes.has(name) || sizes.set(name, size);
-  for (const [name, size] of [...plain, ...broadcast, ...packed.sort((a, b) => a[1] - b[1])]) offer(name, size);
   const givenFirst = [...shapes.keys(), ...program.parameters];
   for (const parameter of givenFirst) {
     for (const { axis, size } of parameter.broadcast) {
-      const dim = parameter.shape[axis];
-      if (typeof dim === "string") offer(dim, 1);
-      offer(size, shapes.get(parameter)?.[axis] === 1 ? 1 : evaluate(dim, sizes));
+      if (sizes.has(size)) continue;
+      sizes.set(size, shapes.get(parameter)?.[axis] === 1 ? 1 : Math.max(evaluate(parameter.shape[axis], sizes), 0));
     }
   }
   return sizes;
@@ -117,6 +162,12 @@ function argumentFault(parameter, value) {
   return `has shape ${show(value.shape)}; expected ${rank === 0 ? "one element" : `${rank} axes`}`;
 }
 
+/** A Uint32Array holds values for an `i32` tensor, and bits for a packed one. */
+function saturated(parameter, value) {
+  if (parameter.packedAxis !== null || value?.data?.constructor.name !== "Uint32Array") return value;
+  return { ...value, data: value.data.map((element) => Math.min(element, 2 ** 31 - 1)) };
+}
+
 /** Checks a call. Returns each parameter's value, a number for one that is left out, and the run-time sizes. */
 function bind(program, args) {
   const refuse = (problem) => {
@@ -132,12 +183,20 @@ function bind(program, args) {
     const value = given.get(parameter.name) ?? null;
     const fault = value === null && parameter.default !== null ? null : argumentFault(parameter, value);
     if (fault) refuse(`argument '${parameter.name}' ${fault}`);
-    values.set(parameter.name, value ?? defaultOf(parameter));
+    values.set(parameter.name, saturated(parameter, value) ?? defaultOf(parameter));
     if (value !== null && parameter.shape.length > 0) shapes.set(parameter, value.shape);
   }
   const sizes = solveSizes(program, shapes);
   for (const name of program.sizes) {
     if (!sizes.has(name)) refuse(`the size of ${name} is unknown; pass an argument that has it`);
+  }
+  for (const [name, size] of sizes) {
+    if (size < 0) refuse(`an argument is too short: ${name} would be ${size}`);
+  }
+  for (const { holds, text, place, shown } of program.conditions ?? []) {
+    if (evaluateTerm(holds, sizes)) continue;
+    const found = shown.map(({ name, value }) => `${name} = ${evaluateTerm(value, sizes)}`);
+    refuse(`${place} requires ${text}, but ${found.join(", ")}`);
   }
   for (const { dividend, divisor, text } of program.requirements) {
     const [a, b] = [evaluate(dividend, sizes), evaluate(divisor, sizes)];
@@ -464,8 +523,8 @@ export async function loadOp(manifestUrl, device) {
   device ??= await defaultDevice();
   const url = new URL(manifestUrl, globalThis.location?.href);
   const manifest = await (await fetched(url)).json().catch(() => null);
-  if (manifest?.format !== FORMAT || manifest.version !== VERSION) {
-    throw new DragonError(`${url} is not a ${FORMAT} manifest of version ${VERSION}; compile the op again`);
+  if (manifest?.format !== FORMAT || !VERSIONS.includes(manifest.version)) {
+    throw new DragonError(`${url} is not a ${FORMAT} manifest of version ${VERSIONS.join(" or ")}; compile the op again`);
   }
   const build = async (program, gradient) => {
     const pipelines = await Promise.all(program.kernels.map((kernel) => createPipeline(device, kernel, url)));

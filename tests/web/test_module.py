@@ -1,5 +1,6 @@
 """Compiled bundles in headless Chromium, against the interpreter."""
 
+import json
 from pathlib import Path
 
 import ml_dtypes
@@ -12,6 +13,7 @@ from dragonc.runtime.binding import Array, bind
 from dragonc.source import floating
 from tests.support.commands import succeeds
 from tests.support.formulas import Draw, as_tuple, each
+from tests.support.size_cases import CONDITIONS, GRID, condition_program
 from tests.support.standard_cases import STANDARD_CASES
 
 ARRAYS = {
@@ -218,3 +220,43 @@ def test_manifest_steps_beyond_dispatches(step, source, names, page, url_of, tmp
     assert f'"op": "{step}"' in (tmp_path / "steps.json").read_text()
     arguments = {name: Draw(seed).normal(301) for seed, name in enumerate(names)}
     assert_page_matches(page, url_of(tmp_path) + "steps.js", dragonc.parse(source)["steps"], arguments)
+
+
+@pytest.fixture
+def compiled_f(tmp_path, url_of):
+    def compiled(source):
+        (tmp_path / "f.dragon").write_text(source)
+        succeeds("compile", tmp_path / "f.dragon", "--target", "wgsl", "-o", tmp_path)
+        return url_of(tmp_path) + "f.js"
+
+    return compiled
+
+
+def first_element_or_fault(page, url, array, lengths):
+    tensors = ", ".join(f"{name}: {{ data: new {array}({n}), shape: [{n}] }}" for name, n in lengths.items())
+    return fault_of(page, url, f"return (await (await module.load()).run({{ {tensors} }})).y.data[0];")
+
+
+@pytest.mark.parametrize("condition", CONDITIONS)
+def test_a_requirement_is_checked(condition, page, compiled_f):
+    url = compiled_f(condition_program(condition))
+    for a, b in GRID:
+        found = first_element_or_fault(page, url, "Float32Array", {"a": a, "b": b})
+        if CONDITIONS[condition](a, b):
+            assert found == a
+        else:
+            assert found.startswith(f"f: f.dragon:4 requires {condition}, but ") and f"A = {a}" in found
+
+
+def test_uint32_saturates(page, compiled_f):
+    source = "op f(x: i32[N], w: u8[packed 4]) -> (y: i32[N]) { y[n] = x[n] - w[3] }"
+    arguments = {"x": np.uint32([7, 2**31, 2**32 - 1]), "w": np.uint32([0xF0000000])}
+    assert_page_matches(page, compiled_f(source), dragonc.parse(source)["f"], arguments)
+
+
+def test_a_manifest_without_conditions_loads(page, compiled_f, tmp_path):
+    url = compiled_f("op f(a: i32[N]) -> (y: i32) { y = N }")
+    manifest = json.loads((tmp_path / "f.json").read_text())
+    assert (manifest["version"], manifest["forward"].pop("conditions")) == (1, [])
+    (tmp_path / "f.json").write_text(json.dumps(manifest))
+    assert first_element_or_fault(page, url, "Int32Array", {"a": 3}) == 3

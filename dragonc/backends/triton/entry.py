@@ -4,10 +4,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from dragonc.backends.triton.operations import literal
-from dragonc.ir.dims import Dim, ceil_div, symbol_name
+from dragonc.ir.conditions import Condition, Term
+from dragonc.ir.dims import Dim, ceil_div, symbol_and_offset, symbol_name
 from dragonc.ir.signature import Parameter, Signature
 from dragonc.ir.types import DType, Kind, wrap_i32
 from dragonc.naming import Names
+
+# Users' names never start with `_` in a module, so they cannot hide these helpers.
+_SPELLINGS = {
+    "add": "({} + {})", "sub": "({} - {})", "mul": "({} * {})", "pow": "({} ** {})",
+    "floordiv": "_floordiv({}, {})", "mod": "_mod({}, {})", "min": "min({}, {})", "max": "max({}, {})",
+    "lt": "({} < {})", "le": "({} <= {})", "eq": "({} == {})", "ne": "({} != {})",
+    "and": "bool({} and {})", "or": "bool({} or {})", "where": "({1} if {0} else {2})",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -16,6 +25,16 @@ class Argument:
     dtype: str
     shape: list[str]
     default: str | None
+    packed: bool
+
+
+@dataclass(frozen=True)
+class Check:
+    """A `require`, as Python expressions: whether it holds, its description, and a dict of the sizes to show."""
+
+    holds: str
+    statement: str
+    shown: str
 
 
 @dataclass(frozen=True)
@@ -25,6 +44,8 @@ class Entry:
     arguments: list[Argument]
     sizes: list[tuple[str, str]]
     divisions: list[tuple[str, str]]
+    checks: list[Check]
+    has_offsets: bool
     keyword_only_from: int | None
     single_result: bool
     broadcasts: bool
@@ -43,17 +64,31 @@ def describe_entry(
         if (axis := parameter.packed_axis) is not None:
             shape[axis] = ceil_div(shape[axis], parameter.dtype.lanes)
         dtype = torch_type(parameter.dtype if axis is None else DType.I32)
-        described.append(Argument(name, dtype, list(map(spell, shape)), _default(parameter)))
+        described.append(Argument(name, dtype, list(map(spell, shape)), _default(parameter), axis is not None))
     pairs = list(zip(signature.parameters, arguments, strict=True))
     optional = [parameter.default is not None for parameter in signature.parameters]
+    offsets = _sizes_with_offsets(pairs)
+    sizes = offsets | {size: text for size, text in _sizes(pairs, spell).items() if size not in offsets}
     return Entry(
         described,
-        [(names.of(size, size), text) for size, text in _sizes(pairs, spell).items()],
+        [(names.of(size, size), text) for size, text in sizes.items()],
         [(spell(need.dividend), spell(need.divisor)) for need in signature.requirements],
+        [_check(signature.name, condition, names) for condition in signature.conditions],
+        bool(offsets),
         next((position for position in range(1, len(optional)) if optional[position - 1] > optional[position]), None),
         len(signature.results) == 1,
         any(parameter.broadcast for parameter in signature.parameters),
     )
+
+
+def _check(op: str, condition: Condition, names: Names) -> Check:
+    def spell(term: Term) -> str:
+        if isinstance(term, tuple):
+            return _SPELLINGS[term[0]].format(*map(spell, term[1:]))
+        return names.of(term, term) if isinstance(term, str) else f"({term})" if term < 0 else str(term)
+
+    shown = ", ".join(f"{name!a}: {spell(value)}" for name, value in condition.shown)
+    return Check(spell(condition.term), ascii(f"{op}: {condition.place} requires {condition.text}"), f"{{{shown}}}")
 
 
 def _default(parameter: Parameter) -> str | None:
@@ -64,6 +99,25 @@ def _default(parameter: Parameter) -> str | None:
         return str(wrap_i32(sum(field << bits * lane for lane in range(parameter.dtype.lanes))))
     value = parameter.default
     return literal(value) if parameter.dtype.kind is Kind.FLOAT and value - value != 0 else repr(value)
+
+
+def _sizes_with_offsets(pairs: Sequence[tuple[Parameter, str]]) -> dict[str, str]:
+    """The dimensions that a call may have to find from an axis such as `N + 1`."""
+    axes: dict[str, list[str]] = {}
+    shifted, always_plain = set(), set()
+    for parameter, name in pairs:
+        for axis, dim in enumerate(parameter.shape):
+            if parts := symbol_and_offset(dim):
+                size, offset = parts
+                lanes = parameter.dtype.lanes if axis == parameter.packed_axis else 1
+                broadcasts = axis in dict(parameter.broadcast)
+                axes.setdefault(size, []).append(f"({name}, {axis}, {offset}, {lanes}, {broadcasts})")
+                if offset:
+                    shifted.add(size)
+                elif lanes == 1 and not broadcasts and parameter.default is None:
+                    always_plain.add(size)
+    needed = shifted - always_plain
+    return {size: f"_offset_size({size!a}, {', '.join(axes[size])})" for size in axes if size in needed}
 
 
 def _sizes(pairs: Sequence[tuple[Parameter, str]], spell: Callable[[Dim], str]) -> dict[str, str]:

@@ -7,13 +7,14 @@ from typing import Any, TypeAlias
 
 from dragonc.backends.wgsl.shader import Shader, emit_shader, workgroup_counts
 from dragonc.backends.wgsl.storage import VECTOR_BYTES, Array, Limits, start_symbol
-from dragonc.ir.dims import Atom, Dim, never_negative, symbols
+from dragonc.ir.conditions import Term
+from dragonc.ir.dims import Atom, Dim, never_negative, symbol_and_offset, symbol_name, symbols
 from dragonc.ir.signature import Parameter, Signature
 from dragonc.naming import Names
 from dragonc.schedule.plan import Allocate, Launch, Plan, PlanStep, Release, Repeat
 from dragonc.schedule.tile import Buffer, Role
 
-FORMAT, VERSION = "dragonc-wgsl", 1
+FORMAT = "dragonc-wgsl"
 # The buffer in which shaders report a loop that the driver cut short. No tensor can have this name.
 LOOP_ALARM = "loop alarm"
 
@@ -44,6 +45,15 @@ def _tree(dim: Dim) -> SizeTree:
     if isinstance(dim, int):
         return dim
     return _node("add", *(_node("mul", coefficient, *map(atom, monomial)) for monomial, coefficient in dim.terms))
+
+
+def _term(term: Term) -> SizeTree:
+    """JavaScript would round a number beyond 2 ** 53, so that is written in two parts."""
+    if isinstance(term, tuple):
+        return [term[0], *map(_term, term[1:])]
+    if isinstance(term, int) and abs(term) > 2**53:
+        return ["add", ["mul", _term(term >> 32), 2**32], term % 2**32]
+    return term
 
 
 def _count(*dims: Dim) -> SizeTree:
@@ -171,12 +181,28 @@ def _interface(plan: Plan, signature: Signature) -> Json:
             {"dividend": _tree(needed.dividend), "divisor": _tree(needed.divisor), "text": needed.text}
             for needed in signature.requirements
         ],
+        "conditions": [
+            {
+                "holds": _term(condition.term),
+                "text": condition.text,
+                "place": condition.place,
+                "shown": [{"name": name, "value": _term(value)} for name, value in condition.shown],
+            }
+            for condition in signature.conditions
+        ],
     }
+
+
+def _version(signature: Signature) -> int:
+    """The oldest that serves. A reader of version 1 skips conditions, and finds no size from `N + 1`."""
+    plain = {symbol_name(dim) for parameter in signature.parameters for dim in parameter.shape}
+    given = {parts[0] for p in signature.parameters for dim in p.shape if (parts := symbol_and_offset(dim))}
+    return 2 if signature.conditions or given - plain else 1
 
 
 def emit_bundle(plan: Plan, signature: Signature, gradient: tuple[Plan, Signature] | None = None) -> dict[str, str]:
     """The text of each file, by name: a shader for each kernel, and the manifest `<op>.json`."""
-    manifest: Json = {"format": FORMAT, "version": VERSION, "name": signature.name}
+    manifest: Json = {"format": FORMAT, "version": _version(signature), "name": signature.name}
     files: dict[str, str] = {}
     file_names = Names()
     for part, given in (("forward", (plan, signature)), ("gradient", gradient)):

@@ -24,7 +24,7 @@ def first(sizes):
     return sizes[0]
 
 
-def checked(name, x, shape, dtype, device, default=None):
+def checked(name, x, shape, dtype, device, default=None, packed=False):
     """The argument as a dense tensor of the declared type."""
     if not isinstance(x, torch.Tensor):
         if x is not None and shape:
@@ -33,7 +33,7 @@ def checked(name, x, shape, dtype, device, default=None):
     if dtype == torch.int32 and x.dtype == torch.int64:
         x = x.clamp(-(2**31), 2**31 - 1).to(dtype)
     if dtype == torch.int32 and x.dtype == torch.uint32:
-        x = x.view(dtype)
+        x = x.view(dtype) if packed else torch.where(x.view(dtype) < 0, 2**31 - 1, x.view(dtype))
     if not shape and x.numel() == 1:
         x = x.reshape(()).to(device)
     if x.shape != shape or x.dtype != dtype or x.device != device:
