@@ -7,9 +7,10 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from dragonc.errors import TargetError, UnknownOpError
+from dragonc.errors import ArgumentError, TargetError, UnknownOpError
 from dragonc.ir.signature import Definition, Parameter
 from dragonc.ir.types import DType
+from dragonc.options import DEFAULT_OPTIONS, Options
 from dragonc.runtime import targets
 from dragonc.runtime.binding import format_type, in_order
 from dragonc.runtime.stages import Runtime
@@ -33,16 +34,25 @@ class Op:
         results = _call(runtime, self._target, in_order(runtime.name, runtime.names, args, kwargs))
         return results[0] if len(results) == 1 else tuple(results)
 
-    def compile(self, target: str, *, tune: bool = False) -> Op:
+    def compile(
+        self, target: str, *, tune: bool = False, scans: str = "auto", rewrite: bool = True, deterministic: bool = False
+    ) -> Op:
         """This op on "interp", "triton" or "wgsl", wherever its arguments lie. Kernels are built on first use.
 
         With `tune`, Triton kernels and those of the gradients are chosen by timing, and the choice is kept on disk.
+        `scans` may force the form "sequential" or "chunked". Without `rewrite`, kernels compute the formula as written.
+        With `deterministic`, every run gives the same bits. All of these hold for the gradients too.
         """
         if target not in targets.NAMES:
             raise TargetError(f"there is no target {target!r}; choose from {', '.join(targets.NAMES)}")
         if tune and target != "triton":
             raise TargetError(f"only the target 'triton' can be tuned; compile for {target!r} without tune=True")
-        return Op(self._runtime.with_tuning(bool(tune)), target)
+        options = Options(scans, rewrite, deterministic)
+        if tune and deterministic:
+            raise ArgumentError(
+                "tune=True chooses kernels by timing, so deterministic=True cannot hold; leave one of them out"
+            )
+        return Op(self._runtime.with_choices(bool(tune), options), target)
 
     def vjp(self, wrt: str | Sequence[str] | None = None) -> Op:
         """The op that also takes `d_<result>` for each floating result, and returns `grad_<name>` for each of `wrt`.
@@ -68,7 +78,7 @@ class Op:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self._runtime.source, self._target, self._runtime.tunes)
+        return _restore, (self._runtime.source, self._target, self._runtime.tunes, self._runtime.options)
 
 
 class Ops(Mapping[str, Op]):
@@ -110,11 +120,11 @@ def parse(text: str, filename: str = "<text>") -> Mapping[str, Op]:
 
 
 def _call(runtime: Runtime, target: str | None, values: list[Any]) -> Sequence[Any]:
-    # No argument can be a tensor unless the caller has imported torch.
-    torch = sys.modules.get("torch")
-    if torch is not None:
+    # No argument can be a tensor unless the caller has imported torch. Another thread may be half-way through that.
+    tensor_type = getattr(sys.modules.get("torch"), "Tensor", None)
+    if tensor_type is not None:
         for value in values:
-            if isinstance(value, torch.Tensor):
+            if isinstance(value, tensor_type):
                 import dragonc.runtime.torch_library
 
                 return dragonc.runtime.torch_library.call(runtime, target, values)
@@ -137,5 +147,6 @@ def _declaration(parameter: Parameter) -> str:
     return f"{parameter.name}: {format_type(parameter)}" + ("" if parameter.default is None else f" = {default}")
 
 
-def _restore(source: Source, target: str | None, tunes: bool) -> Op:
-    return Op(Runtime(source.with_fresh_loops(), tunes), target)
+def _restore(source: Source, target: str | None, tunes: bool, options: Options = DEFAULT_OPTIONS) -> Op:
+    """Pickles name this function, and older ones hold no options."""
+    return Op(Runtime(source.with_fresh_loops(), tunes, options), target)

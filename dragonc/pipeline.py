@@ -33,7 +33,8 @@ def optimised(source: Source, variant: Variant) -> Program:
 
 
 def plan(source: Source, variant: Variant, target: Target) -> Plan:
-    return schedule(optimised(source, variant), source.signature.name, target, variant.facts, variant.layouts)
+    program = optimised(source, variant)
+    return schedule(program, source.signature.name, target, variant.facts, variant.layouts, variant.options)
 
 
 def forms_of_scans(source: Source, variant: Variant) -> list[tuple[Note, str]]:
@@ -82,7 +83,8 @@ class Training:
 
     def _cut(self, target: Target) -> None:
         uncut = self._uncut_backward(self._outputs)
-        self.forward, self._whole_backward = split_for_training(self.forward, uncut, target, self._variant.facts)
+        facts, options = self._variant.facts, self._variant.options
+        self.forward, self._whole_backward = split_for_training(self.forward, uncut, target, facts, options)
         positions = {output.name: position for position, output in enumerate(self.forward.outputs)}
         self._saved = {positions[extra.name]: extra for extra in self._whole_backward.inputs[len(uncut.inputs) :]}
 

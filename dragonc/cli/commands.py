@@ -13,6 +13,13 @@ def _jobs(given: Namespace) -> list[Job]:
     return select(given.file, given.op, choices_of(given), getattr(given, "grad", None))
 
 
+def _one_job(given: Namespace) -> Job:
+    jobs = _jobs(given)
+    if len(jobs) > 1:
+        raise UsageError(f"--op: choose one of {', '.join(job.name for job in jobs)}")
+    return jobs[0]
+
+
 def _compile(given: Namespace) -> None:
     """Write kernels that run without dragonc. Needs no GPU."""
     from dragonc.cli.emit import compile_jobs
@@ -30,17 +37,19 @@ def _run(given: Namespace) -> None:
     """Run an op on the tensors in a file."""
     from dragonc.cli.execute import run_on_file
 
-    jobs = _jobs(given)
-    if len(jobs) > 1:
-        raise UsageError(f"--op: choose one of {', '.join(job.name for job in jobs)}")
-    run_on_file(jobs[0], given.target, given.inputs, given.output, converts=given.dtype is not None)
+    run_on_file(_one_job(given), given.target, given.inputs, given.output, converts=given.dtype is not None)
 
 
 def _verify(given: Namespace) -> None:
-    """Compare values and gradients with the interpreter's, on random arguments."""
-    from dragonc.cli.verify import verify_jobs
+    """Compare values and gradients with the interpreter's, on random arguments or those in a file."""
+    from dragonc.cli.verify import verify_jobs, verify_on_file
 
-    verify_jobs(_jobs(given), given.target, abs(given.seed))
+    if given.inputs is None:
+        verify_jobs(_jobs(given), given.target, abs(given.seed))
+    elif given.dim or given.shared or given.without:
+        raise UsageError("--inputs decides the arguments and their sizes, so leave out --dim, --shared and --without")
+    else:
+        verify_on_file(_one_job(given), given.target, abs(given.seed), given.inputs, converts=given.dtype is not None)
 
 
 def _explain(given: Namespace) -> None:
@@ -75,14 +84,16 @@ def _parser() -> ArgumentParser:
             command.add_argument(option, **OPTIONS[option])
         return command.add_argument
 
-    variant = "--dtype --dim --set --shared --without --wrt --tune"
+    compiling = "--tune --scans --no-rewrite --deterministic"
+    variant = f"--dtype --dim --set --shared --without --wrt {compiling}"
     to_compile = add(_compile, ("triton", "wgsl", "ir"), f"--grad {variant} --arch")
     to_compile("-o", "--output", type=Path, metavar="DIR", help="left out: standard output")
     add(_check)
-    to_run = add(_run, ("interp", "triton", "wgsl"), "--grad --dtype --set --wrt --tune")
+    to_run = add(_run, ("interp", "triton", "wgsl"), f"--grad --dtype --set --wrt {compiling}")
     to_run("--inputs", type=Path, metavar="FILE", required=True, help="arguments by name, in .safetensors or .npz")
     to_run("-o", "--output", type=Path, metavar="FILE", required=True, help="the .safetensors or .npz file to write")
-    add(_verify, ("triton", "wgsl", "interp"), f"{variant} --seed")
+    to_verify = add(_verify, ("triton", "wgsl", "interp"), f"{variant} --seed")
+    to_verify("--inputs", type=Path, metavar="FILE", help="arguments by name, as `run` takes; left out: random ones")
     add(_explain, ("triton", "wgsl"), f"--grad {variant} --arch --json")
     add(_bench, ("triton", "wgsl"), f"--grad {variant} --json")
     return parser

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dragonc.ir.types import I32_MAX, DType
+from dragonc.options import DEFAULT_OPTIONS, SCAN_CHOICES, Options
 
 
 class UsageError(Exception):
@@ -23,6 +24,7 @@ class Choices:
     without: list[str]
     wrt: list[str]
     tune: bool = False
+    options: Options = DEFAULT_OPTIONS
 
 
 def _list(example: str, meaning: str) -> dict[str, Any]:
@@ -44,6 +46,9 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "--wrt": _list("x,w", "the gradients to take; default: every floating argument's"),
     "--arch": {"default": "sm_90", "metavar": "sm_90", "help": "the GPU that Triton kernels are scheduled for"},
     "--tune": {"action": "store_true", "help": "chooses Triton kernels by timing them on this GPU"},
+    "--scans": {"choices": SCAN_CHOICES, "default": "auto", "help": "the form of every scan; default: auto"},
+    "--no-rewrite": {"action": "store_true", "help": "no algebra: kernels compute the formula as written"},
+    "--deterministic": {"action": "store_true", "help": "kernels give the same bits on every run"},
     "--seed": {"type": int, "default": 0, "help": "seeds the random arguments"},
     "--json": {"action": "store_true", "help": "prints one JSON object"},
 }
@@ -58,7 +63,15 @@ def choices_of(given: Namespace) -> Choices:
     values = _assignments("--set", consts, "NAME=INTEGER, NAME=true or NAME=false", {"true": True, "false": False})
     if given.tune and given.target != "triton":
         raise UsageError(f"--tune: only --target triton can be tuned, not {given.target}")
-    return Choices(DType(given.dtype or "f32"), sizes, values, shared, without, given.wrt, given.tune)
+    return Choices(DType(given.dtype or "f32"), sizes, values, shared, without, given.wrt, given.tune, _options(given))
+
+
+def _options(given: Namespace) -> Options:
+    if given.no_rewrite and given.scans == "chunked":
+        raise UsageError("--scans chunked is a rewrite, which --no-rewrite forbids; leave one of them out")
+    if given.tune and given.deterministic:
+        raise UsageError("--tune chooses kernels by timing, so --deterministic cannot hold; leave one of them out")
+    return Options(given.scans, not given.no_rewrite, given.deterministic)
 
 
 def _assignments(option: str, items: list[str], form: str, words: Mapping[str, int]) -> dict[str, int]:

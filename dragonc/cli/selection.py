@@ -12,6 +12,7 @@ from dragonc.errors import ArgumentError, DragonError, TargetError, UnknownOpErr
 from dragonc.frontend import load_definitions, standard_definitions
 from dragonc.ir.dims import symbol_name
 from dragonc.ir.signature import Definition, Parameter, Signature
+from dragonc.options import Options
 from dragonc.runtime.binding import const_value
 from dragonc.schedule.plan import Plan
 from dragonc.schedule.target import Target
@@ -59,7 +60,7 @@ class Job:
         shown = {symbol_name(dim) for p in signature.parameters if p.name not in absent for dim in p.shape}
         if unknown := [name for name in self.open_dims if name not in shown]:
             raise ArgumentError(f"{self.name}: no argument is left to give the size of {unknown[0]}; fix it with --dim")
-        return Variant(choices.precision, fixed, frozenset(full), frozenset(absent))
+        return Variant(choices.precision, fixed, frozenset(full), frozenset(absent), options=choices.options)
 
     def plan(self, target: Target, every_size_known: bool = False) -> tuple[Plan, Signature]:
         variant = self.variant(every_size_known or self.choices.tune)
@@ -80,6 +81,10 @@ class Job:
         if (present := targets.machine("triton", str(device)).name) != target.name:
             raise UsageError(f"--tune times kernels on this GPU, so it needs --arch {present}")
         return tuned_plan(self.name, pipeline.optimised(self.source, variant), variant, device, {})
+
+    def with_options(self, options: Options) -> Job:
+        """The same op without its gradient, and untuned."""
+        return Job(self.source, replace(self.choices, options=options, tune=False))
 
     def with_dims(self, dims: Mapping[str, int]) -> Job:
         choices = replace(self.choices, dims={**self.choices.dims, **dims})

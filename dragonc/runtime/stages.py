@@ -13,9 +13,11 @@ from dragonc import pipeline
 from dragonc.errors import TargetError
 from dragonc.ir.program import Program
 from dragonc.ir.types import DType
+from dragonc.options import DEFAULT_OPTIONS, Options
 from dragonc.runtime import targets
 from dragonc.runtime.binding import Binding, const_value, number_value
-from dragonc.runtime.sizes import SizePolicy, facts_for
+from dragonc.runtime.sizes import _HUGE, SizePolicy, facts_for
+from dragonc.runtime.torch_state import options_in_force
 from dragonc.schedule.target import Layouts
 from dragonc.source import Source
 from dragonc.variant import Variant
@@ -24,6 +26,8 @@ T = TypeVar("T")
 
 _CALLS_KEPT = 1024
 _PROGRAMS_KEPT = 256
+# A round size is a power of two times at most this, as the widths 96, 768 and 5120 are.
+_ROUND_ODD_PART = 7
 
 
 class Request(NamedTuple):
@@ -52,8 +56,10 @@ class Stage:
         self._loaded = lru_cache(_PROGRAMS_KEPT)(self._load)
 
     def kernels(self, sizes: Mapping[str, int], layouts: Layouts | None = None) -> Callable[..., Any]:
+        """Determinism changes only the plan, so torch's setting may differ between a forward and a backward pass."""
         variant = self.request.variant
-        return self._loaded(replace(variant, facts=facts_for(sizes), layouts=layouts or variant.layouts))
+        layouts, options = layouts or variant.layouts, options_in_force(variant.options)
+        return self._loaded(replace(variant, facts=facts_for(sizes), layouts=layouts, options=options))
 
     def with_typed_numbers(self, values: Sequence[Any]) -> list[Any]:
         typed = list(values)
@@ -62,7 +68,8 @@ class Stage:
         return typed
 
     def _load(self, variant: Variant) -> Callable[..., Any]:
-        if self._tunes:
+        # Timing could choose other kernels on another run.
+        if self._tunes and not variant.options.deterministic:
             return targets.load_tuned(self.name, self.program, variant)
         return targets.load(self.name, self.program, variant, self.request.target, self.request.device)
 
@@ -74,9 +81,9 @@ class Runtime:
     by_token: ClassVar[WeakValueDictionary[str, Runtime]] = WeakValueDictionary()
     _serials = itertools.count()
 
-    def __init__(self, source: Source, tunes: bool = False) -> None:
-        self.source, self.signature, self.tunes = source, source.signature, tunes
-        self._twin: Runtime | None = None
+    def __init__(self, source: Source, tunes: bool = False, options: Options = DEFAULT_OPTIONS) -> None:
+        self.source, self.signature, self.tunes, self.options = source, source.signature, tunes, options
+        self._siblings: dict[tuple[bool, Options], Runtime] = {}
         self.name = source.signature.name
         self.names = tuple(parameter.name for parameter in self.signature.parameters)
         self._consts = [(position, p) for position, p in enumerate(self.signature.parameters) if p.is_const]
@@ -88,14 +95,16 @@ class Runtime:
         self.prepared = lru_cache(_CALLS_KEPT)(self._prepare)
         self._training = lru_cache(_PROGRAMS_KEPT)(self._train)
 
-    def with_tuning(self, tunes: bool) -> Runtime:
-        """Tuned and untuned kernels are kept apart, so that asking for one never changes the other."""
-        if tunes == self.tunes:
+    def with_choices(self, tunes: bool, options: Options) -> Runtime:
+        """Each set of choices has its own kernels, so that asking for one never changes another."""
+        if (tunes, options) == (self.tunes, self.options):
             return self
-        if self._twin is None:
-            self._twin = Runtime(self.source, tunes)
-            self._twin._twin = self
-        return self._twin
+        self._siblings.setdefault((self.tunes, self.options), self)
+        if (tunes, options) not in self._siblings:
+            sibling = Runtime(self.source, tunes, options)
+            sibling._siblings = self._siblings
+            self._siblings.setdefault((tunes, options), sibling)
+        return self._siblings[tunes, options]
 
     def consts(self, values: Sequence[Any]) -> tuple[int, ...]:
         if not self._consts:
@@ -108,17 +117,23 @@ class Runtime:
             raise TargetError(
                 f"{self.name}: {target} has no float64; convert the arguments to float32, or use the target 'interp'"
             )
-        fixed = {name: n for name, n in binding.sizes.items() if type(n) is int and self._policy.fixes(name, n)}
+        fixed = {name: n for name, n in binding.sizes.items() if type(n) is int and self._fixes(name, n)}
         sizes = {name: size for name, size in binding.sizes.items() if name not in fixed}
         fixed |= binding.consts
-        layouts = Layouts(binding.numbers)
-        return Variant(binding.precision, fixed, binding.full, binding.absent, facts_for(sizes), layouts), sizes
+        facts, layouts = facts_for(sizes), Layouts(binding.numbers)
+        return Variant(binding.precision, fixed, binding.full, binding.absent, facts, layouts, self.options), sizes
+
+    def _fixes(self, name: str, size: int) -> bool:
+        """A deterministic result cannot depend on which size came first, so round sizes are fixed instead."""
+        if not options_in_force(self.options).deterministic:
+            return self._policy.fixes(name, size)
+        return size == 0 or size // (size & -size) <= _ROUND_ODD_PART or size > _HUGE
 
     def _prepare(self, build: Callable[..., T], *key: Hashable) -> T:
         return build(self, *key)
 
     def _vjp(self, wrt: tuple[str, ...] | None) -> Runtime:
-        return Runtime(self.source.vjp(wrt), self.tunes)
+        return Runtime(self.source.vjp(wrt), self.tunes, self.options)
 
     def _stage(self, request: Request) -> Stage:
         if not request.wrt:

@@ -54,7 +54,7 @@ def load(name: str, program: Program, variant: Variant, target: str, device: str
     if target == "triton":
         _refuse_interpreted_bf16(name, program)
     limits = machine(target, device)
-    plan = schedule(program, name, limits, variant.facts, variant.layouts)
+    plan = schedule(program, name, limits, variant.facts, variant.layouts, variant.options)
     if target == "wgsl":
         from dragonc.runtime import wgsl
 

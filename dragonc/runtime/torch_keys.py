@@ -34,6 +34,7 @@ def fingerprint(runtime: Runtime) -> str:
             source.derivatives,
             format_program(source.definition.program),
             runtime.tunes,
+            runtime.options,
         )
     )
     key = f"{runtime.name}:{hashlib.sha256(content.encode()).hexdigest()[:20]}"
@@ -59,12 +60,9 @@ def encode(runtime: Runtime, request: Request, size_names: Sequence[str]) -> str
 def decode(key: str) -> tuple[Runtime, Request, list[str]]:
     op, target, device, wrt, used, size_names, precision, full, absent, numbers, fixed, typical, limit = json.loads(key)
     facts, layouts = SizeFacts(typical, limit), Layouts(frozenset(numbers))
-    variant = Variant(DType(precision), fixed, frozenset(full), frozenset(absent), facts, layouts)
-    return (
-        runtime_for(op),
-        Request(target, variant, device, tuple(wrt), None if used is None else tuple(used)),
-        size_names,
-    )
+    runtime = runtime_for(op)
+    variant = Variant(DType(precision), fixed, frozenset(full), frozenset(absent), facts, layouts, runtime.options)
+    return runtime, Request(target, variant, device, tuple(wrt), None if used is None else tuple(used)), size_names
 
 
 @cache

@@ -50,12 +50,16 @@ class Launcher:
         return [from_numpy(result) for result in arrays.run(self.stage, host, self.sizes)]
 
     def _on_triton(self, values: Sequence[Any]) -> Sequence[Tensor]:
-        kernels, sizes = self._for_strides(*[values[position].stride() for position in self._tensor_positions])
+        determinism = (
+            torch._C._get_deterministic_algorithms() and 1 + torch._C._get_deterministic_algorithms_warn_only()
+        )
+        kernels, sizes = self._for_strides(determinism, *[values[at].stride() for at in self._tensor_positions])
         if self.stage.number_positions:
             values = self.stage.with_typed_numbers(values)
         return kernels(self._device, *values, sizes=sizes)  # type: ignore[no-any-return]
 
-    def _load(self, *all_strides: tuple[int, ...]) -> tuple[Callable[..., Any], dict[str, int]]:
+    def _load(self, determinism: int, *all_strides: tuple[int, ...]) -> tuple[Callable[..., Any], dict[str, int]]:
+        """`determinism` only keys the cache: the stage reads torch's setting for itself."""
         sizes, far = dict(self.sizes), False
         classes: dict[str, tuple[int | None, ...]] = {}
         for position, strides in zip(self._tensor_positions, all_strides, strict=True):

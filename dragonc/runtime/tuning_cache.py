@@ -18,7 +18,7 @@ from dragonc.ir.program import Program
 from dragonc.runtime.torch_keys import compiler_digest
 from dragonc.variant import Variant
 
-FOLDER_VARIABLE = "DRAGONC_TUNING_DIR"
+CACHE_VARIABLE, FOLDER_VARIABLE = "DRAGONC_CACHE_DIR", "DRAGONC_TUNING_DIR"
 
 
 def digest(text: str) -> str:
@@ -28,12 +28,13 @@ def digest(text: str) -> str:
 def entry_path(name: str, program: Program, variant: Variant, card: Card, device: torch.device) -> Path:
     facts, layouts = variant.facts, variant.layouts
     key = [
-        [name, format_program(program), program.precision.value],
+        [name, format_program(program), program.precision.value, repr(variant.options)],
         [facts.typical, facts.limit, sorted(layouts.numbers), layouts.strides, layouts.far],
         [torch.cuda.get_device_name(device) if device.type == "cuda" else device.type, repr(card)],
         [compiler_digest(), torch.__version__, triton.__version__],
     ]
-    folder = Path(os.environ.get(FOLDER_VARIABLE) or user_cache_path("dragonc") / "tuning")
+    cache = Path(os.environ.get(CACHE_VARIABLE) or user_cache_path("dragonc"))
+    folder = Path(os.environ.get(FOLDER_VARIABLE) or cache / "tuning")
     return folder / f"{digest(json.dumps(key, sort_keys=True))}.json"
 
 
@@ -55,4 +56,5 @@ def write_entry(path: Path, entry: Any) -> None:
             draft.replace(path)
     except OSError as error:
         problem = f"dragonc cannot save what it tuned in {path.parent}: {error.strerror}"
-        warnings.warn(f"{problem}; set {FOLDER_VARIABLE} to a folder that it can write", stacklevel=1)
+        variable = FOLDER_VARIABLE if os.environ.get(FOLDER_VARIABLE) else CACHE_VARIABLE
+        warnings.warn(f"{problem}; set {variable} to a folder that it can write", stacklevel=1)

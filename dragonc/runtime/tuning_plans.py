@@ -34,7 +34,9 @@ class Plans:
             rate, factor = BIASES[bias]
             changed: dict[str, Any] = {rate: getattr(self._card, rate) * factor}
             card, variant = replace(self._card, **changed), self._variant
-            plan = schedule(self.program, self.name, card, variant.facts, variant.layouts, _ALTERNATIVES)
+            plan = schedule(
+                self.program, self.name, card, variant.facts, variant.layouts, variant.options, _ALTERNATIVES
+            )
             self._scheduled[bias] = plan
         return self._scheduled[bias]
 

@@ -6,14 +6,16 @@ from dataclasses import dataclass, field, replace
 
 from dragonc.errors import TargetError
 from dragonc.ir.dims import symbol
-from dragonc.ir.nodes import Carry, Compute, Final, Input, Node, Read, Scan, Scatter, Stack, Step, Tensor
+from dragonc.ir.nodes import Carry, Compute, Final, Input, Node, Read, Reduce, Scan, Scatter, Stack, Step, Tensor
 from dragonc.ir.program import Program, SizeFacts
 from dragonc.ir.scalars import apply, as_expr, zero
 from dragonc.ir.tensors import axes_of, filled, note_of
 from dragonc.ir.traverse import postorder, replace_in_body
 from dragonc.ir.types import COMPUTE_DTYPE, Kind
 from dragonc.naming import Names
+from dragonc.options import DEFAULT_OPTIONS, Options
 from dragonc.schedule.boundary import declare_argument, declare_result
+from dragonc.schedule.deterministic import with_ordered_sums
 from dragonc.schedule.fusion import improve
 from dragonc.schedule.graph import Graph, Place
 from dragonc.schedule.group import Group
@@ -32,10 +34,18 @@ Job = tuple[Tensor, Place]
 
 
 def schedule(
-    program: Program, name: str, target: Target, sizes: SizeFacts, layouts: Layouts, alternatives: int = 0
+    program: Program,
+    name: str,
+    target: Target,
+    sizes: SizeFacts,
+    layouts: Layouts,
+    options: Options = DEFAULT_OPTIONS,
+    alternatives: int = 0,
 ) -> Plan:
     """`alternatives` asks for up to that many other tilings of each launch."""
-    planner = Planner(program, name, target, sizes, layouts, alternatives)
+    if options.deterministic:
+        program = with_ordered_sums(program, sizes, options.warn_only)
+    planner = Planner(program, name, target, sizes, layouts, options, alternatives)
     steps = planner.region(planner.jobs, planner.graph)
     results = tuple(place.buffer for _, place in planner.jobs)
     plan = Plan(name, planner.arguments, results, with_lifetimes(steps))
@@ -54,10 +64,18 @@ class Region:
 
 class Planner:
     def __init__(
-        self, program: Program, name: str, target: Target, sizes: SizeFacts, layouts: Layouts, alternatives: int = 0
+        self,
+        program: Program,
+        name: str,
+        target: Target,
+        sizes: SizeFacts,
+        layouts: Layouts,
+        options: Options = DEFAULT_OPTIONS,
+        alternatives: int = 0,
     ) -> None:
         self.program = program = program.with_roots(outline_candidates(program.roots))
         self.name, self.target, self.sizes, self.alternatives = name, target, sizes, alternatives
+        self.options = options
         self.graph = Graph({}, {})
         self.arguments = tuple(declare_argument(tensor, layouts, self.graph) for tensor in program.inputs)
         self.jobs: list[Job] = [(tensor, Place(buffer)) for tensor, buffer in map(declare_result, program.outputs)]
@@ -84,13 +102,15 @@ class Planner:
             return buffers[tensor]
 
         setting = Setting(self.target, self.sizes, self.program.precision, buffer)
+        # A maximum that is in memory cannot share a pass with a sum, which would rescale that sum as it goes.
+        maxima = [] if self.options.rewrite else [tensor for tensor in graph.computed(sinks) if _is_maximum(tensor)]
         while True:
             external = [tensor for wanted in on_host.values() for tensor in wanted]
             # A host loop leaves its last state in its own buffer, so a result needs a copy of it.
             for tensor in [tensor for tensor in external if tensor in sinks and isinstance(tensor, Final)]:
                 sinks[_copy(tensor)] = sinks.pop(tensor)
             feeding = [operand for tensor in external for operand in graph.operands(tensor)]
-            partition = Partition(graph, setting, storage, [*sinks, *feeding], external)
+            partition = Partition(graph, setting, storage, [*sinks, *feeding, *maxima], external)
             failed = partition.start()
             if not failed:
                 return Region(graph, sinks, partition, on_host)
@@ -154,6 +174,10 @@ class Planner:
         last = apply("relu", length) % 2
         places.update({final: Place(states[final.position], (last,)) for final in wanted if isinstance(final, Final)})
         return [*steps, Repeat(counter, loop.length, tuple(body))]
+
+
+def _is_maximum(tensor: Tensor) -> bool:
+    return isinstance(tensor, Reduce) and tensor.op == "max" and tensor.kind is Kind.FLOAT
 
 
 def _needs_host(body: list[Tensor]) -> bool:

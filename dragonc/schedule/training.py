@@ -6,6 +6,7 @@ from dragonc.ir.nodes import Input, Tensor
 from dragonc.ir.program import Output, Program, SizeFacts
 from dragonc.ir.traverse import all_tensors, postorder, replace
 from dragonc.naming import Names
+from dragonc.options import Options
 from dragonc.schedule.fusion import improve
 from dragonc.schedule.group import Group
 from dragonc.schedule.partition import Partition
@@ -18,7 +19,7 @@ _LEAST_SECONDS_PER_BYTE = 0.3e-12
 
 
 def split_for_training(
-    forward: Program, backward: Program, target: Target, sizes: SizeFacts
+    forward: Program, backward: Program, target: Target, sizes: SizeFacts, options: Options
 ) -> tuple[Program, Program]:
     """The forward program with saved tensors as more outputs, and the backward one with them as more inputs.
 
@@ -26,7 +27,7 @@ def split_for_training(
     """
     inputs = tuple(dict.fromkeys(forward.inputs + backward.inputs))
     planner = Planner(
-        Program(inputs, forward.outputs + backward.outputs, forward.precision), "", target, sizes, Layouts()
+        Program(inputs, forward.outputs + backward.outputs, forward.precision), "", target, sizes, Layouts(), options
     )
     roots, count = planner.program.roots, len(forward.outputs)
     forward, backward = forward.with_roots(roots[:count]), backward.with_roots(roots[count:])
