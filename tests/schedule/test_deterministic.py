@@ -20,7 +20,7 @@ GATHERS = {
     "few rows": (EMBED, (5, 6), (300,), 5),
     "many rows": (EMBED, (40, 6), (300,), 40),
     "labels": (
-        "op main(x: float[T, V], at: i32[T]) -> (y: float[T, K]) {\n y[t, k < K] = x[t, at[t]] * k }".replace("K", "3"),
+        "op main(x: float[T, V], at: i32[T]) -> (y: float[T, 3]) { y[t, k] = x[t, at[t]] * k }",
         (9, 33),
         (9,),
         33,
@@ -32,13 +32,14 @@ GATHERS = {
         19,
     ),
     "windows": (
-        "op main(x: float[H, W], at: i32[T]) -> (y: float[T]) { y[t] = sum[i < 3, j < 2](x[at[t] + i, at[t - 1] - j]) }",
+        "op main(x: float[H, W], at: i32[T]) -> (y: float[T]) {y[t] = sum[i < 3, j < 2](x[at[t] + i, at[t - 1] - j]) }",
         (7, 6),
         (21,),
         7,
     ),
     "in a scan": (
-        "op main(x: float[V], at: i32[T, V]) -> (s: float[V]) {\n s[v] = x[v]\n scan t < T { s[v] = tanh(s[at[t, v]]) }\n}",
+        "op main(x: float[V], at: i32[T, V]) -> (s: float[V]) {"
+        "s[v] = x[v]\n scan t < T { s[v] = tanh(s[at[t, v]]) }\n}",
         (20,),
         (3, 20),
         20,
