@@ -83,6 +83,11 @@ class Planner:
         self.kernel_names = Names()
         self.host_forms: list[str] = []
 
+    def stands_apart(self, tensor: Tensor) -> bool:
+        """Without rewrites a maximum is stored first, since a sum that shared its pass would be rescaled as it went."""
+        is_maximum = isinstance(tensor, Reduce) and tensor.op == "max" and tensor.kind is Kind.FLOAT
+        return is_maximum and not self.options.rewrite
+
     def first_partition(self, jobs: Sequence[Job], graph: Graph) -> Region:
         roots = [tensor for tensor, _ in jobs]
         storage = Storage(roots, self.program.precision, self.target, self.sizes)
@@ -102,8 +107,7 @@ class Planner:
             return buffers[tensor]
 
         setting = Setting(self.target, self.sizes, self.program.precision, buffer)
-        # A maximum that is in memory cannot share a pass with a sum, which would rescale that sum as it goes.
-        maxima = [] if self.options.rewrite else [tensor for tensor in graph.computed(sinks) if _is_maximum(tensor)]
+        maxima = list(filter(self.stands_apart, graph.computed(sinks)))
         while True:
             external = [tensor for wanted in on_host.values() for tensor in wanted]
             # A host loop leaves its last state in its own buffer, so a result needs a copy of it.
@@ -120,7 +124,7 @@ class Planner:
 
     def region(self, jobs: Sequence[Job], graph: Graph) -> list[PlanStep]:
         region = self.first_partition(jobs, graph)
-        improve(region.partition)
+        improve(region.partition, self.stands_apart)
         places = graph.given | region.sinks
 
         def place(tensor: Tensor) -> Place:
@@ -174,10 +178,6 @@ class Planner:
         last = apply("relu", length) % 2
         places.update({final: Place(states[final.position], (last,)) for final in wanted if isinstance(final, Final)})
         return [*steps, Repeat(counter, loop.length, tuple(body))]
-
-
-def _is_maximum(tensor: Tensor) -> bool:
-    return isinstance(tensor, Reduce) and tensor.op == "max" and tensor.kind is Kind.FLOAT
 
 
 def _needs_host(body: list[Tensor]) -> bool:
