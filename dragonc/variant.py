@@ -103,9 +103,9 @@ def open_conditions(signature: Signature, sizes: Mapping[str, Dim]) -> tuple[Con
     values = {name: dim_term(size) for name, size in sizes.items()}
     conditions = [condition.substitute(values) for condition in signature.conditions]
     for condition in conditions:
-        if not condition.names:
+        if condition.is_decided:
             check_condition(signature, condition, {})
-    return tuple(condition for condition in conditions if condition.names)
+    return tuple(condition for condition in conditions if not condition.is_decided)
 
 
 def check_condition(signature: Signature, condition: Condition, sizes: Mapping[str, int]) -> None:

@@ -217,6 +217,8 @@ def test_compiled_output_checks_and_needs_a_newer_reader(standalone, tmp_path):
         manifest = (tmp_path / "heads.json").read_text()
         assert json.loads(manifest)["version"] == version
         assert str(tmp_path) not in manifest
+    with pytest.raises(AssertionError, match="requires A > 3 and B > 3, but A = 2\n"):
+        standalone(condition_program("A > 3 and B > 3"), "--dim", "A=2")
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ def add_condition(scope: Scope, condition: Condition, at: Position) -> None:
     if any(True for _ in islice(subterms(condition.term), limits.CONDITION_SIZE, None)):
         raise _too_long(at)
     condition = condition.substitute({})
-    if not condition.names:
+    if condition.is_decided:
         if not condition.term:
             raise SourceError(at, condition.fault({}))
     elif condition not in scope.conditions:

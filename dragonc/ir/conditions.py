@@ -44,6 +44,10 @@ class Condition:
         return term_names(self.term, *(value for _, value in self.shown))
 
     @property
+    def is_decided(self) -> bool:
+        return isinstance(self.term, int)
+
+    @property
     def place(self) -> str:
         """Without the folder, which compiled output should not reveal."""
         return f"{PurePath(self.file).name}:{self.line}"
@@ -53,7 +57,8 @@ class Condition:
         return replace(self, term=substitute_term(self.term, values), shown=shown)
 
     def fault(self, sizes: Mapping[str, int]) -> str:
-        values = ", ".join(f"{name} = {int(evaluate_term(value, sizes))}" for name, value in self.shown)
+        known = [(name, value) for name, value in self.shown if all(size in sizes for size in term_names(value))]
+        values = ", ".join(f"{name} = {int(evaluate_term(value, sizes))}" for name, value in known)
         return f"{self.file}:{self.line} requires {self.text}, but {values or 'that is false'}"
 
 
@@ -69,8 +74,10 @@ def substitute_term(term: Term, values: Mapping[str, Term]) -> Term:
     if not isinstance(term, tuple):
         return values.get(term, term) if isinstance(term, str) else term
     operands = [substitute_term(operand, values) for operand in term[1:]]
-    is_constant = all(isinstance(operand, int) for operand in operands)
-    return evaluate_term((term[0], *operands), {}) if is_constant else (term[0], *operands)
+    constants = [operand for operand in operands if isinstance(operand, int)]
+    if (term[0] == "and" and not all(constants)) or (term[0] == "or" and any(constants)):
+        return int(term[0] == "or")
+    return evaluate_term((term[0], *operands), {}) if constants == operands else (term[0], *operands)
 
 
 def subterms(*terms: Term) -> Iterator[Term]:
