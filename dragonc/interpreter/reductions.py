@@ -8,6 +8,7 @@ import numpy as np
 from dragonc.interpreter.expressions import Frame, Grid, lengths
 from dragonc.interpreter.primitives import ELEMENT, Array
 from dragonc.ir.nodes import Apply, Axis, Const, Expr, Reduce, Scatter
+from dragonc.ir.recursion import any_depth
 from dragonc.ir.scalars import guarded, identity, is_const
 from dragonc.ir.scatters import as_scatter
 from dragonc.ir.types import Kind
@@ -70,6 +71,7 @@ def _parts(expr: Expr, split: Callable[[Expr], list[Expr] | None]) -> list[Expr]
     return found + pending
 
 
+@any_depth
 def _terms(expr: Expr) -> list[Expr] | None:
     match expr:
         case Apply("add", (a, b)):
@@ -81,6 +83,7 @@ def _terms(expr: Expr) -> list[Expr] | None:
     return None
 
 
+@any_depth
 def _factors(expr: Expr) -> list[Expr] | None:
     match expr:
         case Apply("mul" | "and", (a, b)):

@@ -23,6 +23,7 @@ from dragonc.ir.nodes import (
     Step,
     Tensor,
 )
+from dragonc.ir.recursion import any_depth
 from dragonc.ir.scalars import (
     all_of,
     apply,
@@ -231,6 +232,7 @@ class _Builder:
                 return Swapped(source, variable) if variable in source.free else source
         return None
 
+    @any_depth
     def inline(self, tensor: Tensor, indices: tuple[Expr, ...]) -> Expr:
         """An element inside the tensor."""
         self.inlined += not tensor.loops

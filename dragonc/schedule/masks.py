@@ -8,6 +8,7 @@ from random import Random
 from typing import Any, NamedTuple
 
 from dragonc.ir.nodes import Apply, Axis, Compute, Expr, Read, Tensor
+from dragonc.ir.recursion import any_depth
 from dragonc.ir.scalars import TRUE, all_of, apply, as_expr, conjuncts, is_const, linear_form
 from dragonc.ir.traverse import subexpressions, substitute
 from dragonc.ir.types import Kind
@@ -30,6 +31,7 @@ def support(root: Expr) -> list[Expr]:
     """Conditions that all hold wherever the expression is not 0, given finite factors."""
 
     @cache
+    @any_depth
     def of(expr: Expr) -> list[Expr]:
         match expr:
             case Apply("where", (condition, picked, otherwise)) if is_const(otherwise, 0):
@@ -53,6 +55,7 @@ def support(root: Expr) -> list[Expr]:
     return of(root)
 
 
+@any_depth
 def selection(expr: Expr, otherwise: float) -> list[Expr]:
     """Conditions outside which the expression is exactly `otherwise`, whatever else it holds."""
     match expr:
@@ -80,6 +83,7 @@ def loop_conditions(folds: Iterable[Fold]) -> list[Expr]:
     return _common(map(of, folds))
 
 
+@any_depth
 def vanishes(expr: Expr, condition: Expr) -> bool:
     """Whether a tile is exactly 0 wherever `condition` is false."""
     match expr:

@@ -4,6 +4,7 @@ from functools import cache
 from math import inf
 
 from dragonc.ir.nodes import Apply, Expr
+from dragonc.ir.recursion import any_depth
 from dragonc.ir.scalars import apply, conjuncts, is_const
 from dragonc.ir.traverse import subexpressions, substitute
 from dragonc.schedule.masks import support
@@ -36,6 +37,7 @@ def _is_proportional(body: Expr, weight: Expr, peak: Fold) -> bool:
     """Whether `body` is `weight` times something that does not depend on `peak`."""
 
     @cache
+    @any_depth
     def degree(expr: Expr) -> int | None:
         if expr is weight or expr is peak:
             return 1 if expr is weight else None

@@ -4,12 +4,15 @@ from collections.abc import Sequence
 
 from dragonc.ir.nodes import Apply, Axis, Compute, Expr, Input, Node, Note, Read, Reduce, Tensor
 from dragonc.ir.primitives import FLOAT_FUNCTIONS
+from dragonc.ir.recursion import any_depth
 from dragonc.ir.scalars import all_of, conjuncts, guarded, is_const, product_of
 from dragonc.ir.tensors import in_bounds, outline
 from dragonc.ir.traverse import postorder, subexpressions, substitute, transform
 from dragonc.ir.types import Kind
 
 _COSTLY = {*FLOAT_FUNCTIONS, "pow", "mix"}
+# More parts than this could not all be inlined again, and pricing each would take the square of their number.
+_MOST_PARTS = 32
 
 
 def outline_candidates(roots: Sequence[Tensor]) -> list[Tensor]:
@@ -23,6 +26,7 @@ def outline_candidates(roots: Sequence[Tensor]) -> list[Tensor]:
     return transform(roots, rule)
 
 
+@any_depth
 def _outline_parts(body: Expr, scope: tuple[Axis, ...]) -> Expr:
     """A table is costly work over fewer axes than its tensor. A mask is a byte that stands in for wider or costly
     values. A term is one side of a sum, which stands in for several tensors."""
@@ -50,6 +54,8 @@ def _outline_parts(body: Expr, scope: tuple[Axis, ...]) -> Expr:
     parts = postorder([body], lambda part: () if name(part) else part.operands)
     # Without source lines, equal parts of different statements are one tensor.
     notes = {part: Note(wish) for part in parts if (wish := name(part))}
+    if len(notes) > _MOST_PARTS:
+        return body
     outlined = {part: outline(_outline_parts(part, scope), _layout(part, scope), note) for part, note in notes.items()}
     return substitute(body, outlined)
 

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from dragonc.ir.nodes import Axis, Tensor
 from dragonc.ir.program import SizeFacts
+from dragonc.ir.recursion import any_depth
 from dragonc.ir.traverse import postorder, subexpressions
 from dragonc.ir.types import DType, Kind
 from dragonc.schedule.loops import SharedLoop, share_loops
@@ -102,6 +103,7 @@ def _precedence(term: Contraction, tiled: frozenset[Axis]) -> Precedence:
     return pairs
 
 
+@any_depth
 def _consistent_choice(options: list[list[Precedence]], chosen: Precedence) -> Precedence | None:
     if not options:
         return chosen

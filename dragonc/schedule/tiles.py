@@ -10,6 +10,7 @@ from itertools import count
 from dragonc.ir.bounds import UNBOUNDED, Bounds
 from dragonc.ir.dims import Dim, at_least_one, ceil_div
 from dragonc.ir.nodes import Axis, Expr, Tensor
+from dragonc.ir.recursion import any_depth
 from dragonc.ir.scalars import (
     FALSE,
     all_of,
@@ -133,6 +134,7 @@ class Tiles(ABC):
                 self.labels.setdefault(tile, node.name if isinstance(node, Axis) else self.names[node])
         return scope.done[node]
 
+    @any_depth
     def translate(self, node: Expr, scope: Scope) -> Expr:
         match node:
             case Axis():

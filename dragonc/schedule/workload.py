@@ -6,6 +6,7 @@ from math import ceil, prod
 from typing import Any, NamedTuple
 
 from dragonc.ir.nodes import Apply, Axis, Expr, Tensor
+from dragonc.ir.recursion import any_depth
 from dragonc.ir.scalars import is_const, linear_form
 from dragonc.ir.traverse import subexpressions
 from dragonc.ir.types import DType
@@ -103,16 +104,23 @@ class Workload:
             for tensor, count in (*reached.items(), *written.items())
         )
 
-    def _visit(self, node: Expr, chain: Chain, feeds_product: bool = False) -> None:
-        while chain and chain[-1][0] not in node.free:
-            chain = chain[:-1]
-        if (node, chain, feeds_product) in self._seen:
-            return
-        self._seen.add((node, chain, feeds_product))
-        place = _Place(chain, node.free)
-        if isinstance(node, Fold):
-            self._visit_fold(node, chain)
-            return
+    def _visit(self, root: Expr, chain: Chain, feeds_product: bool = False) -> None:
+        pending = [(root, chain, feeds_product)]
+        while pending:
+            node, chain, feeds_product = pending.pop()
+            while chain and chain[-1][0] not in node.free:
+                chain = chain[:-1]
+            if (node, chain, feeds_product) in self._seen:
+                continue
+            self._seen.add((node, chain, feeds_product))
+            if isinstance(node, Fold):
+                self._visit_fold(node, chain)
+            else:
+                self._count(node, _Place(chain, node.free), feeds_product)
+                chain = chain[:-1] if isinstance(node, Running) else chain
+                pending += [(operand, chain, False) for operand in reversed(node.operands)]
+
+    def _count(self, node: Expr, place: _Place, feeds_product: bool) -> None:
         if isinstance(node, Fetch):
             self._transfer(node.tensor, node.indices, place, feeds_product=feeds_product, loops=self._loops_of(node))
         elif isinstance(node, Apply):
@@ -122,9 +130,8 @@ class Workload:
         elif isinstance(node, Swapped):
             self.operations[place] += 1
             self.swaps.append(node.free)
-        for operand in node.operands:
-            self._visit(operand, chain[:-1] if isinstance(node, Running) else chain)
 
+    @any_depth
     def _visit_fold(self, fold: Fold, chain: Chain) -> None:
         loop = self.outline.loop_of[fold]
         limits = inequalities(loop.conditions, lambda term: False)

@@ -7,6 +7,7 @@ that differ, or makes a wide load from an odd address.
 
 from dragonc.backends.triton.operations import infix
 from dragonc.ir.nodes import Apply, Axis, Expr
+from dragonc.ir.recursion import any_depth
 from dragonc.ir.types import Kind
 from dragonc.schedule.tile import Load
 
@@ -23,6 +24,7 @@ class Alignments:
             self._known[expr] = self._infer(expr)
         return self._known[expr]
 
+    @any_depth
     def _infer(self, expr: Expr) -> bool:
         if expr.kind is not Kind.INT or not expr.free or isinstance(expr, Axis | Load):
             return True
