@@ -52,7 +52,7 @@ class KernelLauncher:
         for price in card.settings_for(self._launch_step):
             if least <= price.seconds * _TOLERATED:
                 break
-            options = {"num_warps": price.threads // card.warp, "num_stages": price.stages}
+            options = {"num_warps": price.threads // card.warp, "num_stages": price.stages, "enable_fp_fusion": True}
             options |= {"maxnreg": price.most_registers} if price.most_registers else {}
             compiled = self._kernel.warmup(*arguments, grid=(1,), **options)
             try:

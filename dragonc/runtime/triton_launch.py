@@ -14,7 +14,8 @@ import numpy as np
 import torch
 import triton
 
-from dragonc.backends.triton import H100, INTERPRETER, TARGETS, Card, emit_module
+from dragonc.backends.triton import INTERPRETER, TARGETS, Card, emit_module
+from dragonc.backends.triton.cards import nearest_card
 from dragonc.backends.triton.module import launch_sizes
 from dragonc.backends.triton.operations import FUNCTIONS
 from dragonc.ir.types import STORAGE_NAMES
@@ -33,10 +34,7 @@ def target_for(device: torch.device) -> Card:
     if device.type != "cuda":
         return INTERPRETER
     found = torch.cuda.get_device_properties(device)
-    if torch.version.hip:
-        nearest = TARGETS["gfx942"]
-    else:
-        nearest = H100 if found.major == 9 else TARGETS["sm_80" if (found.major, found.minor) == (8, 0) else "sm_89"]
+    nearest = TARGETS["gfx942"] if torch.version.hip else nearest_card(found.name, (found.major, found.minor))
     index = torch.cuda.current_device() if device.index is None else device.index
     limits = triton.runtime.driver.active.utils.get_device_properties(index)
     return replace(

@@ -15,6 +15,8 @@ from dragonc.schedule.tiling import TileSearch
 
 # What a byte of scratch costs beyond its traffic, in seconds. It settles near ties in favour of less memory.
 RENT = 0.1e-12
+# Scratch is bulky if it is more than this many times the largest argument or result.
+_BULKY = 4
 # At the start, a chain of element-wise tensors is cut after this many.
 _LONGEST_FIRST_CHAIN = 24
 
@@ -39,6 +41,8 @@ class Partition:
         self.graph, self.setting, self.storage, self.on_host = graph, setting, storage, on_host
         self.external = {*graph.given, *on_host}
         self.required = dict.fromkeys(tensor for tensor in required if tensor not in self.external)
+        own_sizes = [setting.sizes.elements(tensor.shape) for tensor in (*self.external, *self.required)]
+        self._bulky_elements = _BULKY * max(own_sizes, default=0)
         self.stored: set[Tensor] = set()
         self.group_of: dict[Tensor, Group] = {}
         self._users: dict[Tensor, dict[Group, None]] = defaultdict(dict)
@@ -137,7 +141,12 @@ class Partition:
         return self.setting.sizes.elements(tensor.shape) * self.setting.buffer(tensor).dtype.bits // 8
 
     def cost(self, groups: Iterable[Group]) -> float:
-        return sum(group.seconds + RENT * sum(self.bytes_of(root.tensor) for root in group.roots) for group in groups)
+        return sum(group.seconds + self._rent([root.tensor for root in group.roots]) for group in groups)
+
+    def _rent(self, tensors: Sequence[Tensor]) -> float:
+        bulky = [tensor for tensor in tensors if self.setting.sizes.elements(tensor.shape) > self._bulky_elements]
+        bulk_rent = self.setting.target.bulk_rent
+        return RENT * sum(map(self.bytes_of, tensors)) + bulk_rent * sum(map(self.bytes_of, bulky))
 
     # --- Changes
 

@@ -107,6 +107,11 @@ class Target(ABC):
     # Long rows of scratch start at multiples of this many bytes.
     row_alignment: int = 1
 
+    @property
+    def bulk_rent(self) -> float:
+        """The seconds that it is worth to spare a byte of scratch that dwarfs the op's arguments and results."""
+        return 0.0
+
     @abstractmethod
     def price(self, work: Work) -> Price | None:
         """The time of the launch, or None if it does not fit. Tiles of one element must always fit."""

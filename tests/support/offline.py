@@ -31,17 +31,19 @@ class Compiled(NamedTuple):
     ttgir: str
     ptx: str
     sass: str
+    tensor_columns: int
 
 
-def compile_plans(make_plans, card, size=16, listing=False):
-    """Every kernel of the plan, or the plans, that `make_plans(card=card)` gives."""
-    plans = make_plans(card=card)
+def compile_plans(make_plans, card, size=16, listing=False, planned_for=None):
+    """Every kernel of the plan, or the plans, that `make_plans(card=planned_for or card)` gives."""
+    plans = make_plans(card=planned_for or card)
     found = []
     for plan in plans if isinstance(plans, list) else [plans]:
         for launch in plan.launches:
             binary = compile_launch(plan, launch, card, size)
             texts = (binary.asm["ttgir"], binary.asm["ptx"], disassemble(binary)) if listing else ("", "", "")
-            found.append(Compiled(launch.kernel.name, binary.metadata.shared, launch.kernel.stages, *texts))
+            columns = getattr(binary.metadata, "tmem_size", 0)
+            found.append(Compiled(launch.kernel.name, binary.metadata.shared, launch.kernel.stages, *texts, columns))
     return found
 
 
@@ -66,7 +68,7 @@ def compile_launch(plan, launch, card, size=3):
         constexprs=constants,
         attrs={(n,): [["tt.divisibility", 16]] for n in aligned},
     )
-    options = {"num_warps": kernel.threads // card.warp, "num_stages": kernel.stages}
+    options = {"num_warps": kernel.threads // card.warp, "num_stages": kernel.stages, "enable_fp_fusion": True}
     options |= {"maxnreg": kernel.most_registers} if kernel.most_registers else {}
     return triton.compile(source, target=_gpu_of(card), options=options)
 
@@ -104,6 +106,7 @@ def hazards(kernel):
     found = {
         "early uses": early_uses(kernel.sass),
         "overwritten operands": overwritten_operands(kernel.ttgir, kernel.stages),
+        "stale accumulators": stale_accumulators(kernel.ttgir),
         "overlaid descriptors": overlaid_descriptors(kernel.ptx),
         "unset descriptors": unset_descriptors(kernel.sass) if "GMMA" in kernel.sass else [],
         "products in TF32": re.findall(r"mma\S*\.tf32\S*", kernel.ptx),
@@ -126,6 +129,26 @@ def overwritten_operands(ttgir, stages):
             running = running[max(len(running) - int(wait[1]), 0) :]
         elif "copy_global_to_local" in line and short.intersection([result, *operands]):
             found += filter(None, running)
+    return found
+
+
+def stale_accumulators(ttgir):
+    """The reads of tensor memory that a product may still be writing. Each loop is followed twice."""
+    lines, starts, running, found = [], [], {}, []
+    for line in ttgir.splitlines():
+        lines.append(line)
+        if " scf.for " in line:
+            starts.append((len(line) - len(line.lstrip()), len(lines)))
+        elif starts and line.startswith(" " * starts[-1][0] + "}"):
+            lines += lines[starts.pop()[1] : -1]
+    for line in lines:
+        names = re.findall(r"%[\w#]+", line)
+        if "tc_gen5_mma " in line and "is_async" in line:
+            running[names[2]] = names[-2]  # Its accumulator and its barrier.
+        elif "wait_barrier" in line and ("deps" in line or names[0] in running.values()):  # Others wait for loads.
+            running.clear()
+        elif "tmem_load" in line and names[1] in running:
+            found.append(names[0])
     return found
 
 

@@ -5,11 +5,14 @@ from types import MappingProxyType
 
 from dragonc.backends.triton import calibration as fitted
 from dragonc.backends.triton.costs import UNROLLS, Demand, Hardware
-from dragonc.backends.triton.resources import SharedMemory, registers, uses_warp_groups
+from dragonc.backends.triton.resources import SharedMemory, registers, tensor_columns, uses_warp_groups
+from dragonc.errors import TargetError
 from dragonc.ir.types import DType
 from dragonc.schedule.boxes import ALIGNMENT_BYTES
 from dragonc.schedule.plan import Launch
 from dragonc.schedule.target import Price, Work
+
+LEAST_CAPABILITY = (8, 0)
 
 _REGISTERS_PER_PROCESSOR = 65536
 _THREADS_PER_PROCESSOR = 2048
@@ -23,6 +26,8 @@ _WIDE_ROW_BYTES = 128
 _LIGHT_STEP = 64
 # The host takes about this long to make a descriptor, which only a longer kernel hides.
 _DESCRIPTOR_SECONDS = 10e-6
+# Bulky scratch must gain as much time as this many more trips over the memory bus would take.
+_BULK_CROSSINGS = 8
 
 
 class Card(Hardware):
@@ -31,6 +36,20 @@ class Card(Hardware):
     least_product = MappingProxyType(
         {DType.F32: (16, 16), DType.F16: (16, 16), DType.BF16: (16, 16), DType.I8: (16, 32)}
     )
+
+    @property
+    def bulk_rent(self) -> float:
+        """Where products are slow, storing one's result costs about as much as running it again. Memory decides."""
+        return _BULK_CROSSINGS / self.memory_rate if self.loads_fragments else 0.0
+
+    @property
+    def is_amd(self) -> bool:
+        return self.name.startswith("gfx")
+
+    @property
+    def loads_fragments(self) -> bool:
+        """Whether each warp loads the operands of every product into registers, piece by piece."""
+        return not (self.has_warp_groups or self.is_amd)
 
     def price(self, work: Work) -> Price | None:
         return min(self.prices(work), default=None)
@@ -51,6 +70,8 @@ class Card(Hardware):
         boxes = sum([access.is_box for access in work.accesses])
         if not (boxes and any(uses_warp_groups(product, self.has_warp_groups) for product in work.products)):
             return False
+        if self.tensor_columns and any(a.is_box and a.is_store and a.in_loop for a in work.accesses):
+            return False  # Triton's pipeliner can crash on that.
         seconds = work.memory_bytes / self.memory_rate + work.matrix_operations / (self.matrix_rate * self.processors)
         return seconds > boxes * _DESCRIPTOR_SECONDS
 
@@ -82,11 +103,14 @@ class Card(Hardware):
         program on each processor."""
         work = work if boxes else by_pointers(work)
         threads, grouped = warps * self.warp, self.has_warp_groups and warps >= 4
-        wanted, most = registers(work, threads, grouped), min(_MOST_REGISTERS, _REGISTERS_PER_PROCESSOR // threads)
+        wanted = registers(work, threads, grouped, self.loads_fragments)
+        most = min(_MOST_REGISTERS, _REGISTERS_PER_PROCESSOR // threads)
         if wanted > most * _WORST_SHORTAGE:
             return []
+        if grouped and self.tensor_columns and tensor_columns(work) > self.tensor_columns:
+            return []
         has_products = bool(work.products)
-        demand, memory = Demand(self, work, warps), SharedMemory(work, grouped, self.name.startswith("gfx"))
+        demand, memory = Demand(self, work, warps), SharedMemory(work, grouped, self.is_amd, self.loads_fragments)
         spilling = 1 + fitted.SPILL[has_products] * max(wanted / most - fitted.SPILL_ONSET[has_products], 0)
         loads = sum([access.elements for access in work.accesses if access.in_loop and not access.is_store])
         may_limit = any(uses_warp_groups(product, grouped) for product in work.products)
@@ -164,6 +188,20 @@ TARGETS = {
         H100,
         Card("sm_80", 108, 163 * 1024, 1.7e12, 50e9, 2.6e12, 90e9),
         Card("sm_89", 128, 99 * 1024, 0.9e12, 45e9, 1.3e12, 300e9),
+        Card("sm_100", 148, 227 * 1024, 7.0e12, 100e9, 12.0e12, 240e9, has_warp_groups=True, tensor_columns=512),
+        Card("sm_120", 170, 99 * 1024, 1.6e12, 50e9, 1.3e12, 300e9),
         Card("gfx942", 304, 64 * 1024, 4.0e12, 50e9, 2.2e12, 130e9, warp=64),
     )
 }
+
+
+def nearest_card(name: str, capability: tuple[int, int]) -> Card:
+    """The card whose instructions an NVIDIA GPU has. An unknown later one gets the plainest plans."""
+    major, minor = capability
+    if capability < LEAST_CAPABILITY:
+        raise TargetError(
+            f"{name} has compute capability {major}.{minor}, but Triton needs {'.'.join(map(str, LEAST_CAPABILITY))} "
+            "or more; use the target 'wgsl' or 'interp'"
+        )
+    by_major = {8: "sm_89" if minor else "sm_80", 9: "sm_90", 10: "sm_100", 11: "sm_100"}
+    return TARGETS[by_major.get(major, "sm_120")]

@@ -29,6 +29,8 @@ class Hardware(Target):
     # Whether matrix instructions run asynchronously, 64 rows at a time, and a copy engine can feed them.
     has_warp_groups: bool = False
     warp: int = 32
+    # Of the tensor memory in which such instructions accumulate, if they do not in registers.
+    tensor_columns: int = 0
 
     launch_seconds = 3.5e-6
 

@@ -9,6 +9,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from dragonc.backends.triton import operations
+from dragonc.backends.triton.accumulators import shares_an_accumulator
 from dragonc.backends.triton.alignment import Alignments
 from dragonc.backends.triton.descriptors import Box, find_boxes
 from dragonc.backends.triton.lookalikes import Lookalikes
@@ -18,8 +19,9 @@ from dragonc.backends.triton.prefetch import pipelines_all_loads, with_early_vec
 from dragonc.backends.triton.waits import awaited_results
 from dragonc.ir.dims import Dim, Shape, format_dim, never_negative, product, symbol_name
 from dragonc.ir.nodes import Apply, Axis, Const, Expr, Size
+from dragonc.ir.recursion import any_depth
 from dragonc.ir.scalars import TRUE, is_const
-from dragonc.ir.traverse import subexpressions, substitute
+from dragonc.ir.traverse import postorder, subexpressions, substitute
 from dragonc.ir.types import I32_MAX, STORAGE_NAMES, DType, Kind
 from dragonc.naming import Names
 from dragonc.schedule.tile import (
@@ -186,7 +188,8 @@ class KernelWriter:
         self.write(loop.body)
         updates = [(self.values[e.inside], self.full(e.updated, e.inside.lanes)) for e in loop.carried]
         body = "\n".join(self.blocks.pop().lines)
-        text = str(self.macros.loop(counter, start, stop, body, updates, pipelines_all_loads(loop, self.kernel)))
+        options = pipelines_all_loads(loop, self.kernel), shares_an_accumulator(loop)
+        text = str(self.macros.loop(counter, start, stop, body, updates, *options))
         # Where a branch can skip a pipelined loop, ptxas 12.8 may read its products before it has waited for them.
         # Inside an explicit test, the wait comes before the paths meet.
         pipelined = any(product.operand_type.bits < 32 for product in products)
@@ -236,7 +239,9 @@ class KernelWriter:
 
     def depth(self, expr: Expr) -> int:
         if expr not in self.depths:
-            self.depths[expr] = max(map(self.depth, expr.operands), default=0)
+            for part in postorder([expr], lambda part: () if part in self.depths else part.operands):
+                if part not in self.depths:
+                    self.depths[part] = max([self.depths[operand] for operand in part.operands], default=0)
         return self.depths[expr]
 
     def named(self, code: Code, wish: str, depth: int) -> Code:
@@ -281,6 +286,7 @@ class KernelWriter:
         text = self.broadcast(expr, order).text
         return text if len(expr.free) == len(order) else f"tl.broadcast_to({text}, {_shape(order)})"
 
+    @any_depth
     def spell(self, expr: Expr, order: Order) -> Code:
         match expr:
             case Const(value):

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from dragonc.backends.templates import templates
-from dragonc.backends.triton.cards import H100, Card
+from dragonc.backends.triton.accumulators import stores_boxes_in_a_loop
+from dragonc.backends.triton.cards import H100, LEAST_CAPABILITY, Card
 from dragonc.backends.triton.descriptors import Descriptor
 from dragonc.backends.triton.entry import describe_entry
 from dragonc.backends.triton.kernel import KernelWriter
@@ -22,12 +23,13 @@ _RESERVED = (
     *keyword.kwlist, "torch", "triton", "tl", "device", "launch", "INTERPRETED", "ON_NVIDIA",
     "range", "max", "min", "float", "int", "bool", "len", "list", "isinstance", "next", "ValueError", "TypeError",
     "quotient", "size_from", "first", "broadcast_size", "checked", "devices", "anywhere",
-    "Boxes", "TensorDescriptor",
+    "Boxes", "TensorDescriptor", "TargetError", "check_capability", "has_tensor_memory",
 )  # fmt: skip
 # Triton binds a kernel's arguments in generated code that has names of its own, and beside the launch's options.
 _RESERVED_IN_KERNELS = (
     *_RESERVED, *FUNCTIONS, "params", "options", "backend", "specialize_impl",
-    "num_warps", "num_stages", "maxnreg", "debug", "instrumentation_mode", "fpsan_homomorphic_casts",
+    "num_warps", "num_stages", "maxnreg", "enable_fp_fusion", "debug", "instrumentation_mode",
+    "fpsan_homomorphic_casts",
 )  # fmt: skip
 
 
@@ -47,7 +49,8 @@ def emit_library(ops: Sequence[tuple[Plan, Signature | None]], card: Card = H100
     writers = [_OpWriter(plan, card, shared, *names) for (plan, _), *names in zip(ops, entries, launches, strict=True)]
     parts = [writer.parts(signature) for writer, (_, signature) in zip(writers, ops, strict=True)]
     functions = {function for writer in writers for function in writer.functions}
-    return templates("triton").get_template("module.py.j2").render(ops=parts, functions=functions, mix_steps=MIX_STEPS)
+    template = templates("triton").get_template("module.py.j2")
+    return template.render(ops=parts, functions=functions, mix_steps=MIX_STEPS, least_capability=LEAST_CAPABILITY)
 
 
 def launch_sizes(plan: Plan) -> list[str]:
@@ -79,7 +82,7 @@ class _OpWriter:
         self.counters = [step.counter for step in all_steps(plan.steps) if isinstance(step, Repeat)]
 
     def parts(self, signature: Signature | None) -> dict[str, Any]:
-        plan = self.plan
+        plan, self.is_standalone = self.plan, signature is not None
         arguments = [self.name(buffer) for buffer in plan.arguments]
         sizes = [self.names.of(size, size) for size in launch_sizes(plan)]
         kernels = [self.kernel(self.kernels[id(launch)], launch.kernel) for launch in plan.launches]
@@ -161,6 +164,8 @@ class _OpWriter:
             else " * ".join(f"({self.dim(c)})" for c in counts)
         )
         warps = kernel.threads // self.card.warp
-        return str(
-            self.macros.launch(self.kernels[id(step)], programs, arguments, warps, kernel.stages, kernel.most_registers)
-        )
+        name, stages = self.kernels[id(step)], str(kernel.stages)
+        if self.is_standalone and kernel.stages > 1 and stores_boxes_in_a_loop(kernel):
+            self.functions.add("has_tensor_memory")
+            stages = f"1 if has_tensor_memory(device) else {stages}"
+        return str(self.macros.launch(name, programs, arguments, warps, stages, kernel.most_registers))

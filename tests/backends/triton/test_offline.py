@@ -8,6 +8,8 @@ from multiprocessing import get_context
 from unittest.mock import patch
 
 import pytest
+import triton
+from torch.torch_version import TorchVersion
 
 from dragonc.backends.triton import H100, TARGETS, emit_module
 from dragonc.frontend import standard_definitions
@@ -49,6 +51,8 @@ USUAL_BUILDS = {
     "recurrent_attention-forward-sm_89-known",
     "selected_pair_u4-forward-gfx942-unknown",
     "quantize_pack-forward-sm_90-unknown",
+    "recurrent_attention-forward-sm_100-known",
+    "row_l1_attention-forward-sm_120-known",
 }
 
 
@@ -83,6 +87,7 @@ def test_kernels_fit_the_shared_memory_of_their_card(build, offline):
     kernels = offline(compile_plans, make_plan, card)
     assert kernels
     assert [(kernel.name, kernel.shared_bytes) for kernel in kernels if kernel.shared_bytes > card.shared_bytes] == []
+    assert max(kernel.tensor_columns for kernel in kernels) <= card.tensor_columns
 
 
 def spilled_bytes(kernel):
@@ -124,6 +129,34 @@ def test_a_box_with_an_axis_between_its_sides_outlives_its_product(offline):
     (kernel,) = offline(compile_plans, make_plan, H100, listing=True)
     assert "HGMMA" in kernel.sass and hazards(kernel) == {}
     assert "finished(tl.dot(" in emit_module(make_plan(), card=H100)
+
+
+TWO_PRODUCTS = """op main(a: float[T, N], b: float[T, N], u: float[E, N], w: float[E, N]) -> (y: float[T, E]) {
+    y[t, e] = sum[n](a[t, n] * u[e, n] + b[t, n] * w[e, n])
+}"""
+TWO_PRODUCTS_PLAN = partial(forward_plan, TWO_PRODUCTS, {"T": 8192, "E": 1024, "N": 1024})
+
+
+@pytest.mark.parametrize("planned_for", ["sm_90", "sm_100"])
+def test_two_products_share_an_accumulator_on_blackwell(planned_for, offline):
+    (kernel,) = offline(compile_plans, TWO_PRODUCTS_PLAN, TARGETS["sm_100"], 16, True, TARGETS[planned_for])
+    assert "tc_gen5_mma" in kernel.ttgir and kernel.stages > 1 and hazards(kernel) == {}
+
+
+def compile_unguarded(make_plan, card):
+    with patch("dragonc.backends.triton.kernel.shares_an_accumulator", return_value=False):
+        return compile_plans(make_plan, card, listing=True, planned_for=H100)
+
+
+def test_a_stale_accumulator_would_be_noticed(offline):
+    (kernel,) = offline(compile_unguarded, TWO_PRODUCTS_PLAN, TARGETS["sm_100"])
+    assert ("stale accumulators" in hazards(kernel)) == (TorchVersion(triton.__version__) < "3.9")
+
+
+def test_the_guard_for_blackwell_costs_hopper_nothing(offline):
+    (guarded,) = offline(compile_plans, TWO_PRODUCTS_PLAN, H100, listing=True)
+    (plain,) = offline(compile_unguarded, TWO_PRODUCTS_PLAN, H100)
+    assert "disallow_acc_multi_buffer" in guarded.ttgir and guarded.sass == plain.sass
 
 
 def test_a_loop_waits_for_no_load_of_its_own_round(offline):

@@ -35,6 +35,18 @@ def checked(name, x, shape, dtype, device, default=None, packed=False):
     return x.contiguous()
 
 
+class TargetError(RuntimeError):
+    """These kernels cannot run on this GPU."""
+
+
+def check_capability(device):
+    if device.type == "cuda" and torch.version.hip is None:
+        major, minor = torch.cuda.get_device_capability(device)
+        if (major, minor) < (8, 0):
+            name = torch.cuda.get_device_name(device)
+            raise TargetError(f"{name} has compute capability {major}.{minor}, but Triton needs 8.0 or more")
+
+
 @triton.jit
 def normalise_y_kernel(x, y, T):
     t = tl.program_id(0)
@@ -47,8 +59,9 @@ def normalise_y_kernel(x, y, T):
 
 
 def launch_normalise(device, x, T):
+    check_capability(device)
     y = torch.empty((T, 24), dtype=torch.float32, device=device)
-    normalise_y_kernel[(T,)](x, y, T, num_warps=1, num_stages=1)
+    normalise_y_kernel[(T,)](x, y, T, num_warps=1, num_stages=1, enable_fp_fusion=True)
     return y,
 
 
@@ -79,8 +92,9 @@ def normalise_vjp_d_x_kernel(x, d_y, grad_x, T):
 
 
 def launch_normalise_vjp(device, x, d_y, T):
+    check_capability(device)
     grad_x = torch.empty((T, 24), dtype=torch.float32, device=device)
-    normalise_vjp_d_x_kernel[(T,)](x, d_y, grad_x, T, num_warps=1, num_stages=1)
+    normalise_vjp_d_x_kernel[(T,)](x, d_y, grad_x, T, num_warps=1, num_stages=1, enable_fp_fusion=True)
     return grad_x,
 
 

@@ -42,6 +42,18 @@ def checked(name, x, shape, dtype, device, default=None, packed=False):
     return x.contiguous()
 
 
+class TargetError(RuntimeError):
+    """These kernels cannot run on this GPU."""
+
+
+def check_capability(device):
+    if device.type == "cuda" and torch.version.hip is None:
+        major, minor = torch.cuda.get_device_capability(device)
+        if (major, minor) < (8, 0):
+            name = torch.cuda.get_device_name(device)
+            raise TargetError(f"{name} has compute capability {major}.{minor}, but Triton needs 8.0 or more")
+
+
 @triton.jit
 def project_y_kernel(x, w, y, T):
     t_tile = tl.program_id(0)
@@ -57,8 +69,9 @@ def project_y_kernel(x, w, y, T):
 
 
 def launch_project(device, x, w, T):
+    check_capability(device)
     y = torch.empty((T, 16), dtype=torch.float32, device=device)
-    project_y_kernel[(((T + 15) // 16),)](x, w, y, T, num_warps=4, num_stages=1)
+    project_y_kernel[(((T + 15) // 16),)](x, w, y, T, num_warps=4, num_stages=1, enable_fp_fusion=True)
     return y,
 
 
@@ -111,11 +124,12 @@ def project_vjp_d_w_kernel(x, d_y_sum, grad_w, T):
 
 
 def launch_project_vjp(device, x, w, d_y, T):
+    check_capability(device)
     grad_x = torch.empty((T, 32), dtype=torch.float32, device=device)
     grad_w = torch.empty((32, 16), dtype=torch.float32, device=device)
     d_y_sum = torch.empty((T, 16), dtype=torch.float32, device=device)
-    project_vjp_d_x_kernel[(T,)](x, w, d_y, d_y_sum, grad_x, T, num_warps=4, num_stages=1)
-    project_vjp_d_w_kernel[(2,)](x, d_y_sum, grad_w, T, num_warps=4, num_stages=4)
+    project_vjp_d_x_kernel[(T,)](x, w, d_y, d_y_sum, grad_x, T, num_warps=4, num_stages=1, enable_fp_fusion=True)
+    project_vjp_d_w_kernel[(2,)](x, d_y_sum, grad_w, T, num_warps=4, num_stages=4, enable_fp_fusion=True)
     del d_y_sum
     return grad_x, grad_w
 

@@ -42,6 +42,18 @@ def checked(name, x, shape, dtype, device, default=None, packed=False):
     return x.contiguous()
 
 
+class TargetError(RuntimeError):
+    """These kernels cannot run on this GPU."""
+
+
+def check_capability(device):
+    if device.type == "cuda" and torch.version.hip is None:
+        major, minor = torch.cuda.get_device_capability(device)
+        if (major, minor) < (8, 0):
+            name = torch.cuda.get_device_name(device)
+            raise TargetError(f"{name} has compute capability {major}.{minor}, but Triton needs 8.0 or more")
+
+
 @triton.jit
 def recur_state_kernel(x, y, N):
     n_tile = tl.program_id(0)
@@ -93,8 +105,9 @@ def recur_state_kernel(x, y, N):
 
 
 def launch_recur(device, x, N):
+    check_capability(device)
     y = torch.empty((12, N), dtype=torch.float32, device=device)
-    recur_state_kernel[(((N + 7) // 8),)](x, y, N, num_warps=1, num_stages=1)
+    recur_state_kernel[(((N + 7) // 8),)](x, y, N, num_warps=1, num_stages=1, enable_fp_fusion=True)
     return y,
 
 
@@ -253,10 +266,11 @@ def recur_vjp_d_x_kernel(d_y, state, x, grad_x, N):
 
 
 def launch_recur_vjp(device, x, d_y, N):
+    check_capability(device)
     grad_x = torch.empty((12, N), dtype=torch.float32, device=device)
     state = torch.empty((12, 4 * ((N + 3) // 4)), dtype=torch.float32, device=device)
-    recur_vjp_state_kernel[(((N + 7) // 8),)](x, state, N, num_warps=1, num_stages=1)
-    recur_vjp_d_x_kernel[(((N + 7) // 8),)](d_y, state, x, grad_x, N, num_warps=1, num_stages=1)
+    recur_vjp_state_kernel[(((N + 7) // 8),)](x, state, N, num_warps=1, num_stages=1, enable_fp_fusion=True)
+    recur_vjp_d_x_kernel[(((N + 7) // 8),)](d_y, state, x, grad_x, N, num_warps=1, num_stages=1, enable_fp_fusion=True)
     del state
     return grad_x,
 
