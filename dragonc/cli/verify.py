@@ -12,6 +12,7 @@ from dragonc.cli.execute import _argument
 from dragonc.cli.real_sizes import AssumingRuntime, rewritings
 from dragonc.cli.samples import sample_arguments, with_sample_sizes
 from dragonc.cli.selection import Job
+from dragonc.cli.size_search import fitting_sizes
 from dragonc.cli.tensor_files import read_tensors
 from dragonc.errors import ArgumentError, DragonError
 from dragonc.op import Op
@@ -92,13 +93,11 @@ def _verify(job: Job, small: Job, target: str, rng: np.random.Generator) -> bool
     tolerance = _tolerance([*arguments.values(), *expected.values()])
     actual = call(small, target, arguments)
     worst = {name: compare(actual[name], expected[name], tolerance) for name in expected}
+    signature = job.variant().signature(job.source.signature)
+    sizes = {name: small.choices.dims[name] for name in job.open_dims}
     for label, options, typical, lengths in rewritings(job) if target != "interp" else ():
-        # A multiple of a size still divides as the op requires.
-        dims = small.choices.dims
-        longer = {
-            name: -(-length // dims[name]) * dims[name] for name, length in lengths.items() if length > dims[name]
-        }
-        sample = _tame_sample(small.with_dims(longer), rng) if longer else (arguments, expected)
+        longer = job.with_dims(fitting_sizes(signature, sizes | lengths))
+        sample = (arguments, expected) if longer.choices == small.choices else _tame_sample(longer, rng)
         actual = call(job.with_options(options), target, sample[0], typical)
         for name, reference in sample[1].items():
             finding = compare(actual[name], reference, tolerance)
