@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from dragonc import pipeline
 from dragonc.cli.selection import Job
-from dragonc.ir.dims import extent, symbol_name, symbols
+from dragonc.ir.dims import extent, symbols
 from dragonc.ir.nodes import Loop
 from dragonc.ir.printer import format_program
 from dragonc.ir.program import Program, SizeFacts
@@ -50,7 +50,7 @@ class AssumingRuntime(Runtime):
 def rewritings(job: Job) -> Iterator[Rewriting]:
     """Yield the distinct programs for a few mixes of real sizes, and the one with chunked scans."""
     options, dims = job.choices.options, job.open_dims
-    scanned = {symbol_name(loop.length) for loop in _loops(job.source.definition.program)}
+    scanned = symbols(*(loop.length for loop in _loops(job.source.definition.program)))
     # Some rewrites pay only where one dimension is much larger than its neighbour.
     groups = (dims, dims[::2], dims[1::2], scanned)
     *mixes, long_scans = ({name: _LARGE if name in large else _MODEST for name in dims} for large in groups)

@@ -10,13 +10,12 @@ from dragonc import pipeline
 from dragonc.cli.options import Choices, UsageError
 from dragonc.errors import ArgumentError, DragonError, TargetError, UnknownOpError
 from dragonc.frontend import load_definitions, standard_definitions
-from dragonc.ir.dims import symbol_name
 from dragonc.ir.signature import Definition, Parameter, Signature
 from dragonc.options import Options
 from dragonc.runtime.binding import const_value
 from dragonc.schedule.plan import Plan
 from dragonc.schedule.target import Target
-from dragonc.source import Source, floating, size_names
+from dragonc.source import Source, dimensions_given, floating, size_names
 from dragonc.variant import Variant
 
 
@@ -57,7 +56,8 @@ class Job:
         fixed |= {own: 1 for p in signature.parameters if p.name in choices.shared for _, own in p.broadcast}
         full = {own for p in signature.parameters for _, own in p.broadcast if every_size_known and own not in fixed}
         absent = {p.name for p in signature.parameters if p.name in choices.without and _is_optional(p)}
-        shown = {symbol_name(dim) for p in signature.parameters if p.name not in absent for dim in p.shape}
+        defaults = {p.name: int(p.default) for p in signature.parameters if p.is_const and p.default is not None}
+        shown = dimensions_given([p for p in signature.parameters if p.name not in absent], defaults | self.consts)
         if unknown := [name for name in self.open_dims if name not in shown]:
             raise ArgumentError(f"{self.name}: no argument is left to give the size of {unknown[0]}; fix it with --dim")
         return Variant(choices.precision, fixed, frozenset(full), frozenset(absent), options=choices.options)

@@ -96,7 +96,7 @@ def _verify(job: Job, small: Job, target: str, rng: np.random.Generator) -> bool
     signature = job.variant().signature(job.source.signature)
     sizes = {name: small.choices.dims[name] for name in job.open_dims}
     for label, options, typical, lengths in rewritings(job) if target != "interp" else ():
-        longer = job.with_dims(fitting_sizes(signature, sizes | lengths))
+        longer = job.with_dims(fitting_sizes(signature, {**sizes, **lengths}))
         sample = (arguments, expected) if longer.choices == small.choices else _tame_sample(longer, rng)
         actual = call(job.with_options(options), target, sample[0], typical)
         for name, reference in sample[1].items():

@@ -127,3 +127,8 @@ def test_inputs_that_do_not_fit_are_refused(program):
     assert "leave out --dim" in command(*options, "--op", "rounded", "--dim", "N=3").err
     lacking = command(*options, "--op", "rounded")
     assert lacking.status == 1 and "in.npz" in lacking.err and "'x'" in lacking.err
+
+
+def test_a_dimension_may_come_from_an_offset_size(program):
+    Path(program).write_text("op gaps(at: i32[N + 1]) -> (y: i32[N]) { y[n < N] = at[n + 1] - at[n] }")
+    assert verdicts(command("verify", program, "--target", "wgsl")) == [["y", "ok"]]
