@@ -8,7 +8,8 @@ import pytest
 import dragonc
 from dragonc.ir.recursion import any_depth
 from tests.support.commands import succeeds
-from tests.support.long_expressions import LONG, doubling
+from tests.support.long_expressions import LONG, SUMMED_TABLES, doubling
+from tests.support.plans import forward_plan
 
 X = np.array([0.3, -0.7, 1.1], np.float32)
 
@@ -42,6 +43,10 @@ def test_the_kernels_agree_with_the_interpreter(name):
             np.testing.assert_allclose(op.compile(target)(*arguments), expected, rtol=2e-4)
 
 
+def test_hundreds_of_tables_stay_in_one_kernel():
+    assert len(forward_plan(SUMMED_TABLES, {"N": 5}).launches) == 1
+
+
 def bracket_depth(text):
     return np.cumsum([(letter in "([") - (letter in ")]") for letter in text]).max()
 
@@ -52,4 +57,4 @@ def test_generated_code_stays_shallow(backend, tmp_path):
     file.write_text(doubling(10))
     code = succeeds("compile", file, "--target", backend)
     assert bracket_depth(code) < 40 and max(map(len, code.splitlines())) < 400
-    assert "main" in succeeds("explain", file, "--target", backend)
+    assert "main" in succeeds("explain", file, "--target", backend, "--dim", "N=64")

@@ -21,6 +21,8 @@ _MOST_SHARERS = 8
 _MOST_SWAPS = 4
 # Larger merges gain little and take long to price.
 _MOST_ROOTS, _MOST_MERGED_INLINES = 6, 40
+# A kernel that loads more tensors is left as it is, since pricing it again for each takes quadratic time.
+_MOST_LOADS = 128
 # The search widens around a tensor whose round trip is this share of the program's time, or of a brief one's.
 _WEIGHTY, _BRIEF_SECONDS = 0.03, 500e-6
 # A side result is offered to this many kernels, and followed up unless it makes them this much slower.
@@ -141,6 +143,8 @@ class _Search:
         added = [tensor for tensor in tensors if tensor not in partition.stored]
         owners = [partition.group_of[tensor] for tensor in tensors if tensor in partition.stored]
         old = list(dict.fromkeys([*owners, *(group for tensor in tensors for group in partition.users(tensor))]))
+        if any(len(group.loads) > _MOST_LOADS for group in old):
+            return False
         kept = (tuple(root for root in group.roots if root.tensor not in tensors) for group in old)
         partition.stored ^= set(tensors)
         if self.replace_if_cheaper(old, [*map(lone_root, added), *filter(None, kept)], margin):

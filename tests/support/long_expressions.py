@@ -27,15 +27,15 @@ def doubling(levels):
 
 LONG = {
     "terms": _op("y[i] = " + _joined("+", "{k}.0 * x[i - {k} + 1]", 400)),
-    "calls": _op("y[i] = " + _nested("abs(0.01 - {})", 198)),
+    "calls": _op("y[i] = " + _nested("abs(0.001 + {})", 198)),
     "doubling": doubling(10),
     "choices": _op("y[i] = " + _nested("where(x[i] < {k}.5 - 99, {k} * x[i], {})", 190)),
     "guards": _op("y[i] = sum[j](" + _nested("where(x[j] < {k}.5, {}, 0.0)", 190, "x[i] * x[j]") + ")"),
     "factors": _op("y[i] = " + _joined("*", "(1 + x[i] / ({k} + 99))", 400)),
-    "summed terms": _op("y[i] = sum[j](" + _joined("+", "exp(x[i] / {k}) * x[j]", 400) + ")"),
     "conjunction": _op("y[i] = where(" + _joined("and", "x[i] < {k}", 500) + ", x[i], 0.0)"),
     "disjunction": _op("y[i] = where(" + _joined("or", "x[i] > {k}", 500) + ", x[i], 0.0)"),
     "index": _op("y[i] = x[i] * x[(" + _joined("+", "i // {k}", 400) + ") % 3]"),
     "statements": _op(_chain("0.999 * {0}[i] + 0.001", 1000)),
     "scan": _op("s = 0.0\nscan t < N {\ns = " + _joined("+", "abs(s + x[t] / {k}) / 400", 400) + "\ny[t] = s\n}"),
 }
+SUMMED_TABLES = _op("y[i] = sum[j](" + _joined("+", "exp(x[i] / {k}) * x[j]", 400) + ")")

@@ -39,8 +39,8 @@ class Card(Hardware):
 
     @property
     def bulk_rent(self) -> float:
-        """Where products are slow, storing one's result costs about as much as running it again. Memory decides."""
-        return _BULK_CROSSINGS / self.memory_rate if self.loads_fragments else 0.0
+        """On these cards, storing the result of a product is priced near running it again, so memory decides."""
+        return _BULK_CROSSINGS / self.memory_rate if self.loads_fragments or self.tensor_columns else 0.0
 
     @property
     def is_amd(self) -> bool:
@@ -188,7 +188,7 @@ TARGETS = {
         H100,
         Card("sm_80", 108, 163 * 1024, 1.7e12, 50e9, 2.6e12, 90e9),
         Card("sm_89", 128, 99 * 1024, 0.9e12, 45e9, 1.3e12, 300e9),
-        Card("sm_100", 148, 227 * 1024, 7.0e12, 100e9, 12.0e12, 240e9, has_warp_groups=True, tensor_columns=512),
+        Card("sm_100", 148, 227 * 1024, 7.0e12, 120e9, 9.0e12, 240e9, has_warp_groups=True, tensor_columns=512),
         Card("sm_120", 170, 99 * 1024, 1.6e12, 50e9, 1.3e12, 300e9),
         Card("gfx942", 304, 64 * 1024, 4.0e12, 50e9, 2.2e12, 130e9, warp=64),
     )
