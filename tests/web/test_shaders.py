@@ -35,6 +35,7 @@ def awkward_shader():
     x = sum(p.load(np.zeros(128, np.float16), p.i) for _ in range(7))
     for constant in (apply("log", 0.0), apply("div", 1.0, 0.0), Const(float(np.finfo(np.float32).max))):
         p.store(x + constant, p.i)
+    p.store(apply("exp", apply("where", apply("lt", p.i, stop), x, -np.inf) - x), p.i)
     p.store(stop // 0 + I32_MIN, dtype=np.int8)
     total = LaneReduce(p.value(), "sum", x)
     p.add(

@@ -81,9 +81,9 @@ SCORES = {
 }
 
 
-def attend(score):
+def attend(score, gradients=True):
     bias = torch.where(torch.arange(199) > 150, 0.0, -torch.inf)
-    compare(attention(SCORES[score]), q=normal(19, 4), k=normal(199, 4), bias=bias)
+    compare(attention(SCORES[score]), gradients, q=normal(19, 4), k=normal(199, 4), bias=bias)
 
 
 @pytest.mark.parametrize("score", SCORES)
@@ -91,10 +91,11 @@ def test_masked_attention_and_its_gradient(fast_math, score):
     attend(score)
 
 
-def test_without_the_extended_operations_the_spoiling_shows(fast_math, monkeypatch):
+@pytest.mark.parametrize("score", ["selected", "an argument"])
+def test_without_the_extended_operations_the_spoiling_shows(fast_math, monkeypatch, score):
     monkeypatch.setattr(lower, "with_safe_infinities", lambda kernel: kernel)
     with pytest.raises(AssertionError):
-        attend("an argument")
+        attend(score, gradients=False)
 
 
 @pytest.mark.parametrize("columns", [0, 37, 3001])
