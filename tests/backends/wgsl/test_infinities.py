@@ -17,7 +17,7 @@ from tests.backends.wgsl.test_primitives import EDGES, computed, pairs
 from tests.support.arguments import results_and_gradients
 from tests.support.small_tiles import assert_all_same
 
-SPOIL = "fn spoiled(x: f32) -> f32 { return select(3.0, x, is_finite(x) | is_nan(x)); }"
+SPOIL = "fn spoiled(x: f32) -> f32 { return select(not_a_number(), x, is_finite(x)); }"
 # The library's own functions, in which it is each piece of float arithmetic that gets spoiled operands.
 ON_BITS = ("where", "exp", "maximum", "minimum", "clamp", "is_nan", "bitcast", "f32")
 
