@@ -11,7 +11,7 @@ from dragonc.ir.program import Program, SizeFacts
 from dragonc.ir.signature import Parameter
 from dragonc.ir.tensors import filled
 from dragonc.ir.types import DType
-from dragonc.rewrite import before_derivative, before_schedule, scan_forms
+from dragonc.rewrite import before_derivative, before_schedule, scan_forms, stabilise_logarithms
 from dragonc.schedule import schedule, split_for_training
 from dragonc.schedule.outline import outline_candidates
 from dragonc.schedule.plan import Plan
@@ -119,7 +119,8 @@ def _specialise(source: Source, variant: Variant, parameters: Mapping[str, Param
     outputs = tuple(replace(output, dtype=variant.concrete(output.dtype)) for output in general.outputs)
     program = Program(tuple(typed.values()), outputs, variant.precision)
     roots = traverse.replace(nodes[count:], typed)
-    return program.with_roots(traverse.transform(roots, partial(_cast_to_precision, variant.precision)))
+    roots = traverse.transform(roots, partial(_cast_to_precision, variant.precision))
+    return program.with_roots(stabilise_logarithms(roots))
 
 
 def _cast_to_precision(precision: DType, node: Node) -> Node | None:

@@ -4,42 +4,70 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dragonc.autodiff.flows import Flow, axes_in, gradient_note, summed
-from dragonc.autodiff.guards import any_of, is_mask, masked, same_statement, somewhere
+from dragonc.autodiff.guards import is_mask, masked, matrix_operands, same_statement, somewhere, travels
 from dragonc.autodiff.inversion import Inverse, invert
-from dragonc.ir.nodes import Apply, Axis, Compute, Const, Expr, Note, Reduce, Scatter, Tensor
+from dragonc.ir.nodes import Apply, Axis, Compute, Const, Expr, Note, Read, Reduce, Scatter, Tensor
 from dragonc.ir.program import SizeFacts
-from dragonc.ir.scalars import TRUE, all_of, conjuncts
+from dragonc.ir.scalars import TRUE, all_of, any_of, conjuncts, is_const
 from dragonc.ir.tensors import axes_of, compute, fresh_axes, note_of, read
 from dragonc.ir.traverse import subexpressions, substitute
 
-# How many masks travel beyond their own statement. The earliest are kept: a scan's padding is among them.
-_MOST_MASKS = 6
+# How many conditions travel beyond their own statement. The earliest are kept: a scan's padding is among them.
+_MOST_INHERITED = 6
 
 
 @dataclass(frozen=True)
 class Cotangent:
-    """`tensor` is zero at the points of `axes` where `guard` fails, and nothing may be passed on from there."""
+    """`tensor` is zero at the points of `axes` where `guard` fails, and nothing may be passed on from there.
+
+    `inherited` is the part of the guard that came from other statements.
+    """
 
     tensor: Tensor
     axes: tuple[Axis, ...]
     guard: Expr
+    inherited: Expr
 
 
 def collect(tensor: Tensor, flows: Sequence[Flow], sizes: SizeFacts) -> Cotangent:
     axes, own = _named_axes(tensor, flows), note_of(tensor)
     total: Expr = Const(0.0)
-    guards = []
+    guards, own_guards = [], []
     for flow in flows:
         note = gradient_note(flow.note.renamed(own.name))
         inverse = invert(flow.read.indices, flow.axes, axes, sizes)
-        total = total + (_inverted(flow, inverse, axes, note) if inverse else read(_scattered(flow, note), axes))
+        lean = _without_idle_conditions(flow)
+        total = total + (_inverted(lean, inverse, axes, note) if inverse else read(_scattered(lean, note), axes))
         if isinstance(tensor, Compute | Reduce | Scatter):
             guards.append(_onward_guard(flow, inverse, axes))
-    guard = any_of(guards or [TRUE])
-    if not any(same_statement(flow.note, own) for flow in flows):
-        guard = all_of([part for part in conjuncts(guard) if is_mask(part)][:_MOST_MASKS])
+            own_guards.append(_onward_guard(flow.without(conjuncts(flow.inherited)), inverse, axes))
+    is_local = any(same_statement(flow.note, own) for flow in flows)
+    local = conjuncts(any_of(own_guards)) if is_local and own_guards else []
+    everything = conjuncts(any_of(guards or [TRUE]))
+    inherited = [part for part in everything if part not in local and _protects(part, tensor)][:_MOST_INHERITED]
+    guard = all_of([*(part for part in everything if part in local or part in inherited), *local])
     lines = dict.fromkeys(line for note in (own, *(flow.note for flow in flows)) for line in note.lines)
-    return Cotangent(compute(axes, total, gradient_note(Note(own.name, tuple(lines)))), axes, guard)
+    return Cotangent(compute(axes, total, gradient_note(Note(own.name, tuple(lines)))), axes, guard, all_of(inherited))
+
+
+def _without_idle_conditions(flow: Flow) -> Flow:
+    """A cotangent that is only selected from is still 0 outside the inherited guard. Masks stay, to bound loops."""
+    value = flow.value
+    while isinstance(value, Apply) and (value.op == "neg" or (value.op == "where" and is_const(value.args[2], 0))):
+        value = value.args[value.op == "where"]
+    idle = conjuncts(flow.inherited) if isinstance(value, Read) else []
+    return flow.without([part for part in idle if not is_mask(part)])
+
+
+def _protects(condition: Expr, tensor: Tensor) -> bool:
+    """Return whether a condition from another statement is worth applying in the tensor's adjoint.
+
+    A matrix instruction can only mask its operands, so there a costly condition on both rows and columns is no use.
+    """
+    if is_mask(condition):
+        return True
+    operands = matrix_operands(tensor.body, tensor.over) if isinstance(tensor, Reduce) else []
+    return travels(condition) and (not operands or any(condition.free <= node.free for node in operands))
 
 
 def _named_axes(tensor: Tensor, flows: Sequence[Flow]) -> tuple[Axis, ...]:
@@ -75,7 +103,10 @@ def _inverted(flow: Flow, inverse: Inverse, axes: tuple[Axis, ...], note: Note) 
     if _only_reshapes(flow, inverse):  # The contraction keeps the reader's axes, along which its factors are tiles.
         return masked(inverse.condition, substitute(at_index_axes(flow, note)[1], inverse.values))
     inner, outer = _split(inverse.condition, inverse.over)
-    return masked(outer, summed(inverse.over, all_of([guard, inner]), value, axes, note))
+    # A condition on data that is the same for every term selects the total, and leaves the product plain.
+    selecting = [part for part in conjuncts(guard) if part.free.isdisjoint(inverse.over) and not is_mask(part)]
+    within = [part for part in conjuncts(guard) if part not in selecting]
+    return masked(all_of([outer, *selecting]), summed(inverse.over, all_of([*within, inner]), value, axes, note))
 
 
 def at_index_axes(flow: Flow, note: Note) -> tuple[tuple[Axis, ...], Expr]:
@@ -98,8 +129,10 @@ def _onward_guard(flow: Flow, inverse: Inverse | None, axes: tuple[Axis, ...]) -
     else:
         inner, outer = _split(substitute(flow.guard, inverse.values), inverse.over)
         guard = all_of([outer, _split(inverse.condition, inverse.over)[1]])
-        if isinstance(tensor, Reduce) and same_statement(flow.note, tensor.note):
+        # Beside a matrix product, a sweep over its mask would cost as much as the product does.
+        is_cheap = not matrix_operands(substitute(flow.value, inverse.values), inverse.over)
+        if is_cheap or (isinstance(tensor, Reduce) and same_statement(flow.note, tensor.note)):
             guard = all_of([guard, somewhere(inner, inverse.over, axes, flow.note)])
     if same_statement(flow.note, note_of(tensor)):
         return guard
-    return all_of(part for part in conjuncts(guard) if is_mask(part))
+    return all_of(filter(travels, conjuncts(guard)))

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from dragonc.autodiff.guards import any_of, common_part, masked
-from dragonc.autodiff.rules import RULES, differentiable_operands
+from dragonc.autodiff.guards import masked
+from dragonc.autodiff.rules import PICKED, RULES, differentiable_operands
 from dragonc.ir.nodes import Apply, Axis, Const, Expr, Note, Read, Tensor
-from dragonc.ir.scalars import FALSE, TRUE, all_of, apply, conjuncts, guarded, is_const, sum_of
+from dragonc.ir.scalars import FALSE, TRUE, all_of, any_of, apply, common_part, conjuncts, guarded, is_const, sum_of
 from dragonc.ir.tensors import axes_of, note_of, outline, read, reduction
 from dragonc.ir.traverse import postorder, subexpressions
 
@@ -16,6 +16,7 @@ class Flow:
     """At every point of `axes` where `guard` holds, `value` is added to the cotangent of `target`.
 
     Elsewhere `value` may be anything. `note` is that of the tensor in whose body `target` stands.
+    `inherited` is the part of the guard that came from other statements.
     """
 
     target: Expr
@@ -23,11 +24,15 @@ class Flow:
     guard: Expr
     value: Expr
     note: Note
+    inherited: Expr = TRUE
 
     @property
     def read(self) -> Read:
         assert isinstance(self.target, Read)
         return self.target
+
+    def without(self, conditions: Sequence[Expr]) -> "Flow":
+        return replace(self, guard=all_of(part for part in conjuncts(self.guard) if part not in conditions))
 
 
 def seed(tensor: Tensor, cotangent: Tensor, *leading: Expr) -> Flow:
@@ -119,9 +124,7 @@ def _through(node: Apply, flow: Flow, result: Expr, live: dict[Expr, None]) -> I
         value = outline(masked(own_guard, value), flow.axes, gradient_note(flow.note))
     for position, (operand, rule) in enumerate(zip(node.args, RULES[node.op], strict=True)):
         if rule and operand in live:
-            guard = flow.guard
-            if node.op == "where":
-                guard = all_of([guard, node.args[0] if position == 1 else apply("not", node.args[0])])
+            guard = all_of([flow.guard, PICKED[node.op](*node.args)[position]]) if node.op in PICKED else flow.guard
             yield replace(flow, target=operand, guard=guard, value=rule(value, result, *node.args))
 
 

@@ -1,34 +1,20 @@
 """The conditions that travel with a cotangent, so that a branch that `where` did not pick adds not even NaN."""
 
 from collections.abc import Sequence
-from functools import reduce
 
 from dragonc.ir.nodes import Apply, Axis, Expr, Note, Read
-from dragonc.ir.scalars import TRUE, all_of, apply, as_expr, conjuncts, guarded, linear_form
+from dragonc.ir.scalars import TRUE, all_of, any_of, apply, as_expr, conjuncts, guarded, linear_form
 from dragonc.ir.tensors import in_bounds, reduction
 from dragonc.ir.traverse import subexpressions, substitute
 
 _LARGEST_MASK = 16
+_LARGEST_TRAVELLING_CONDITION = 64
 
 
 def masked(guard: Expr, value: Expr) -> Expr:
     """`value` under `guard`, less the conditions that a read applies by itself."""
     implied = conjuncts(in_bounds(value.indices, value.tensor.shape)) if isinstance(value, Read) else []
     return guarded(all_of(part for part in conjuncts(guard) if part not in implied), value)
-
-
-def common_part(guards: Sequence[Expr]) -> tuple[Expr, list[Expr]]:
-    """The conditions that all the guards share, and what is left of each."""
-    parts = [conjuncts(guard) for guard in guards]
-    shared = [part for part in parts[0] if all(part in others for others in parts)]
-    return all_of(shared), [all_of(part for part in own if part not in shared) for own in parts]
-
-
-def any_of(guards: Sequence[Expr]) -> Expr:
-    shared, rests = common_part(guards)
-    if any(apply("not", rest) in rests for rest in rests):
-        return shared
-    return all_of([shared, reduce(lambda a, b: apply("or", a, b), dict.fromkeys(rests))])
 
 
 def is_mask(condition: Expr) -> bool:
@@ -38,8 +24,19 @@ def is_mask(condition: Expr) -> bool:
     return bool(condition.free or condition.loops) and not costly and len(nodes) <= _LARGEST_MASK
 
 
+def travels(condition: Expr) -> bool:
+    """Return whether it is short enough to be repeated in the gradients of other statements."""
+    return len(subexpressions(condition)) <= _LARGEST_TRAVELLING_CONDITION
+
+
+def matrix_operands(body: Expr, over: Sequence[Axis]) -> list[Read]:
+    """Return the reads that vary along `over`, if two of them span a matrix product's rows and columns apart."""
+    varying = [node for node in subexpressions(body) if isinstance(node, Read) and not node.free.isdisjoint(over)]
+    return varying if varying and not any(body.free <= node.free for node in varying) else []
+
+
 def same_statement(a: Note, b: Note) -> bool:
-    """Whether two tensors may have been written in one statement, which is as far as the language protects a branch."""
+    """Whether two tensors may have been written in one statement, within which every condition is passed on."""
     return not a.lines or not b.lines or not set(a.lines).isdisjoint(b.lines)
 
 

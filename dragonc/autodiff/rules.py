@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from dragonc.ir.nodes import Apply, Expr
 from dragonc.ir.primitives import CASTS, ROUNDINGS
-from dragonc.ir.scalars import all_of, apply, guarded, where
+from dragonc.ir.scalars import FALSE, all_of, apply, guarded, where
 from dragonc.ir.types import Kind
 
 # From (the result's cotangent, the result, *the operands) to one operand's cotangent.
@@ -21,8 +21,8 @@ def _negated(d: Expr, *_: Expr) -> Expr:
     return -d
 
 
-def _if_greater(d: Expr, a: Expr, b: Expr) -> Expr:
-    return where(apply("lt", b, a), d, guarded(apply("eq", a, b), d * 0.5))
+def _halved_in_a_tie(d: Expr, y: Expr, a: Expr, b: Expr) -> Expr:
+    return where(apply("eq", a, b), d * 0.5, d)
 
 
 def _power_base(d: Expr, y: Expr, base: Expr, exponent: Expr) -> Expr:
@@ -65,16 +65,24 @@ RULES: dict[str, tuple[Rule | None, ...]] = {
     "floordiv": (None, None),
     "mod": (_same, lambda d, y, a, b: d * -(a // b)),
     "pow": (_power_base, _power_exponent),
-    "maximum": (lambda d, y, a, b: _if_greater(d, a, b), lambda d, y, a, b: _if_greater(d, b, a)),
-    "minimum": (lambda d, y, a, b: _if_greater(d, b, a), lambda d, y, a, b: _if_greater(d, a, b)),
-    "clamp": (
-        lambda d, y, x, low, high: guarded(all_of([apply("le", low, x), apply("le", x, high)]), d),
-        lambda d, y, x, low, high: guarded(all_of([apply("lt", x, low), apply("le", low, high)]), d),
-        lambda d, y, x, low, high: guarded(apply("or", apply("lt", high, x), apply("lt", high, low)), d),
-    ),
-    # The condition is not applied here: it joins the guard that travels with the cotangent.
+    # These apply only where `PICKED` says so.
+    **dict.fromkeys(("maximum", "minimum"), (_halved_in_a_tie, _halved_in_a_tie)),
+    "clamp": (_same, _same, _same),
     "where": (None, _same, _same),
     "ste": (None, _same),
+}
+
+# Where a choice picks each of its operands. The condition joins the guard that travels with the cotangent, so that
+# an operand that is not picked adds nothing, even if its own slope is not finite.
+PICKED: dict[str, Callable[..., tuple[Expr, ...]]] = {
+    "where": lambda condition, a, b: (FALSE, condition, apply("not", condition)),
+    "maximum": lambda a, b: (apply("le", b, a), apply("le", a, b)),
+    "minimum": lambda a, b: (apply("le", a, b), apply("le", b, a)),
+    "clamp": lambda x, low, high: (
+        all_of([apply("le", low, x), apply("le", x, high)]),
+        all_of([apply("lt", x, low), apply("le", low, high)]),
+        apply("or", apply("lt", high, x), apply("lt", high, low)),
+    ),
 }
 
 

@@ -19,10 +19,10 @@ def pull_through(tensor: Tensor, cotangent: Cotangent, is_active: Callable[[Tens
         case Compute(axes, body, note):
             # An axis that the body does not use is summed out of the cotangent, so the result cannot be read by it.
             result = Read(tensor, tuple(axis if axis in body.free else Const(0) for axis in axes))
-            return spread(Flow(body, axes, cotangent.guard, value, note), is_active, result)
+            return spread(Flow(body, axes, cotangent.guard, value, note, cotangent.inherited), is_active, result)
         case Reduce(op, axes, over, body, note) as reduce:
             value = value if op == "sum" else _shared_among_ties(reduce, value)
-            return spread(Flow(body, axes + over, cotangent.guard, value, note), is_active)
+            return spread(Flow(body, axes + over, cotangent.guard, value, note, cotangent.inherited), is_active)
         case Scatter(dims, over, indices, body, note):
             guard = substitute(cotangent.guard, dict(zip(cotangent.axes, indices, strict=True)))
             guard = all_of([guard, in_bounds(indices, dims)])

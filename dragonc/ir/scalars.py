@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from functools import lru_cache, reduce
 from typing import Any, TypeAlias
 
@@ -99,6 +99,20 @@ def conjuncts(condition: Expr) -> list[Expr]:
         elif part is not TRUE:
             found.append(part)
     return found
+
+
+def common_part(guards: Sequence[Expr]) -> tuple[Expr, list[Expr]]:
+    """The conditions that all the guards share, and what is left of each."""
+    parts = [conjuncts(guard) for guard in guards]
+    shared = [part for part in parts[0] if all(part in others for others in parts)]
+    return all_of(shared), [all_of(part for part in own if part not in shared) for own in parts]
+
+
+def any_of(guards: Sequence[Expr]) -> Expr:
+    shared, rests = common_part(guards)
+    if any(apply("not", rest) in rests for rest in rests):
+        return shared
+    return all_of([shared, reduce(lambda a, b: apply("or", a, b), dict.fromkeys(rests))])
 
 
 def sum_of(terms: Iterable[Expr]) -> Expr:

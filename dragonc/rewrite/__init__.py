@@ -1,5 +1,6 @@
 """Algebraic rewrites of the tensor IR. Start with `passes`."""
 
+from dragonc.rewrite.logarithms import stabilise_logarithms
 from dragonc.rewrite.passes import before_derivative, before_schedule, scan_forms
 
-__all__ = ["before_derivative", "before_schedule", "scan_forms"]
+__all__ = ["before_derivative", "before_schedule", "scan_forms", "stabilise_logarithms"]

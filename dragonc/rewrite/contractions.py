@@ -7,12 +7,17 @@ from dragonc.ir.program import SizeFacts
 from dragonc.ir.scalars import promote, sum_of
 from dragonc.ir.tensors import compute, reduction
 from dragonc.ir.traverse import transform
+from dragonc.ir.types import DType
 from dragonc.rewrite.hoist import hoisted_sum
-from dragonc.rewrite.products import Product, expand, flatten, is_float_sum, is_matrix_product, is_sum, points
+from dragonc.rewrite.products import Product, addends, flatten, is_float_sum, is_matrix_product, is_sum, points
 
 
 def split_sums(roots: Sequence[Tensor], sizes: SizeFacts) -> list[Tensor]:
-    """sum[k](a * b + c * d) is sum[k](a * b) + sum[k](c * d), where that uncovers a matrix product."""
+    """Turn `sum[k](a * b + c * d)` into `sum[k](a * b) + sum[k](c * d)`, where that uncovers a matrix product.
+
+    Numerical condition: this only reorders terms that the source rounds one by one. Nothing is multiplied out, so
+    `w * (x[i] - x[j])` stays whole, and so do `w * x[i] - w * x[j]` and any difference with no product in it.
+    """
     return transform(roots, lambda node: _split(node, sizes) if is_sum(node) else None)
 
 
@@ -23,39 +28,47 @@ def _split(total: Reduce, sizes: SizeFacts) -> Node | None:
     def joins(expr: Expr) -> bool:
         return whole <= expr.free
 
-    product = flatten(total.body)
+    def holds_matrix(expr: Expr) -> bool:
+        return joins(expr) and any(map(is_matrix, addends(expr, total.over, joins)))
+
     whole = total.body.free
-    joining = [factor for factor in product.factors if joins(factor)]
-    # A square of a difference stays: multiplied out, it would cancel.
-    if len(total.axes) < 2 or len(joining) != 1 or is_matrix(product):
+    if len(total.axes) < 2 or is_matrix(flatten(total.body)):
         return None
-    if sum(map(joins, flatten(joining[0], joins).factors)) != 1:
+    terms = addends(total.body, total.over, holds_matrix)
+    matrices, others = [term for term in terms if is_matrix(term)], [term for term in terms if not is_matrix(term)]
+    if len(terms) < 2 or not matrices or sum(whole <= term.free for term in others) > 1:
         return None
-    terms = expand(total.body, joins)
-    if len(terms) < 2 or not any(map(is_matrix, terms)) or sum(whole <= t.free and not is_matrix(t) for t in terms) > 1:
+    operands = {factor for term in matrices for factor in term.factors if not factor.free.isdisjoint(total.over)}
+    if any(len(term.factors) > 1 and not operands.isdisjoint(term.factors) for term in others):
         return None
     sums = [reduction("sum", total.over, promote(term.value, total.kind), total.axes, total.note) for term in terms]
     return compute(total.axes, sum_of(sums), total.note)
 
 
-def order_sums(roots: Sequence[Tensor], sizes: SizeFacts) -> list[Tensor]:
-    """sum[h, t](a[h, t] * x[t]) is sum[t](sum[h](a[h, t]) * x[t])."""
+def order_sums(roots: Sequence[Tensor], sizes: SizeFacts, precision: DType) -> list[Tensor]:
+    """Turn `sum[h, t](a[h, t] * x[t])` into `sum[t](sum[h](a[h, t]) * x[t])`.
+
+    Numerical condition: that of `hoist`, which takes the factors out of the inner sum.
+    """
 
     def rule(node: Node) -> Node | None:
         if not is_float_sum(node) or len(node.over) < 2:
             return None
-        return compute(node.axes, _ordered(node, node.over, node.body, sizes), node.note)
+        return compute(node.axes, _ordered(node, node.over, node.body, sizes, precision), node.note)
 
     return transform(roots, rule)
 
 
-def _ordered(total: Reduce, over: tuple[Axis, ...], body: Expr, sizes: SizeFacts) -> Expr:
+def _ordered(total: Reduce, over: tuple[Axis, ...], body: Expr, sizes: SizeFacts, precision: DType) -> Expr:
     first = _first_axes(total, over, body, sizes)
     if not first:
         return reduction("sum", over, body, total.axes, total.note)
     later = tuple(axis for axis in over if axis not in first)
-    inner = hoisted_sum(first, body, (*total.axes, *later), total.note.renamed(f"{total.label}_part"), sizes)
-    return _ordered(total, later, inner, sizes)
+    note = total.note.renamed(f"{total.label}_part")
+    inner = hoisted_sum(first, body, (*total.axes, *later), note, sizes, precision)
+    if not flatten(inner).parts[1:]:  # Nothing could leave, so nothing is gained.
+        return reduction("sum", over, body, total.axes, total.note)
+    return _ordered(total, later, inner, sizes, precision)
 
 
 def _first_axes(total: Reduce, over: tuple[Axis, ...], body: Expr, sizes: SizeFacts) -> tuple[Axis, ...]:

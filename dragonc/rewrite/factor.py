@@ -1,6 +1,9 @@
 """sum[k](a * x) + sum[k](b * x) is sum[k]((a + b) * x): one matrix product for two.
 
 It arises where one tensor is both query and key, and its gradient has a term for each role.
+
+Numerical condition: `a + b` is rounded no worse than the two products were. Each of `a` and `b` must be in range
+without `x`, as `magnitudes` decides.
 """
 
 from collections import Counter
@@ -14,6 +17,7 @@ from dragonc.ir.scalars import all_of, sum_of
 from dragonc.ir.tensors import compute, read, reduction, unfold
 from dragonc.ir.traverse import all_nodes, reads, rebuild, subexpressions, substitute
 from dragonc.rewrite.guards import is_positional
+from dragonc.rewrite.magnitudes import stays_in_range
 from dragonc.rewrite.merge import Numbering
 from dragonc.rewrite.padding import without_implied
 from dragonc.rewrite.products import (
@@ -108,7 +112,7 @@ class _Factoring:
         shared = next(
             (f for f in a.factors if f in b.factors and self._pays(total, f, a.without(f), b.without(f))), None
         )
-        if shared is None:
+        if shared is None or not all(stays_in_range(body.without(shared), body) for body in (a, b)):
             return None
         operand = _with_symmetric_reads_merged(_operand(a.without(shared)) + _operand(b.without(shared)))
         merged = reduction("sum", total.over, operand * shared, total.axes, total.note)
@@ -124,7 +128,7 @@ class _Factoring:
 
 
 def _operand(product: Product) -> Expr:
-    return without_implied(all_of(product.guards), Product(product.factors, product.divisors).value)
+    return without_implied(all_of(product.guards), product.unguarded.value)
 
 
 def _with_symmetric_reads_merged(expr: Expr) -> Expr:

@@ -1,4 +1,9 @@
-"""Applies a scale that is shared by a group, `scale[i // g]`, once for each group's sum and not once for each entry."""
+"""Applies a scale that is shared by a group, `scale[i // g]`, once for each group's sum and not once for each entry.
+
+Numerical condition: what stays in a group's sum must be in range without the scale, as `magnitudes` decides.
+The only sum that is multiplied out is `code * scale + bias` with a code of at most 8 bits. The source rounds that
+product already, so the error stays far below one step of the code. `x[i] - centre[i // g]` stays whole.
+"""
 
 from collections.abc import Sequence
 
@@ -9,6 +14,7 @@ from dragonc.ir.scalars import apply, promote, sum_of
 from dragonc.ir.tensors import compute, fresh_axes, reduction, unfold
 from dragonc.ir.traverse import subexpressions, substitute, transform
 from dragonc.ir.types import Kind
+from dragonc.rewrite.magnitudes import is_small_integer, stays_in_range
 from dragonc.rewrite.products import Product, expand, flatten, is_float_sum, is_inlinable, is_matrix_product
 
 _SMALLEST_GROUP = 8
@@ -48,13 +54,26 @@ def _grouped(total: Reduce, axis: Axis) -> Tensor | None:
     group, member = fresh_axes(wishes, total.axes + total.over)
     position = group * size + member
     inside = Product(guards=(apply("lt", position, axis.size),))
-    terms = expand(total.body, lambda expr: _group_size(expr, axis))
+
+    def is_shared(expr: Expr) -> bool:
+        return member not in substitute(expr, {axis: position}).free
+
+    def is_scaled_code(expr: Expr) -> bool:
+        scale, codes = flatten(expr, is_inlinable).partition(is_shared)
+        return bool(scale.chain) and len(codes.parts) == 1 and is_small_integer(codes.parts[0])
+
+    def opens(expr: Expr) -> bool:
+        if isinstance(expr, Apply) and expr.op in ("add", "sub"):
+            return any(is_scaled_code(a) and is_shared(b) for a, b in (expr.args, expr.args[::-1]))
+        return bool(_group_size(expr, axis))
+
+    terms = expand(total.body, opens)
     scope = (*total.axes, *total.over, group)
     sums = []
     for term in terms:
         grouped = term.at({axis: position}) * inside
         members, shared = grouped.partition(lambda part: member in part.free)
-        if any(_group_size(part, axis) and member in substitute(part, {axis: position}).free for part in term.parts):
+        if group not in shared.free or not stays_in_range(members, grouped):
             return None
         partial = reduction(
             "sum", [member], promote(members.value, Kind.FLOAT), scope, total.note.renamed(f"{total.label}_group")

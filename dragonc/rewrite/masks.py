@@ -1,4 +1,8 @@
-"""Brings every spelling of a mask to `where(c, x, 0)`, or `where(c, x, -inf)` under a max, which can bound a loop."""
+"""Brings every spelling of a mask to `where(c, x, 0)`, or `where(c, x, -inf)` under a max, which can bound a loop.
+
+Numerical condition: none for finite values, which keep their bits. A mask that was multiplied or added now selects,
+so a NaN or an infinity that it covers is left out. A wholly masked softmax row stays NaN.
+"""
 
 import math
 from collections.abc import Sequence

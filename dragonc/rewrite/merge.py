@@ -1,4 +1,7 @@
-"""Merges tensors that differ only in names and in the order of commuting operands."""
+"""Merges tensors that differ only in names and in the order of commuting operands.
+
+Numerical condition: none. Two operands may swap, which changes no bits, but nothing is reassociated.
+"""
 
 from collections.abc import Hashable, Sequence
 from typing import Any

@@ -1,4 +1,8 @@
-"""Drops the range checks that a read makes anyway, so that a matrix operand can go straight from memory."""
+"""Drops the range checks that a read makes anyway, so that a matrix operand can go straight from memory.
+
+Numerical condition: none. A check goes only if every factor that varies with it is 0 without it, so a NaN or an
+infinity outside the range never meets a 0.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -7,7 +11,7 @@ from dragonc.ir.program import SizeFacts
 from dragonc.ir.scalars import all_of, as_dim, conjuncts, guarded, promote
 from dragonc.ir.tensors import in_bounds, unfold
 from dragonc.ir.traverse import transform
-from dragonc.rewrite.products import Product, flatten, is_inlinable, is_matrix_product, is_sum
+from dragonc.rewrite.products import flatten, is_inlinable, is_matrix_product, is_sum
 
 _DEEPEST_ZERO = 6
 
@@ -50,9 +54,12 @@ def _vanishes(expr: Expr, unless: Expr, depth: int = _DEEPEST_ZERO) -> bool:
 def _with_checked_operands(total: Reduce, sizes: SizeFacts) -> Reduce | None:
     """A check that one operand makes itself moves from the product to the other operands that span it."""
     product = flatten(total.body)
-    moved = [c for c in product.guards if _is_range_check(c) and any(_vanishes(f, c) for f in product.factors)]
+    checks = (c for c in product.guards if _is_range_check(c) and not c.free.isdisjoint(total.over))
+    moved = [c for c in checks if any(_vanishes(f, c) for f in product.factors)]
     if not moved or product.divisors or not is_matrix_product(product.parts, total.axes, total.over, sizes):
         return None
-    factors = (without_implied(all_of(c for c in moved if c.free <= f.free), f) for f in product.factors)
-    body = Product(tuple(factors), guards=tuple(c for c in product.guards if c not in moved)).value
-    return Reduce("sum", total.axes, total.over, promote(body, total.kind), total.note)
+    checked = product.changed(
+        lambda factor: without_implied(all_of(c for c in moved if c.free <= factor.free), factor),
+        guard=lambda c: None if c in moved else c,
+    )
+    return Reduce("sum", total.axes, total.over, promote(checked.value, total.kind), total.note)

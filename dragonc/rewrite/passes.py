@@ -10,6 +10,7 @@ from typing import TypeAlias
 
 from dragonc.ir.nodes import Note, Tensor
 from dragonc.ir.program import Program, SizeFacts
+from dragonc.ir.types import DType
 from dragonc.options import Options
 from dragonc.rewrite.contractions import order_sums, split_sums
 from dragonc.rewrite.factor import factor_contractions
@@ -33,16 +34,16 @@ def _clean_up(merge: Pass) -> list[Pass]:
     return [mark_exact_quotients, simplify, simplify_scans, merge, share_compared_values]
 
 
-def _algebra(merge: Pass, sizes: SizeFacts) -> list[Pass]:
+def _algebra(merge: Pass, sizes: SizeFacts, precision: DType) -> list[Pass]:
     return [
         simplify,
         solve_equalities,
         normalise_masks,
         partial(split_sums, sizes=sizes),
         partial(sum_by_groups, sizes=sizes),
-        partial(order_sums, sizes=sizes),
+        partial(order_sums, sizes=sizes, precision=precision),
         simplify,
-        partial(hoist_factors, sizes=sizes),
+        partial(hoist_factors, sizes=sizes, precision=precision),
         simplify,
         merge,
     ]
@@ -56,7 +57,7 @@ def before_derivative(program: Program, sizes: SizeFacts, options: Options) -> P
     """Return the same values and gradients, in the form that gives the cheapest backward pass."""
     forms = _chooser(program, sizes, options).apply
     merge = partial(merge_equal_tensors, join_lines=True)
-    algebra = [detach_shifts, forms, *_algebra(merge, sizes)] if options.rewrite else [forms]
+    algebra = [detach_shifts, forms, *_algebra(merge, sizes, program.precision)] if options.rewrite else [forms]
     return _run([*_clean_up(merge), *algebra], program)
 
 
@@ -65,7 +66,7 @@ def before_schedule(program: Program, sizes: SizeFacts, options: Options) -> Pro
     forms = _chooser(program, sizes, options).apply
     finishing: list[Pass] = [partial(drop_range_checks, sizes=sizes), partial(factor_contractions, sizes=sizes)]
     merge = merge_equal_tensors
-    algebra = [*_algebra(merge, sizes), *finishing] if options.rewrite else [simplify]
+    algebra = [*_algebra(merge, sizes, program.precision), *finishing] if options.rewrite else [simplify]
     return _run([*_clean_up(merge), forms, *algebra], program)
 
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import combinations
-from typing import TypeGuard
+from typing import TypeAlias, TypeGuard
 
 from dragonc.ir.nodes import Apply, Axis, Compute, Const, Expr, Node, Read, Reduce
 from dragonc.ir.program import SizeFacts
-from dragonc.ir.scalars import all_of, apply, conjuncts, guarded, is_const, product_of
+from dragonc.ir.scalars import all_of, apply, conjuncts, guarded, is_const
 from dragonc.ir.tensors import shape_of, unfold
 from dragonc.ir.traverse import subexpressions, substitute
 from dragonc.ir.types import Kind
@@ -19,6 +20,12 @@ SEARCH_BUDGET = 96
 _MOST_TERMS = 12
 # The least side of a product that is worth a matrix instruction.
 _MATRIX_SIDE = 16
+
+Change: TypeAlias = Callable[[Expr], Expr | None]
+
+
+def _unchanged(part: Expr) -> Expr:
+    return part
 
 
 def is_inlinable(expr: Expr) -> TypeGuard[Read]:
@@ -49,15 +56,36 @@ def points(axes: Iterable[Axis], sizes: SizeFacts) -> int:
 
 
 @dataclass(frozen=True)
-class Product:
-    """The factors over the divisors where every guard holds, and 0 elsewhere."""
+class Divisor:
+    value: Expr
 
-    factors: tuple[Expr, ...] = ()
-    divisors: tuple[Expr, ...] = ()
+
+@dataclass(frozen=True)
+class Product:
+    """The links of `chain` applied from left to right where every guard holds, and 0 elsewhere.
+
+    A link that is a Product stands in brackets. They are kept because `(a / m) * (b / n)` can be in range
+    where `a * b / m / n` is not.
+    """
+
+    chain: tuple[Expr | Divisor | Product, ...] = ()
     guards: tuple[Expr, ...] = ()
 
     def __mul__(self, other: Product) -> Product:
-        return Product(self.factors + other.factors, self.divisors + other.divisors, self.guards + other.guards)
+        added = (other.unguarded,) if self.chain and other.chain[1:] else other.chain
+        return Product(self.chain + added, self.guards + other.guards)
+
+    @cached_property
+    def _links(self) -> tuple[Expr | Divisor, ...]:
+        return tuple(leaf for link in self.chain for leaf in (link._links if isinstance(link, Product) else [link]))
+
+    @property
+    def factors(self) -> tuple[Expr, ...]:
+        return tuple(link for link in self._links if isinstance(link, Expr))
+
+    @property
+    def divisors(self) -> tuple[Expr, ...]:
+        return tuple(link.value for link in self._links if isinstance(link, Divisor))
 
     @property
     def parts(self) -> tuple[Expr, ...]:
@@ -68,27 +96,45 @@ class Product:
         return free_in(self.parts)
 
     @property
+    def unguarded(self) -> Product:
+        return Product(self.chain)
+
+    @property
     def value(self) -> Expr:
-        quotient = product_of(self.factors)
-        for divisor in self.divisors:
-            quotient = quotient / divisor
-        return guarded(all_of(self.guards), quotient)
+        total: Expr = Const(1)
+        for link in self.chain:
+            total = apply("div" if isinstance(link, Divisor) else "mul", total, _value_of(link))
+        return guarded(all_of(self.guards), total)
+
+    def changed(self, factor: Change, divisor: Change = _unchanged, guard: Change = _unchanged) -> Product:
+        """Return it with each part passed through the function for its role. A part that becomes None is dropped."""
+        product = Product(guards=tuple(filter(None, map(guard, self.guards))))
+        for link in self.chain:
+            if isinstance(link, Product):
+                product *= link.changed(factor, divisor)
+            elif new := (divisor if isinstance(link, Divisor) else factor)(_value_of(link)):
+                product *= Product((Divisor(new) if isinstance(link, Divisor) else new,))
+        return product
 
     def partition(self, wanted: Callable[[Expr], object]) -> tuple[Product, Product]:
-        """The wanted parts, and the others."""
-        groups = (self.factors, self.divisors, self.guards)
-        return (
-            Product(*(tuple(part for part in group if wanted(part)) for group in groups)),
-            Product(*(tuple(part for part in group if not wanted(part)) for group in groups)),
-        )
+        """Return the wanted parts, and the others."""
+
+        def side(is_wanted: bool) -> Product:
+            return self.changed(*[lambda part: part if bool(wanted(part)) == is_wanted else None] * 3)
+
+        return side(True), side(False)
 
     def without(self, factor: Expr) -> Product:
-        position = self.factors.index(factor)
-        return replace(self, factors=self.factors[:position] + self.factors[position + 1 :])
+        """Return it with one occurrence of the factor removed."""
+        pending = {factor: None}
+        return self.changed(lambda part: pending.pop(part, part))
 
     def at(self, values: dict[Axis, Expr]) -> Product:
-        groups = (self.factors, self.divisors, self.guards)
-        return Product(*(tuple(substitute(part, values) for part in group) for group in groups))
+        return self.changed(*[lambda part: substitute(part, values)] * 3)
+
+
+def _value_of(link: Expr | Divisor | Product) -> Expr:
+    return link if isinstance(link, Expr) else link.value
 
 
 def _guard(condition: Expr) -> Product:
@@ -96,53 +142,67 @@ def _guard(condition: Expr) -> Product:
 
 
 class _Expansion:
-    def __init__(self, opens: Callable[[Expr], object], distribute: bool) -> None:
-        self.opens, self.distribute = opens, distribute
-        self.budget = SEARCH_BUDGET
+    """A sum is multiplied out by the factors that do not vary along `fixed`. With None, no sum is opened at all."""
 
-    def terms(self, expr: Expr) -> list[Product]:
+    def __init__(self, opens: Callable[[Expr], object]) -> None:
+        self.opens, self.budget = opens, SEARCH_BUDGET
+
+    def terms(self, expr: Expr, fixed: Collection[Axis] | None) -> list[Product]:
         self.budget -= 1
-        terms = self._opened(expr) if self.budget > 0 else None
+        terms = self._opened(expr, fixed) if self.budget > 0 else None
         return [Product((expr,))] if terms is None or len(terms) > _MOST_TERMS else terms
 
-    def _scaled(self, expr: Expr, scale: Product) -> list[Product]:
-        return [term * scale for term in self.terms(expr)]
+    def _opened(self, expr: Expr, fixed: Collection[Axis] | None) -> list[Product] | None:
+        def scaled(part: Expr, scale: Product) -> list[Product]:
+            return [term * scale for term in self.terms(part, fixed)]
 
-    def _opened(self, expr: Expr) -> list[Product] | None:
+        def beside(part: Expr, other: Expr) -> list[Product]:
+            return self.terms(part, fixed if fixed is not None and other.free.isdisjoint(fixed) else None)
+
         minus = Product((Const(-1),))
         match expr:
             case Const(0):
                 return []
             case Apply("mul", (a, b)):
-                right = self.terms(b)
-                return [left * other for left in self.terms(a) for other in right]
+                right = beside(b, a)
+                return [left * other for left in beside(a, b) for other in right]
             case Apply("div", (a, b)):
-                return self._scaled(a, Product(divisors=(b,)))
+                return [term * Product((Divisor(b),)) for term in beside(a, b)]
             case Apply("neg", (a,)):
-                return self._scaled(a, minus)
+                return scaled(a, minus)
             case Apply("where", (condition, a, Const(0))):
-                return self._scaled(a, _guard(condition))
+                return scaled(a, _guard(condition))
             case Apply("where", (condition, Const(0), b)):
-                return self._scaled(b, _guard(apply("not", condition)))
+                return scaled(b, _guard(apply("not", condition)))
+            case Apply("add" | "sub" | "where") if fixed is None:
+                return None
             case _ if not self.opens(expr):
                 return None
-            case Apply("add", (a, b)) if self.distribute:
-                return self.terms(a) + self.terms(b)
-            case Apply("sub", (a, b)) if self.distribute:
-                return self.terms(a) + self._scaled(b, minus)
-            case Apply("where", (condition, a, b)) if self.distribute:
-                return self._scaled(a, _guard(condition)) + self._scaled(b, _guard(apply("not", condition)))
-        return self.terms(unfold(expr)) if is_inlinable(expr) else None
+            case Apply("add", (a, b)):
+                return self.terms(a, fixed) + self.terms(b, fixed)
+            case Apply("sub", (a, b)):
+                return self.terms(a, fixed) + scaled(b, minus)
+            case Apply("where", (condition, a, b)):
+                return scaled(a, _guard(condition)) + scaled(b, _guard(apply("not", condition)))
+        return self.terms(unfold(expr), fixed) if is_inlinable(expr) else None
 
 
 def expand(expr: Expr, opens: Callable[[Expr], object]) -> list[Product]:
-    """The terms of `expr`. Sums, choices and Computes are multiplied out only where `opens` says so."""
-    return _Expansion(opens, distribute=True).terms(expr)
+    """Return the terms of `expr`. Sums, choices and Computes are multiplied out where `opens` says so.
+
+    That can turn an exact difference into a cancellation, so the caller must know why its sums are safe to open.
+    """
+    return _Expansion(opens).terms(expr, ())
+
+
+def addends(expr: Expr, over: Collection[Axis], opens: Callable[[Expr], object]) -> list[Product]:
+    """Return the terms of a sum's body like `expand`, but multiply out by no factor that varies along `over`."""
+    return _Expansion(opens).terms(expr, over)
 
 
 def flatten(expr: Expr, opens: Callable[[Expr], object] = lambda _: False) -> Product:
     """`expr` as one product, looking into the Computes that `opens` picks."""
-    terms = _Expansion(opens, distribute=False).terms(expr)
+    terms = _Expansion(opens).terms(expr, None)
     return terms[0] if terms else Product((Const(0),))
 
 

@@ -1,4 +1,7 @@
-"""Marks the quotients that feed a rounding, so that quantisers agree across targets."""
+"""Marks the quotients that feed a rounding, so that quantisers agree across targets.
+
+Numerical condition: none. A marked quotient is exact whenever f32 holds it, and no other rule moves its divisor.
+"""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,8 @@
-"""A sum under an equality of integers is a gather or a scatter, in linear time."""
+"""A sum under an equality of integers is a gather or a scatter, in linear time.
+
+Numerical condition: none. The terms are computed as written, in any order. A one-hot factor selects, so a NaN that
+it multiplies by 0 is left out.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -29,7 +33,7 @@ def _with_masks_as_guards(product: Product) -> Product:
     masks = {factor: as_condition(factor) for factor in product.factors}
     conditions = [*product.guards, *filter(None, masks.values())]
     guards = [part for c in conditions for part in conjuncts(unfold(c) if is_inlinable(c) else c)]
-    return Product(tuple(factor for factor in product.factors if not masks[factor]), product.divisors, tuple(guards))
+    return replace(product.changed(lambda factor: None if masks[factor] else factor), guards=tuple(guards))
 
 
 def _solved(node: Node) -> Node | None:

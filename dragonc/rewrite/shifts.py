@@ -3,6 +3,8 @@
 Move the maximum by a small amount and follow the effect: a value stays put, shifts by a multiple of the amount, or is
 scaled by the exponential of one. If every result stays put, the maximum's gradient is exactly 0, and computing it
 would take a comparison with every score.
+
+Numerical condition: the results must be finite. Values keep their bits, and the gradient loses only terms that cancel.
 """
 
 import math

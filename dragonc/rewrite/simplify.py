@@ -1,4 +1,8 @@
-"""Folds zeros, and drops axes that have one entry or that nothing depends on."""
+"""Folds zeros, and drops axes that have one entry or that nothing depends on.
+
+Numerical condition: a product with the constant 0 is 0 even if the other factor is not finite, which is what makes
+an absent optional argument free. A sum of equal terms becomes one multiplication, which rounds less.
+"""
 
 from collections.abc import Sequence
 from functools import lru_cache

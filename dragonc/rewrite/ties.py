@@ -1,4 +1,10 @@
-"""Makes a comparison of floats with their own maximum or minimum read the very bits that were reduced."""
+"""Makes values that the source computes once, and then compares or subtracts, have the same bits for every reader.
+
+Computed again in another place, a value may round differently, as when its last product is fused with a subtraction.
+Then `x == max(x)` finds no maximum, and `u[i] - u[j]` is not 0 where `i == j`.
+
+Numerical condition: none. It only forbids recomputing and rounding.
+"""
 
 from collections.abc import Sequence
 
@@ -18,12 +24,25 @@ def share_compared_values(roots: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _shared(node: Node) -> Expr | None:
+    if isinstance(node, Apply) and node.op == "sub" and node.kind is Kind.FLOAT:
+        return _pairwise_difference(*node.args)
     if not (isinstance(node, Apply) and node.op in COMPARISONS and node.args[0].kind is Kind.FLOAT):
         return None
     a, b = node.args
     if pair := _over_one_tensor(a, b):
         return apply(node.op, *pair)
     return apply(node.op, *reversed(pair)) if (pair := _over_one_tensor(b, a)) else None
+
+
+def _pairwise_difference(a: Expr, b: Expr) -> Expr | None:
+    """The differences between all pairs of a tensor's entries far outnumber the entries, so storing costs little."""
+    if not (isinstance(a, Read) and isinstance(b, Read) and a.tensor is b.tensor) or a.free == b.free:
+        return None
+    tensor = a.tensor
+    if not isinstance(tensor, Compute | Reduce) or _is_stored(a) or tensor.loops or a.free < b.free or b.free < a.free:
+        return None
+    kept = compute(tensor.axes, Read(tensor, tensor.axes), tensor.note, keep=True)
+    return read(kept, a.indices) - read(kept, b.indices)
 
 
 def _over_one_tensor(value: Expr, extreme: Expr) -> tuple[Expr, Expr] | None:

@@ -5,12 +5,17 @@ Within a chunk, with `kept[i]` the decay since its start and `decay[i, j]` the d
     state[i] = kept[i] * state at the start + sum[j < i](decay[i, j] * write[j])
 
 A read-out's sum is moved inside, where it meets the write's key and becomes a matrix of scores.
+
+Numerical condition: this is the one rewrite that multiplies out. The update is taken apart into its decay and its
+writes, so `s + a * (x - s)` rounds as `(1 - a) * s + a * x` does. A product of a chunk's decays, and a query times a
+key, must be in range; in f16 the scores must fit f16. A NaN or an infinity may spread to the other steps of its chunk.
+It passes a reset only there, since all that enters or leaves a chunk is selected, and not multiplied by 0.
 """
 
 from dataclasses import dataclass
 
 from dragonc.ir.nodes import Axis, Const, Expr, Note, Reduce, Tensor
-from dragonc.ir.scalars import guarded, product_of, promote, sum_of
+from dragonc.ir.scalars import TRUE, apply, guarded, product_of, promote, sum_of
 from dragonc.ir.tensors import compute, fresh_axes, outline, read, reduction
 from dragonc.ir.traverse import substitute
 from dragonc.ir.types import Kind
@@ -44,7 +49,9 @@ def solve_by_sweeps(recurrence: Recurrence, chunks: Chunks) -> Solution:
     added = promote(sum_of(terms), Kind.FLOAT)
 
     def decayed(step: Expr, entry: Expr) -> Expr:
-        return entry * chunks.decay_at(recurrence.decay, step, axes, f"{name}_rate")
+        time = chunks.time(step)
+        continues = apply("or", substitute(recurrence.continues, {chunks.t: time}), apply("le", chunks.t.size, time))
+        return guarded(continues, entry * chunks.decay_at(recurrence.decay, step, axes, f"{name}_rate"))
 
     def advanced(step: Expr, entry: Expr) -> Expr:
         return decayed(step, entry) + chunks.at_step(added, step, axes, f"{name}_write")
@@ -64,9 +71,11 @@ def solve_by_sweeps(recurrence: Recurrence, chunks: Chunks) -> Solution:
 
 def _across_chunks(recurrence: Recurrence, chunks: Chunks, kept: Expr, written: Expr) -> Sweep:
     def update(step: Expr, entry: Expr) -> Expr:
-        return substitute(kept, {chunks.c: step}) * entry + substitute(written, {chunks.c: step})
+        at = {chunks.c: step}
+        return guarded(substitute(whole, at), substitute(kept, at) * entry) + substitute(written, at)
 
     name = recurrence.history.name
+    whole = chunks.unbroken(recurrence.continues, recurrence.axes, name).whole
     state = State(name, recurrence.axes, read(recurrence.init, recurrence.axes), update)
     return chunks.sweep(f"{name}_chunk", chunks.c, [state], chunks.form)
 
@@ -75,6 +84,7 @@ class _Builder:
     def __init__(self, recurrence: Recurrence, chunks: Chunks) -> None:
         self.recurrence, self.chunks = recurrence, chunks
         self.name = recurrence.history.name
+        self.unbroken = chunks.unbroken(recurrence.continues, recurrence.axes, self.name)
         kept, since = self._decays_to_end()
         written = promote(sum_of(self._written(write, since) for write in recurrence.writes), Kind.FLOAT)
         if chunks.length:
@@ -82,7 +92,7 @@ class _Builder:
             self.start, self.end = across.at_step(0), across.at_end(0)
         else:
             self.start = read(recurrence.init, recurrence.axes)
-            self.end = kept * self.start + written
+            self.end = guarded(self.unbroken.whole, kept * self.start) + written
 
     def _decay_products(self, padding_matters: bool) -> tuple[Sweep, Sweep]:
         """A constant decay is the same in every chunk, unless the last one must be padded with identity steps."""
@@ -121,7 +131,8 @@ class _Builder:
     def _written(self, write: Write, since: Expr) -> Expr:
         chunks = self.chunks
         scope = (*chunks.outer, *self.recurrence.axes)
-        body = product_of(self._with_decay(self._sides(write), since, (*scope, chunks.j)))
+        term = product_of(self._with_decay(self._sides(write), since, (*scope, chunks.j)))
+        body = guarded(self.unbroken.to_end, term)
         return reduction("sum", (chunks.j, *write.over), body, scope, chunks.note(f"{self.name}_written"))
 
     def _with_decay(self, sides: list[Expr], decay: Expr, scope: tuple[Axis, ...]) -> list[Expr]:
@@ -149,7 +160,10 @@ class _Builder:
         kept, since = (substitute(decay, query.at) for decay in self._decays_to_step(query.after))
         start = substitute(self.start, {axis: query.at.get(axis, Const(0)) for axis in self.recurrence.axes})
         inner, outer = _by_dependence([asked, start, kept], total.over)
-        terms = [reduction("sum", total.over, product_of(inner), scope, _suffixed(note, "carried")) * product_of(outer)]
+        reaches = substitute(self.unbroken.through_step if query.after else self.unbroken.before_step, query.at)
+        varying, fixed = (reaches, TRUE) if reaches.free.intersection(total.over) else (TRUE, reaches)
+        carried = reduction("sum", total.over, guarded(varying, product_of(inner)), scope, _suffixed(note, "carried"))
+        terms = [guarded(fixed, carried * product_of(outer))]
         terms += [self._within_chunk(write, query, total, asked, since, scope) for write in self.recurrence.writes]
         return (Product((chunks.at_time(outline(sum_of(terms), scope, note)),)) * outside).value
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from dragonc.ir.dims import Dim, ceil_div
 from dragonc.ir.nodes import Axis, Const, Expr, Final, Loop, Note, Read, Scan, Stack, Step, Tensor
-from dragonc.ir.scalars import apply, promote, where
-from dragonc.ir.tensors import carry_like, compute, fresh_axes, note_of, read
+from dragonc.ir.scalars import TRUE, all_of, apply, as_expr, promote, where
+from dragonc.ir.tensors import carry_like, compute, fresh_axes, note_of, read, reduction
 from dragonc.ir.traverse import substitute
 from dragonc.ir.types import Kind
 from dragonc.rewrite.scans.body import nodes_in
@@ -36,6 +36,16 @@ class Sweep:
 
     def at_end(self, position: int) -> Expr:
         return read(Final(self.scan, position), self.states[position].axes)
+
+
+@dataclass(frozen=True)
+class Unbroken:
+    """Whether no reset falls in a whole chunk, before step `i`, up to and at step `i`, and after step `j`."""
+
+    whole: Expr
+    before_step: Expr
+    through_step: Expr
+    to_end: Expr
 
 
 class Chunks:
@@ -82,6 +92,20 @@ class Chunks:
         """The decay at a step of chunk `c`, and 1 past the last `t`."""
         value = self.at_step(decay, step, scope, name) if self.t in decay.free else decay
         return where(apply("lt", self.time(step), self.t.size), value, 1.0)
+
+    def unbroken(self, continues: Expr, scope: Sequence[Axis], name: str) -> Unbroken:
+        """Return which stretches of chunk `c` hold no reset, given the condition on `t` under which a step has none."""
+        if continues is TRUE:
+            return Unbroken(TRUE, TRUE, TRUE, TRUE)
+        time, note = self.time(self.j), self.note(f"{name}_reset")
+        resets = all_of([apply("lt", time, self.t.size), apply("not", substitute(continues, {self.t: time}))])
+        # Steps are counted in the order in which they run.
+        i, j = (as_expr(step.size) - 1 - step if self.scan.reverse else step for step in (self.i, self.j))
+        first, last = (
+            reduction(op, [self.j], where(resets, j, nothing), (*scope, self.c), note)
+            for op, nothing in (("min", self.j.size), ("max", -1))
+        )
+        return Unbroken(apply("lt", last, 0), apply("le", i, first), apply("lt", i, first), apply("le", last, j))
 
     def sweep(self, name: str, along: Axis, states: Sequence[State], form: str) -> Sweep:
         # Reusing the serial number gives the same nodes each time the same scan is rewritten.

@@ -1,5 +1,6 @@
 """Estimates the seconds that each form of a recurrence takes on a large GPU. Only the ratios matter."""
 
+import math
 from dataclasses import dataclass
 
 from dragonc.ir.program import SizeFacts
@@ -10,6 +11,9 @@ from dragonc.rewrite.scans.recurrence import Query, Readout, Recurrence
 
 DEFAULT_CHUNK = 64
 _CHUNK_LENGTHS = (DEFAULT_CHUNK, 256, 1024)
+
+# The language lets a NaN spread this far past a reset, and it spreads through its chunk.
+_LONGEST_CHUNK_WITH_RESETS = 256
 
 _MATRIX_RATE_16_BITS, _MATRIX_RATE, _SCALAR_RATE = 300e12, 20e12, 5e12  # Multiply-adds a second.
 _BYTE_RATE = 3e12
@@ -39,6 +43,10 @@ def cheapest_form(recurrence: Recurrence, sizes: SizeFacts, precision: DType) ->
         # Longer chunks pay only for a wide state, which a guess at its size must not pass for.
         lengths = _CHUNK_LENGTHS if sizes.knows(*(axis.size for axis in recurrence.axes)) else (DEFAULT_CHUNK,)
         seconds |= {Form(chunk): model.contractions(chunk) for chunk in lengths}
+    if recurrence.resets:
+        steps = sizes.upper_bound(recurrence.t.size) or math.inf
+        too_long = [form for form in seconds if form and (form.length or steps) > _LONGEST_CHUNK_WITH_RESETS]
+        seconds = {form: time for form, time in seconds.items() if form not in too_long}
     if model.state < _ENOUGH_LANES:
         seconds[Form(DEFAULT_CHUNK, sweeps=True)] = model.sweeps(DEFAULT_CHUNK)
     return min(seconds, key=lambda form: seconds[form])

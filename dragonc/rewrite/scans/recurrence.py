@@ -7,7 +7,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from dragonc.ir.nodes import Axis, Carry, Compute, Const, Expr, Loop, Node, Read, Reduce, Tensor
-from dragonc.ir.scalars import TRUE, promote, sum_of
+from dragonc.ir.scalars import FALSE, TRUE, all_of, any_of, promote, sum_of
 from dragonc.ir.tensors import axes_of, compute, fresh_axes, in_bounds, open_reduction, read, reduction
 from dragonc.ir.traverse import postorder, reads, subexpressions
 from dragonc.ir.types import Kind
@@ -53,6 +53,8 @@ class Recurrence:
     axes: tuple[Axis, ...]
     init: Tensor
     decay: Expr
+    continues: Expr
+    """Where this is false the step resets the state: nothing of the old one is kept, not even a NaN."""
     writes: tuple[Write, ...]
     readouts: tuple[Readout, ...]
     read_entrywise: bool
@@ -62,6 +64,10 @@ class Recurrence:
     @property
     def starts_from_zero(self) -> bool:
         return read(self.init, self.axes) is Const(0.0)
+
+    @property
+    def resets(self) -> bool:
+        return self.continues is not TRUE
 
     @property
     def decays(self) -> bool:
@@ -90,12 +96,12 @@ def recognise(
     axes = fresh_axes(axes_of(update)[1:], [t])
     index = [t, *(Const(0) if axis.size == 1 else axis for axis in axes)]
     before, after = read(history, index), read(update, index)
-    decay, added = _affine_terms(history, before, after)
+    decay, continues, added = _affine_terms(history, before, after)
     readouts = tuple(r for r in _find_readouts(history, t, users, before, after) if r.tensor not in claimed)
     keys, values = _keys_and_values(readouts, axes)
     writes = [write for term in added for write in _writes(term.value, (), keys, values, [t, *axes])]
     entrywise = _is_read_entrywise(history, users, readouts)
-    return Recurrence(history, t, axes, init, decay, tuple(writes), readouts, entrywise, wants_final)
+    return Recurrence(history, t, axes, init, decay, continues, tuple(writes), readouts, entrywise, wants_final)
 
 
 def separate_readouts(tensors: Sequence[Tensor], updates: Container[Tensor]) -> list[Tensor]:
@@ -117,19 +123,21 @@ def separate_readouts(tensors: Sequence[Tensor], updates: Container[Tensor]) -> 
     return redirect(tensors, targets, lambda node: node.loops)
 
 
-def _affine_terms(history: Carry, before: Expr, after: Expr) -> tuple[Expr, list[Product]]:
+def _affine_terms(history: Carry, before: Expr, after: Expr) -> tuple[Expr, Expr, list[Product]]:
+    """Return the decay, the condition under which the state continues, and the terms that are added."""
     decays, added = [], []
     for term in expand(after, lambda expr: history.loop in expr.loops):
         stateful = [part for part in term.parts if history.loop in part.loops]
         if not stateful:
             added.append(term)
         elif stateful == [before] and before in term.factors:
-            decays.append(term.without(before).value)
+            decays.append(term.without(before))
         elif len(stateful) == 1 and isinstance(stateful[0], Read) and stateful[0] in term.factors:
             raise NotAffine(f"each entry of {history.name} is updated from other entries of it")
         else:
             raise NotAffine(f"the update of {history.name} is not linear in {history.name}")
-    return promote(sum_of(decays), Kind.FLOAT), added
+    continues = any_of([all_of(decay.guards) for decay in decays]) if decays else FALSE
+    return promote(sum_of(decay.value for decay in decays), Kind.FLOAT), continues, added
 
 
 def _find_readouts(history: Carry, t: Axis, users: Sequence[Tensor], before: Expr, after: Expr) -> tuple[Readout, ...]:

@@ -1,4 +1,7 @@
-"""Keeps a scan sequential, but does the contractions that need no carried state for all steps at once."""
+"""Keeps a scan sequential, but does the contractions that need no carried state for all steps at once.
+
+Numerical condition: none. Each sum keeps its terms.
+"""
 
 from dragonc.ir.lifting import Lifting
 from dragonc.ir.nodes import Carry, Final, Node, Reduce, Scan, Stack, Step, Tensor

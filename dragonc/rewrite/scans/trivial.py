@@ -1,4 +1,7 @@
-"""Takes out of a scan what does not need one: no steps or one step, and carries that are constant or unused."""
+"""Takes out of a scan what does not need one: no steps or one step, and carries that are constant or unused.
+
+Numerical condition: none. What remains is computed as written.
+"""
 
 from collections.abc import Sequence
 from typing import Any
