@@ -2,6 +2,7 @@
 
 import random
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cache
 from unittest.mock import patch
 
@@ -12,12 +13,12 @@ import dragonc
 from dragonc.backends.triton import cards
 from dragonc.backends.wgsl.target import WebGpu
 from dragonc.ir.program import SizeFacts
-from dragonc.rewrite import passes
-from dragonc.rewrite.scans.forms import FormChooser
 from dragonc.runtime import sizes, triton_launch
 from dragonc.runtime.wgsl_device import Pool
 from dragonc.schedule import alongside, relayout
 from dragonc.schedule.group import Group
+from tests.support.rewriting import chunks_of
+from tests.support.single_precision import allowed_errors, largest_error
 
 PRECISIONS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 # The largest error, relative to the largest element of the result or to 1.
@@ -33,13 +34,6 @@ def sizes_known(knowledge):
         if knowledge == "no limit":
             patches.enter_context(patch.object(sizes, "SizeFacts", lambda typical, limit: SizeFacts(typical)))
         yield
-
-
-def chunks_of(form):
-    """Users can only ask for chunks of 64 steps, which few of these scans would fill."""
-    return patch.object(
-        passes, "FormChooser", lambda sizes, precision, asked: FormChooser(sizes, precision, form or asked)
-    )
 
 
 @contextmanager
@@ -134,12 +128,31 @@ def assert_same(name, found, expected, tolerance):
         assert error <= allowed, f"{name} is off by {error:.3g}, where {allowed:.3g} is allowed"
 
 
-def check(case, targets):
+def _fixed_bar(case):
     expected = run(case, "interp")
+    return lambda where, name, found: assert_same(where, found, expected[name], TOLERANCES[case.precision])
+
+
+def _bar_of_f32(case):
+    """What is not finite in an argument is masked, so any other value in its place gives the same results."""
+    clean = {name: np.nan_to_num(x, nan=0.5, posinf=0.5, neginf=0.5) for name, x in case.arguments.items()}
+    case = replace(case, arguments={name: np.asarray(x) for name, x in clean.items()})
+    expected = run(case, "interp")
+    allowed = allowed_errors(lambda: run(case, "interp"), expected)
+
+    def assert_close(where, name, found):
+        error = largest_error(found, expected[name])
+        assert error <= allowed[name], f"{where} is off by {error:.3g}, where {allowed[name]:.3g} is allowed"
+
+    return assert_close
+
+
+def check(case, targets):
+    assert_close = (_bar_of_f32 if case.is_hard else _fixed_bar)(case)
     with poisoned(), chunks_of(case.chunk), sizes_known(case.knowledge):
-        for target in targets:
+        for target in ["interp"] * case.is_hard + list(targets):
             # Each target starts its prices afresh, so that it fails alike without the others, or on another card.
             with prices_shaken(case.shake):
                 results = run(case, target)
             for name, found in results.items():
-                assert_same(f"on {target}, {name}", found, expected[name], TOLERANCES[case.precision])
+                assert_close(f"on {target}, {name}", name, found)

@@ -21,7 +21,7 @@ _MOST_STATE = 1200
 class Case:
     """The op `main` of `source`. `chunk` overrides the cost model, which seldom chunks scans this small.
 
-    `shake` seeds random prices for the scheduler.
+    `shake` seeds random prices for the scheduler. A hard case is held to the error of its own formula in f32.
     """
 
     source: str
@@ -33,6 +33,7 @@ class Case:
     through_autograd: bool = False
     knowledge: str = "fixed"
     shake: int | None = None
+    is_hard: bool = False
 
     def __str__(self):
         settings = f"{self.precision}, chunk={self.chunk}, through_autograd={self.through_autograd}, shake={self.shake}"
@@ -255,8 +256,11 @@ class Writer(Expressions):
 def cases(draw, precision="f32", smooth=False, sizes=SIZES):
     """With `smooth`, programs have no kinks and no `ste`, so that finite differences can check their gradients."""
     sizes = {dim: draw(st.sampled_from(sizes)) for dim in "MNT"}
-    writer = Writer(draw, sizes, np.random.default_rng(0), 0 if smooth else EXACT_BITS[precision])
-    for tensor in [*filter(None, [writer.perhaps_statement() for _ in range(3)]), writer.statement()]:
+    return case_of(Writer(draw, sizes, np.random.default_rng(0), 0 if smooth else EXACT_BITS[precision]), precision)
+
+
+def case_of(writer, precision, most_statements=4):
+    for tensor in [*filter(None, [writer.perhaps_statement() for _ in range(most_statements - 1)]), writer.statement()]:
         is_read = len(re.findall(rf"\b{tensor.entry.text}\b", "\n".join(writer.lines))) > 1
         if not is_read or writer.chance(4):
             writer.export(tensor)
@@ -264,4 +268,5 @@ def cases(draw, precision="f32", smooth=False, sizes=SIZES):
     source = "\n".join([*(definition for name, definition in FUNCTIONS.items() if name in text), text])
     chunk = writer.pick(None, 16, "quadratic", 32) if "scan" in source else None
     knowledge = writer.pick("fixed", "bucketed", "no limit")
-    return Case(source, tuple(writer.results), sizes, writer.arguments, precision, chunk, writer.chance(2), knowledge)
+    results, through_autograd = tuple(writer.results), writer.chance(2)
+    return Case(source, results, writer.sizes, writer.arguments, precision, chunk, through_autograd, knowledge)

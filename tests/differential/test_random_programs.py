@@ -5,6 +5,7 @@ import torch
 
 from dragonc.frontend import parse_definitions
 from tests.differential.compare import assert_same, check, poisoned, prices_shaken
+from tests.differential.hard import hard_cases
 from tests.differential.programs import cases
 from tests.differential.search import Search
 from tests.support.gradients import check_by_differences
@@ -21,6 +22,13 @@ def assert_all_clean(search, least):
 def test_targets_agree_with_the_interpreter(target):
     search = Search(cases(), partial(check, targets=[target]))
     search.run(0)
+    assert_all_clean(search, 15)
+
+
+@pytest.mark.parametrize(("target", "seed"), [("triton", 0), ("wgsl", 1)])
+def test_targets_are_as_accurate_as_the_formula_on_hard_inputs(target, seed):
+    search = Search(hard_cases(), partial(check, targets=[target]))
+    search.run(seed)
     assert_all_clean(search, 15)
 
 

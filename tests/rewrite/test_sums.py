@@ -1,7 +1,7 @@
 import pytest
 
 from dragonc.ir.traverse import reads
-from dragonc.ir.types import Kind
+from dragonc.ir.types import DType, Kind
 from tests.support.rewriting import backward, check, forward, program_of, sums
 
 MATRICES = "a: float[M, K], b: float[K, N], c: float[M, K], r: float[M], s: float"
@@ -17,15 +17,15 @@ def read_by(total):
 
 @pytest.mark.parametrize("length", [0, 3])
 def test_factors_leave_a_sum(length):
-    program = op("y[m, n] = sum[k](-s * a[m, k] / r[m] * b[k, n] / sqrt(K))")
-    (total,) = sums(check(program, M=2, N=2, K=length))
+    program = op("y[m, n] = sum[k](s * -(a[m, k] / sqrt(K) * b[k, n]) / r[m])")
+    (total,) = sums(check(program, M=16, N=16, K=length))
     assert read_by(total) == ["a", "b"]
 
 
 @pytest.mark.parametrize("guard", ["k < m", "c[m, k] > 0.5"])
 def test_row_with_no_terms_stays_zero(guard):
     total = f"total[m] = sum[k](where({guard}, exp(a[m, k]), 0.0))"
-    program = op(f"{total}\ny[m, n] = sum[k](where({guard}, exp(a[m, k]) / total[m] * b[k, n], 0.0))")
+    program = op(f"{total}\ny[m, n] = sum[k](where({guard}, exp(a[m, k]) * b[k, n] / total[m], 0.0))")
     assert not any("total" in read_by(total) for total in sums(check(program, M=6, N=2, K=3)))
 
 
@@ -49,7 +49,7 @@ def test_dequantised_product_is_an_integer_sum_unless_it_could_wrap(length, kind
 
 
 def test_row_l1_attention_needs_one_sweep_and_one_product_for_both_roles_of_q():
-    program = program_of("row_l1_attention", shared=True, B=1, H=2, N=16, D=16)
+    program = program_of("row_l1_attention", DType.BF16, shared=True, B=1, H=2, N=16, D=16)
     assert not any("norm" in read_by(total) for total in sums(check(program, T=17)))
     gradient = backward(program, wrt=["q"], T=4096)
     (total,) = (total for total in sums(gradient) if total.label.startswith("d_q"))
@@ -69,7 +69,8 @@ def test_triangles_merge_only_where_the_scores_are_stored(width, products):
     ("body", "count"),
     [
         ("y[m, n] = sum[k](a[m, k] * b[k, n] - c[m, k] * exp(b[k, n]))", 2),
-        ("u[m, k, n] = a[m, k] * b[k, n] + c[m, k]\ny[m, n] = sum[k](u[m, k, n] * a[0, k])", 2),
+        ("u[m, k, n] = a[m, k] * b[k, n] + c[m, k]\ny[m, n] = sum[k](u[m, k, n] * r[m])", 2),
+        ("u[m, k, n] = a[m, k] * b[k, n] + c[m, k]\ny[m, n] = sum[k](u[m, k, n] * a[0, k])", 1),
         ("y[m, n] = sum[k]((a[m, k] - b[k, n]) ** 2)", 1),
         ("y[m, n] = sum[k]((a[m, k] + c[m, k]) * b[k, n])", 1),
     ],

@@ -1,5 +1,7 @@
 """Runs a program through the rewrites and compares it with the program as written, on the interpreter."""
 
+from unittest.mock import patch
+
 import numpy as np
 
 from dragonc.autodiff import differentiate, drop_gradient_marks
@@ -11,9 +13,10 @@ from dragonc.ir.program import SizeFacts
 from dragonc.ir.traverse import all_nodes
 from dragonc.ir.types import DType, Kind
 from dragonc.ir.verify import verify
-from dragonc.options import Options
+from dragonc.options import DEFAULT_OPTIONS
 from dragonc.pipeline import _derive
-from dragonc.rewrite import before_derivative, before_schedule
+from dragonc.rewrite import before_derivative, before_schedule, passes
+from dragonc.rewrite.scans.forms import FormChooser
 from dragonc.source import Source
 from dragonc.variant import Variant
 
@@ -34,13 +37,21 @@ def gradient_of(program, facts, wrt=None):
     return differentiate(program, [(f"grad_{node.name}", node) for node in inputs], cotangents, facts)
 
 
+def chunks_of(form):
+    """Forces a chunk length or "quadratic". Users can only ask for chunks of 64 steps, which few tests would fill."""
+    return patch.object(passes, "FormChooser", lambda sizes, dtype, asked: FormChooser(sizes, dtype, form or asked))
+
+
 def forward(program, form=None, **typical):
-    return before_schedule(drop_gradient_marks(program), SizeFacts(typical), Options(form or "auto"))
+    with chunks_of(form):
+        return before_schedule(drop_gradient_marks(program), SizeFacts(typical), DEFAULT_OPTIONS)
 
 
 def backward(program, form=None, wrt=None, **typical):
     facts = SizeFacts(typical)
-    return forward(gradient_of(before_derivative(program, facts, Options(form or "auto")), facts, wrt), form, **typical)
+    with chunks_of(form):
+        primal = before_derivative(program, facts, DEFAULT_OPTIONS)
+    return forward(gradient_of(primal, facts, wrt), form, **typical)
 
 
 def nodes_of(program, kind):
