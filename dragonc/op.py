@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from dragonc.errors import ArgumentError, TargetError, UnknownOpError
+from dragonc.ir.printer import format_conditions
 from dragonc.ir.signature import Definition, Parameter
 from dragonc.ir.types import DType
 from dragonc.options import DEFAULT_OPTIONS, Options
@@ -72,7 +73,10 @@ class Op:
     def __repr__(self) -> str:
         signature = self._runtime.signature
         parameters, results = (", ".join(map(_declaration, part)) for part in (signature.parameters, signature.results))
-        return f"<op {self.name}({parameters}) -> ({results}){f' on {self._target}' if self._target else ''}>"
+        conditions = "".join(f" {line}" for line in format_conditions(signature))
+        return (
+            f"<op {self.name}({parameters}) -> ({results}){conditions}{f' on {self._target}' if self._target else ''}>"
+        )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Op:
         return self

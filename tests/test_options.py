@@ -92,6 +92,15 @@ def test_explain_shows_the_form_asked_for(flags, form, tmp_path):
     assert report["scans"][0]["form"].startswith(form)
 
 
+def test_run_takes_the_options(tmp_path, monkeypatch, loaded):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "running.dragon").write_text(RUNNING)
+    np.savez("in.npz", x=np.float32([2, 1]))
+    flags = ("--scans", "sequential", "--no-rewrite", "--deterministic")
+    succeeds("run", "running.dragon", "--target", "wgsl", "--inputs", "in.npz", "-o", "out.npz", *flags)
+    assert [variant.options for variant in loaded] == [Options("sequential", False, True)]
+
+
 def test_compiled_output_is_deterministic_when_asked(tmp_path):
     (tmp_path / "lookup.dragon").write_text(LOOKUP)
     options = ("compile", tmp_path / "lookup.dragon", "--grad", "--dim", "V=5,T=99")

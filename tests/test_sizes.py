@@ -82,7 +82,7 @@ def test_traced_calls_are_checked():
     op = OPS["heads"]
     traced = torch.compile(lambda q, k: op(q, k), dynamic=True, backend="aot_eager")
     assert traced(torch.ones(6), torch.ones(3)).shape == (6,)
-    with pytest.raises(Exception, match=BROKEN):
+    with pytest.raises(dragonc.DragonError, match=BROKEN):
         traced(torch.ones(6), torch.ones(4))
 
 
@@ -194,6 +194,25 @@ def test_the_surest_axis_gives_the_size(parameters, lengths, size):
             op(**arguments)
     else:
         assert op(**arguments) == size
+
+
+@pytest.mark.parametrize("parameters, lengths, size", OFFSETS)
+def test_a_standalone_module_finds_the_same_size(parameters, lengths, size, standalone):
+    module = standalone(offset_program(parameters))
+    arguments = {name: torch.zeros(length, dtype=torch.int32, device=DEVICE) for name, length in lengths.items()}
+    if size < 0:
+        with pytest.raises(module.DragonError, match=f"too short: N would be {size}"):
+            module.f(**arguments)
+    else:
+        assert module.f(**arguments).item() == size
+
+
+def test_the_commands_and_repr_know_conditions_and_offsets(tmp_path):
+    (tmp_path / "heads.dragon").write_text(PROGRAM)
+    assert succeeds("verify", tmp_path / "heads.dragon", "--target", "wgsl").count(" on wgsl") == 4
+    printed = succeeds("compile", tmp_path / "heads.dragon", "--op", "heads", "--target", "ir")
+    assert printed.startswith("require (H % G) == 0\n")
+    assert "-> (y: float[H]) require (H % G) == 0 require" in repr(OPS["heads"])
 
 
 def test_an_offset_of_consts_in_a_call():

@@ -88,7 +88,9 @@ def _parser() -> ArgumentParser:
     to_compile = add(_compile, ("triton", "wgsl", "ir"), f"--grad {variant} --arch")
     to_compile("-o", "--output", type=Path, metavar="DIR", help="left out: standard output")
     add(_check)
-    to_run = add(_run, ("interp", "triton", "wgsl"), "--grad --dtype --set --wrt --tune")
+    to_run = add(
+        _run, ("interp", "triton", "wgsl"), "--grad --dtype --set --wrt --tune --scans --no-rewrite --deterministic"
+    )
     to_run("--inputs", type=Path, metavar="FILE", required=True, help="arguments by name, in .safetensors or .npz")
     to_run("-o", "--output", type=Path, metavar="FILE", required=True, help="the .safetensors or .npz file to write")
     to_verify = add(_verify, ("triton", "wgsl", "interp"), f"{variant} --seed")

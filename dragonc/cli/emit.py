@@ -7,7 +7,7 @@ from dragonc import pipeline
 from dragonc.cli.output import write_files
 from dragonc.cli.selection import Job, kernel_target
 from dragonc.errors import DragonError
-from dragonc.ir.printer import format_program
+from dragonc.ir.printer import format_conditions, format_program
 
 # What standard output shows of a target's files, and how it marks their names.
 _PRINTED = {"ir": (".ir", "#"), "wgsl": (".wgsl", "//")}
@@ -38,7 +38,9 @@ def _compiled_files(jobs: list[Job], target: str, arch: str) -> dict[str, str]:
 def _files_of(job: Job, target: str, arch: str) -> Iterator[tuple[str, str]]:
     if target == "ir":
         for part in job.parts:
-            yield f"{part.name}.ir", format_program(pipeline.optimised(part.source, part.variant()))
+            variant = part.variant()
+            conditions = format_conditions(variant.signature(part.source.signature))
+            yield f"{part.name}.ir", "\n".join([*conditions, format_program(pipeline.optimised(part.source, variant))])
     elif target == "triton":
         yield f"{job.name}.py", _triton_module([job], arch)
     else:

@@ -8,6 +8,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from dragonc.cli.real_sizes import AssumingRuntime
 from dragonc.cli.selection import Job
 from dragonc.cli.tensor_files import check_format, read_tensors, write_tensors
 from dragonc.errors import ArgumentError
@@ -17,9 +18,13 @@ from dragonc.op import Op
 from dragonc.runtime.stages import Runtime
 
 
-def call(job: Job, target: str, arguments: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """The results, by name."""
-    results = Op(Runtime(job.source, job.choices.tune), target)(**{**arguments, **job.consts})
+def call(
+    job: Job, target: str, arguments: Mapping[str, Any], typical: Mapping[str, int] | None = None
+) -> dict[str, np.ndarray]:
+    """Return the results by name. With `typical`, the op is rewritten for those sizes."""
+    choices = job.choices
+    runtime = AssumingRuntime(job, typical) if typical else Runtime(job.source, choices.tune, choices.options)
+    results = Op(runtime, target)(**{**arguments, **job.consts})
     names = [result.name for result in job.source.signature.results]
     return dict(zip(names, results if isinstance(results, tuple) else (results,), strict=True))
 
@@ -38,7 +43,7 @@ def run_on_file(job: Job, target: str, inputs: Path, output: Path, converts: boo
         print(f"warning: {job.name} has no parameter for {', '.join(unused)} in {inputs}", file=sys.stderr)
     given = {name: tensors[name] for name in parameters if name in tensors}
     try:
-        arguments = {name: _argument(job, parameters[name], array, converts) for name, array in given.items()}
+        arguments = {name: as_argument(job, parameters[name], array, converts) for name, array in given.items()}
         results = call(job, target, arguments)
     except ArgumentError as error:
         raise ArgumentError(f"{inputs}: {error}") from None
@@ -47,7 +52,7 @@ def run_on_file(job: Job, target: str, inputs: Path, output: Path, converts: boo
         print(f"{output}: {name} {array.dtype}{list(array.shape)}")
 
 
-def _argument(job: Job, parameter: Parameter, array: np.ndarray, converts: bool) -> Any:
+def as_argument(job: Job, parameter: Parameter, array: np.ndarray, converts: bool) -> Any:
     # NumPy saves a Python float as float64, which would otherwise set the precision of the whole call.
     if not parameter.shape and array.size == 1 and (parameter.is_const or array.dtype == np.float64):
         return array.item()

@@ -67,8 +67,6 @@ def choices_of(given: Namespace) -> Choices:
 
 
 def _options(given: Namespace) -> Options:
-    if "scans" not in given:
-        return DEFAULT_OPTIONS
     if given.no_rewrite and given.scans == "chunked":
         raise UsageError("--scans chunked is a rewrite, which --no-rewrite forbids; leave one of them out")
     if given.tune and given.deterministic:

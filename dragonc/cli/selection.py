@@ -56,8 +56,8 @@ class Job:
         fixed |= {own: 1 for p in signature.parameters if p.name in choices.shared for _, own in p.broadcast}
         full = {own for p in signature.parameters for _, own in p.broadcast if every_size_known and own not in fixed}
         absent = {p.name for p in signature.parameters if p.name in choices.without and _is_optional(p)}
-        defaults = {p.name: int(p.default) for p in signature.parameters if p.is_const and p.default is not None}
-        shown = dimensions_given([p for p in signature.parameters if p.name not in absent], defaults | self.consts)
+        consts = {p.name: int(p.default) for p in signature.parameters if p.is_const and p.default is not None}
+        shown = dimensions_given((p for p in signature.parameters if p.name not in absent), consts | fixed)
         if unknown := [name for name in self.open_dims if name not in shown]:
             raise ArgumentError(f"{self.name}: no argument is left to give the size of {unknown[0]}; fix it with --dim")
         return Variant(choices.precision, fixed, frozenset(full), frozenset(absent), options=choices.options)

@@ -91,7 +91,8 @@ def _member(path: Path, archive: np.lib.npyio.NpzFile, name: str) -> np.ndarray:
         raise DragonError(f"{path}: '{name}' holds pickled Python objects, which are never loaded") from None
     if not isinstance(array, np.ndarray):
         raise DragonError(f"{path}: '{name}' is not an array")
-    return array
+    # The format has no code for bfloat16, so MLX and NumPy save it as two untyped bytes.
+    return array.view("bfloat16") if array.dtype == "V2" else array
 
 
 def write_tensors(path: Path, tensors: Mapping[str, np.ndarray]) -> None:

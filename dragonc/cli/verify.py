@@ -8,15 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dragonc.cli.execute import _argument
-from dragonc.cli.real_sizes import AssumingRuntime, rewritings
+from dragonc.cli.execute import as_argument, call
+from dragonc.cli.real_sizes import rewritings
 from dragonc.cli.samples import sample_arguments, with_sample_sizes
 from dragonc.cli.selection import Job
 from dragonc.cli.size_search import fitting_sizes
 from dragonc.cli.tensor_files import read_tensors
 from dragonc.errors import ArgumentError, DragonError
-from dragonc.op import Op
-from dragonc.runtime.stages import Runtime
 from dragonc.source import size_names
 
 # The greatest relative error in norm, by the narrowest floating type in the call.
@@ -56,7 +54,7 @@ def verify_jobs(jobs: list[Job], target: str, seed: int) -> None:
 def verify_on_file(job: Job, target: str, seed: int, inputs: Path, converts: bool) -> None:
     tensors, rng = read_tensors(inputs), np.random.default_rng(seed)
     parameters = job.parts[-1].source.signature.parameters
-    given = {p.name: _argument(job, p, tensors[p.name], converts) for p in parameters if p.name in tensors}
+    given = {p.name: as_argument(job, p, tensors[p.name], converts) for p in parameters if p.name in tensors}
     print(f"{job.name} on {target}, with {inputs}", flush=True)
     verdicts: list[str] = []
     for part in job.parts:
@@ -76,15 +74,6 @@ def verify_on_file(job: Job, target: str, seed: int, inputs: Path, converts: boo
         # A fault of the back end would show with and without rewrites too, but also on tame arguments.
         print("The formula itself loses accuracy on these arguments, unless it also fails on random ones:")
         verify_jobs([job], target, seed)
-
-
-def call(job: Job, target: str, arguments: Mapping[str, Any], typical: Mapping[str, int] | None = None) -> Tensors:
-    """Return the results by name. With `typical`, the op is rewritten for those sizes."""
-    choices = job.choices
-    runtime = AssumingRuntime(job, typical) if typical else Runtime(job.source, choices.tune, choices.options)
-    results = Op(runtime, target)(**{**arguments, **job.consts})
-    names = [result.name for result in job.source.signature.results]
-    return dict(zip(names, results if isinstance(results, tuple) else (results,), strict=True))
 
 
 def _verify(job: Job, small: Job, target: str, rng: np.random.Generator) -> bool:

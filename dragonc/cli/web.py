@@ -33,7 +33,8 @@ def emit_es_module(forward: Signature, gradient: Signature | None = None) -> dic
 
 
 def _arrays(tensor: Parameter) -> list[str]:
-    return [_TYPED_ARRAYS[tensor.dtype]] if tensor.packed_axis is None else ["Int32Array", "Uint32Array"]
+    is_words = tensor.dtype is DType.I32 or tensor.packed_axis is not None
+    return ["Int32Array", "Uint32Array"] if is_words else [_TYPED_ARRAYS[tensor.dtype]]
 
 
 def _accepted(parameter: Parameter) -> str:

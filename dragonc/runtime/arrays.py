@@ -24,7 +24,7 @@ def call(runtime: Runtime, target: str | None, values: Sequence[Any]) -> Sequenc
     target = target or ("wgsl" if any(isinstance(value, DeviceArray) for value in values) else "interp")
     if target != "wgsl":
         values = [value.numpy() if isinstance(value, DeviceArray) else value for value in values]
-    values = [plain_number(value) for value in values]
+    values = [plain_value(value) for value in values]
     return runtime.prepared(_prepare, target, describe(values), runtime.consts(values))(values)
 
 
@@ -32,7 +32,7 @@ def describe(values: Sequence[Any]) -> tuple[Description, ...]:
     return tuple([Array(v.shape, v.dtype.name) if isinstance(v, _ARRAYS) else type(v) for v in values])
 
 
-def plain_number(value: Any) -> Any:
+def plain_value(value: Any) -> Any:
     """NumPy's scalars as Python's, and MLX's arrays as NumPy's, which share their memory."""
     if isinstance(value, np.generic):
         return value.item()

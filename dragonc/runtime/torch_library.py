@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 
 from dragonc.errors import ArgumentError
 from dragonc.runtime import tensors, torch_keys
-from dragonc.runtime.arrays import plain_number
+from dragonc.runtime.arrays import plain_value
 from dragonc.runtime.binding import ARRAY_TYPES
 from dragonc.runtime.stages import Runtime
 from dragonc.runtime.torch_launcher import from_numpy, needs_dispatcher
@@ -65,7 +65,16 @@ def _call(op: str, target: str, kinds: str, arrays: list[Tensor], numbers: list[
     consts = runtime.consts(
         [_concrete(v) if p.is_const else v for p, v in zip(runtime.signature.parameters, values, strict=True)]
     )
-    return list(tensors.run(runtime, target or None, values, consts, tensors.autocast_precision(values), True))
+    try:
+        return list(tensors.run(runtime, target or None, values, consts, tensors.autocast_precision(values), True))
+    except ArgumentError as error:
+        if not torch.compiler.is_compiling():
+            raise
+        raise _UntraceableError(*error.args) from None
+
+
+class _UntraceableError(ArgumentError, NotImplementedError):
+    """torch.compile wraps other errors in its own. On this one it runs the call eagerly, which raises the real one."""
 
 
 def _concrete(value: Any) -> Any:
@@ -74,7 +83,7 @@ def _concrete(value: Any) -> Any:
 
 def _admitted(runtime: Runtime, name: str, value: Any) -> Any:
     """The value as the operator takes it."""
-    value = plain_number(value)
+    value = plain_value(value)
     if isinstance(value, np.ndarray) and value.dtype.name in ARRAY_TYPES:
         return from_numpy(value)
     if value is None or isinstance(value, _NUMBER_TYPES):

@@ -15,6 +15,7 @@ from dragonc.backends.wgsl.manifest import LOOP_ALARM, Description, evaluate_siz
 from dragonc.errors import ArgumentError, TargetError
 from dragonc.ir.dims import extent
 from dragonc.ir.types import I32_MAX, I32_MIN, STORAGE_NAMES, DType
+from dragonc.runtime.arrays import plain_value
 from dragonc.runtime.wgsl_array import DeviceArray, as_array
 from dragonc.runtime.wgsl_commands import Commands
 from dragonc.runtime.wgsl_device import Device, adapter_name, choose_device, current_device, usable_adapters
@@ -40,7 +41,7 @@ def to_device(array: Any) -> DeviceArray:
     """Copies an array to the device. A call that is given a DeviceArray returns DeviceArrays, without waiting."""
     if isinstance(array, DeviceArray) and array._device is current_device():
         return array
-    array = np.asarray(array)
+    array = np.asarray(plain_value(array))
     if array.dtype.name == "int64":
         array = np.asarray(np.clip(array, I32_MIN, I32_MAX), np.int32)
     if array.dtype.name not in _STORABLE:

@@ -73,3 +73,16 @@ def test_uint32_saturates_but_packed_words_keep_their_bits(target, tmp_path):
     found.append(dict(np.load(tmp_path / "out.npz")).values())
     for results in found:
         assert [result.tolist() for result in results] == [[7, *[2**31 - 1] * 3], 2**31 - 1, 0xF0]
+
+
+def test_mlx_bf16_in_files_and_on_the_device(tmp_path):
+    import mlx.core as mx
+
+    arrays = {"x": mx.array([1.5, -2.0], mx.bfloat16), "picks": mx.array([1, 0], mx.uint32)}
+    assert dragonc.wgsl.to_device(arrays["x"]).numpy().tolist() == [1.5, -2.0]
+    (tmp_path / "f.dragon").write_text("op f(x: float[N], picks: i32[N]) -> (y: f32[N]) { y[n] = x[picks[n]] }")
+    mx.savez(tmp_path / "in.npz", **arrays)
+    mx.save_safetensors(tmp_path / "in.safetensors", arrays)
+    for name in ("in.npz", "in.safetensors"):
+        succeeds("run", tmp_path / "f.dragon", "--inputs", tmp_path / name, "-o", tmp_path / "out.npz")
+        assert np.load(tmp_path / "out.npz")["y"].tolist() == [-2.0, 1.5]

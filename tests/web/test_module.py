@@ -13,7 +13,7 @@ from dragonc.runtime.binding import Array, bind
 from dragonc.source import floating
 from tests.support.commands import succeeds
 from tests.support.formulas import Draw, as_tuple, each
-from tests.support.size_cases import CONDITIONS, GRID, condition_program
+from tests.support.size_cases import CONDITIONS, GRID, OFFSETS, condition_program, offset_program
 from tests.support.standard_cases import STANDARD_CASES
 
 ARRAYS = {
@@ -246,6 +246,12 @@ def test_a_requirement_is_checked(condition, page, compiled_f):
             assert found == a
         else:
             assert found.startswith(f"f: f.dragon:4 requires {condition}, but ") and f"A = {a}" in found
+
+
+@pytest.mark.parametrize("parameters, lengths, size", OFFSETS)
+def test_a_size_from_an_offset(parameters, lengths, size, page, compiled_f):
+    found = first_element_or_fault(page, compiled_f(offset_program(parameters)), "Int32Array", lengths)
+    assert found == (size if size >= 0 else f"f: an argument is too short: N would be {size}")
 
 
 def test_uint32_saturates(page, compiled_f):

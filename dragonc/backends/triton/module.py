@@ -23,7 +23,7 @@ _RESERVED = (
     *keyword.kwlist, "torch", "triton", "tl", "device", "launch", "INTERPRETED", "ON_NVIDIA",
     "range", "max", "min", "float", "int", "bool", "len", "list", "isinstance", "next", "ValueError", "TypeError",
     "quotient", "size_from", "first", "broadcast_size", "checked", "devices", "anywhere",
-    "Boxes", "TensorDescriptor", "TargetError", "check_capability", "has_tensor_memory",
+    "Boxes", "TensorDescriptor", "DragonError", "TargetError", "check_capability", "has_tensor_memory",
 )  # fmt: skip
 # Triton binds a kernel's arguments in generated code that has names of its own, and beside the launch's options.
 _RESERVED_IN_KERNELS = (
