@@ -3,7 +3,7 @@
 It arises where one tensor is both query and key, and its gradient has a term for each role.
 
 Numerical condition: `a + b` is rounded no worse than the two products were. Each of `a` and `b` must be in range
-without `x`, as `magnitudes` decides.
+without `x`, as the operand of any matrix product must.
 """
 
 from collections import Counter
@@ -17,7 +17,6 @@ from dragonc.ir.scalars import all_of, sum_of
 from dragonc.ir.tensors import compute, read, reduction, unfold
 from dragonc.ir.traverse import all_nodes, reads, rebuild, subexpressions, substitute
 from dragonc.rewrite.guards import is_positional
-from dragonc.rewrite.magnitudes import stays_in_range
 from dragonc.rewrite.merge import Numbering
 from dragonc.rewrite.padding import without_implied
 from dragonc.rewrite.products import (
@@ -112,7 +111,7 @@ class _Factoring:
         shared = next(
             (f for f in a.factors if f in b.factors and self._pays(total, f, a.without(f), b.without(f))), None
         )
-        if shared is None or not all(stays_in_range(body.without(shared), body) for body in (a, b)):
+        if shared is None:
             return None
         operand = _with_symmetric_reads_merged(_operand(a.without(shared)) + _operand(b.without(shared)))
         merged = reduction("sum", total.over, operand * shared, total.axes, total.note)

@@ -178,15 +178,16 @@ class _Splitter:
         return factor.free.isdisjoint(position.varying) and not (may_scale and factor.free.isdisjoint(position.spare))
 
     def _opened(self, expr: Expr, position: _Position) -> _Split:
-        def beside(other: Expr) -> _Position:
-            return position if self._may_leave(other, position) else replace(position, within_product=True)
+        def operand(part: Expr, other: Expr) -> _Split:
+            is_last = part.free.isdisjoint(position.varying) or self._may_leave(other, position)
+            return self.split(part, position if is_last else replace(position, within_product=True))
 
         match expr:
             case Apply("mul", (a, b)) if a is not b:  # In (x / largest) ** 2 the divisor is there to stop an overflow.
-                (left, new_a), (right, new_b) = self.split(a, beside(b)), self.split(b, beside(a))
+                (left, new_a), (right, new_b) = operand(a, b), operand(b, a)
                 return right + left if a.free.isdisjoint(position.varying) else left + right, new_a * new_b
             case Apply("div", (a, b)):
-                factors, a = self.split(a, beside(b))
+                factors, a = operand(a, b)
                 return ([*factors, _Factor(b, divides=True)], a) if self._may_leave(b, position) else (factors, a / b)
             case Apply("add", (a, b)) if a is b:  # As in the gradient of a square.
                 factors, a = self.split(a, position)

@@ -137,9 +137,10 @@ def test_dequantised_weights_that_nearly_cancel(target):
     assert_sound(target, signature, body, x=normal(128), codes=codes, scale=scale, bias=scale * F(-128))
 
 
-def test_two_roles_of_one_operand_keep_their_scales(target):
-    body = "y[m, n] = sum[d](a[m, d] * (a[m, d] * b[n, d])) + sum[d](a[m, d] * (a[m, d - 1] * b[n, d]))"
-    assert_sound(target, SCALED, body, a=normal(16, 16, scale=1e20), b=normal(16, 16, scale=1e-20))
+def test_two_products_that_nearly_cancel_share_an_operand(target):
+    body = "y[m, n] = sum[d](a[m, d] * b[n, d]) + sum[d]((0.1 - a[m, d]) * b[n, d])"
+    assert len(sums(forward(program_of(f"{SCALED} {{\n{body}\n}}", N=16, D=16)))) == 1
+    assert_sound(target, SCALED, body, a=normal(16, 16), b=normal(16, 16, scale=1e30))
 
 
 @pytest.mark.parametrize(
