@@ -8,6 +8,8 @@ from dragonc.ir.program import SizeFacts
 _SMALL = 256
 # Kernels take it that arithmetic on a run-time size fits i32.
 _HUGE = 2**30
+# A round size is a power of two times at most this, as the widths 96, 768 and 5120 are.
+_ROUND_ODD_PART = 7
 
 
 class SizePolicy:
@@ -21,6 +23,11 @@ class SizePolicy:
 
     def fixes(self, name: str, size: int) -> bool:
         return self._first.setdefault(name, size) == size or size & (size - 1) == 0 or size > _HUGE
+
+
+def is_round(size: int) -> bool:
+    """Return whether it is 0, a small multiple of a power of two, or huge."""
+    return size == 0 or size // (size & -size) <= _ROUND_ODD_PART or size > _HUGE
 
 
 def bucket(size: int) -> tuple[int, int]:

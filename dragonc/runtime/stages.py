@@ -16,7 +16,7 @@ from dragonc.ir.types import DType
 from dragonc.options import DEFAULT_OPTIONS, Options
 from dragonc.runtime import targets
 from dragonc.runtime.binding import Binding, const_value, number_value
-from dragonc.runtime.sizes import _HUGE, SizePolicy, facts_for
+from dragonc.runtime.sizes import SizePolicy, facts_for, is_round
 from dragonc.runtime.torch_state import options_in_force
 from dragonc.schedule.target import Layouts
 from dragonc.source import Source
@@ -26,8 +26,6 @@ T = TypeVar("T")
 
 _CALLS_KEPT = 1024
 _PROGRAMS_KEPT = 256
-# A round size is a power of two times at most this, as the widths 96, 768 and 5120 are.
-_ROUND_ODD_PART = 7
 
 
 class Request(NamedTuple):
@@ -127,7 +125,7 @@ class Runtime:
         """A deterministic result cannot depend on which size came first, so round sizes are fixed instead."""
         if not options_in_force(self.options).deterministic:
             return self._policy.fixes(name, size)
-        return size == 0 or size // (size & -size) <= _ROUND_ODD_PART or size > _HUGE
+        return is_round(size)
 
     def _prepare(self, build: Callable[..., T], *key: Hashable) -> T:
         return build(self, *key)

@@ -3,17 +3,13 @@
 import numpy as np
 import torch
 
-from tests.support.formulas import Case, Draw, check, each
+from tests.support.formulas import Draw, check, each, program
 
 draw = Draw(11)
 floats = np.float32
 ELEMENTWISE = "(x: float[N]) -> (y: float[N])"
 TO_SCALAR = "(x: float[N]) -> (y: float)"
 ROW_SUMS = "(x: float[M, N]) -> (y: float[M])"
-
-
-def program(name, signature, *statements, **case):
-    return Case(name, source="\n".join([f"op {name}{signature} {{", *statements, "}"]), **case)
 
 
 def of_x(name, signature, *statements, x, formula, wrt=("x",)):

@@ -40,6 +40,10 @@ class Case:
         return (parse_definitions(self.source) if self.source else standard_definitions())[self.op].signature
 
 
+def program(name, signature, *statements, **case):
+    return Case(name, source="\n".join([f"op {name}{signature} {{", *statements, "}"]), **case)
+
+
 def each(cases):
     """Runs the decorated test once for each case."""
     return pytest.mark.parametrize("case", list(cases), ids=lambda case: f"{case.op}-{case.label}".rstrip("-"))
