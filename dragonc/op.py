@@ -7,15 +7,15 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from dragonc.driver.options import DEFAULT_OPTIONS, Options
+from dragonc.driver.source import Source
 from dragonc.errors import ArgumentError, TargetError, UnknownOpError
 from dragonc.ir.printer import format_conditions
 from dragonc.ir.signature import Definition, Parameter
 from dragonc.ir.types import DType
-from dragonc.options import DEFAULT_OPTIONS, Options
 from dragonc.runtime import targets
 from dragonc.runtime.binding import format_type, in_order
 from dragonc.runtime.stages import Runtime
-from dragonc.source import Source
 
 
 class Op:
@@ -65,7 +65,7 @@ class Op:
 
     def torch_operator(self, /, *args: Any, **kwargs: Any) -> tuple[Any, tuple[Any, ...]]:
         """The registered operator that this call goes through, and its arguments, as `torch.library.opcheck` takes."""
-        from dragonc.runtime import torch_library
+        from dragonc.runtime.torch import library as torch_library
 
         values = in_order(self.name, self._runtime.names, args, kwargs)
         return torch_library.CALL, torch_library.call_arguments(self._runtime.token, self._target, values)
@@ -129,12 +129,12 @@ def _call(runtime: Runtime, target: str | None, values: list[Any]) -> Sequence[A
     if tensor_type is not None:
         for value in values:
             if isinstance(value, tensor_type):
-                import dragonc.runtime.torch_library
+                import dragonc.runtime.torch.library
 
-                return dragonc.runtime.torch_library.call(runtime, target, values)
+                return dragonc.runtime.torch.library.call(runtime, target, values)
     if target == "triton":
         targets.require_triton()
-        from dragonc.runtime.tensors import call_on_arrays
+        from dragonc.runtime.torch.tensors import call_on_arrays
 
         return call_on_arrays(runtime, values)
     from dragonc.runtime import arrays

@@ -9,7 +9,7 @@ import os
 import torch
 
 import dragonc
-from dragonc.backends.triton import cards
+from dragonc.backends.triton.cost import cards
 from dragonc.frontend import standard_definitions
 from tests.support.arguments import random_arguments, results_and_gradients
 from tests.support.formulas import HALF

@@ -16,7 +16,7 @@ from dragonc.frontend import SourceError, parse_definitions
 from dragonc.frontend.parser import parse
 from dragonc.frontend.unparse import format_items
 from dragonc.ir.printer import format_conditions
-from dragonc.runtime.triton_launch import import_source
+from dragonc.runtime.triton.launch import import_source
 from tests.support.commands import succeeds
 from tests.support.size_cases import CONDITIONS, GRID, OFFSETS, condition_program, offset_program
 

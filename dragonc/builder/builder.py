@@ -49,7 +49,9 @@ class Builder(Vocabulary):
         at, name = here(), identifier(name)
         with self._recording.op() as draft:
             yield Function(name)
-        self._items.append(syntax.Op(at, name, tuple(draft.parameters), tuple(draft.results), tuple(draft.statements)))
+        self._items.append(
+            syntax.OpDeclaration(at, name, tuple(draft.parameters), tuple(draft.results), tuple(draft.statements))
+        )
 
     def parameter(self, name: str, type: ElementType | TensorType, default: Operand | None = None) -> Value:
         self._recording.draft.parameters.append(_declaration(name, type, default))
@@ -67,7 +69,9 @@ class Builder(Vocabulary):
             case syntax.Comparison(_, ("<",), (syntax.Name(_, counter), length)):
                 with self._recording.block() as body:
                     yield
-                self._recording.draft.statements.append(syntax.Scan(at, counter, length, bool(reverse), tuple(body)))
+                self._recording.draft.statements.append(
+                    syntax.ScanStatement(at, counter, length, bool(reverse), tuple(body))
+                )
             case _:
                 raise SourceError(at, "a scan needs a counter and its range", "write `scan(t < T)`")
 
@@ -85,7 +89,9 @@ class Builder(Vocabulary):
         if any(p.kind is not p.POSITIONAL_OR_KEYWORD or p.default is not p.empty for p in parameters.values()):
             raise SourceError(at, "a `fn` takes plain parameters only", "drop defaults, `/`, `*` and `**`")
         declared = tuple(syntax.Name(at, identifier(parameter)) for parameter in parameters)
-        self._items.append(syntax.Function(at, name, declared, expression(function(*map(self.name, parameters)))))
+        self._items.append(
+            syntax.FunctionDeclaration(at, name, declared, expression(function(*map(self.name, parameters))))
+        )
         return Function(name)
 
     def call(self, name: str, /, *args: Operand, **kwargs: Operand) -> Value:
@@ -95,7 +101,7 @@ class Builder(Vocabulary):
     def assign(self, names: Sequence[Value], call: Value) -> None:
         """The statement `a, b = call`, for an op with several results."""
         at = here()
-        targets = tuple(syntax.Target(at, named(name, "assigned")[0], ()) for name in names)
+        targets = tuple(syntax.AssignmentTarget(at, named(name, "assigned")[0], ()) for name in names)
         if not targets:
             raise SourceError(at, "there is nothing to assign to", "give one name for each result")
         self._recording.assign(targets, expression(call))
@@ -136,10 +142,12 @@ def _as_text(items: Sequence[syntax.Item]) -> str:
     return text
 
 
-def _declaration(name: str, declared: ElementType | TensorType, default: Operand | None) -> syntax.Parameter:
+def _declaration(name: str, declared: ElementType | TensorType, default: Operand | None) -> syntax.ParameterDeclaration:
     at = here()
     declared = declared[()] if isinstance(declared, ElementType) else declared
     if not isinstance(declared, TensorType):
         raise SourceError(at, f"{declared!r} is not a type", "use the builder's, as in `b.float[N]` or `b.const`")
     value = None if default is None else expression(default)
-    return syntax.Parameter(at, identifier(name), syntax.Name(at, declared.element), declared.dimensions, value)
+    return syntax.ParameterDeclaration(
+        at, identifier(name), syntax.Name(at, declared.element), declared.dimensions, value
+    )

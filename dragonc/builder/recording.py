@@ -13,13 +13,13 @@ from dragonc.frontend.diagnostics import SourceError
 
 @dataclass
 class Draft:
-    parameters: list[syntax.Parameter] = field(default_factory=list)
-    results: list[syntax.Parameter] = field(default_factory=list)
+    parameters: list[syntax.ParameterDeclaration] = field(default_factory=list)
+    results: list[syntax.ParameterDeclaration] = field(default_factory=list)
     statements: list[syntax.Statement] = field(default_factory=list)
     assignments: Counter[str] = field(default_factory=Counter)
-    assignments_when_read: dict[syntax.Node, int] = field(default_factory=dict)
+    assignments_when_read: dict[syntax.SyntaxNode, int] = field(default_factory=dict)
 
-    def is_stale(self, read: syntax.Name | syntax.Read) -> bool:
+    def is_stale(self, read: syntax.Name | syntax.Subscript) -> bool:
         """A Python variable holds a formula, not its value, so a read kept in one would see the newer value."""
         return read in self.assignments_when_read and self.assignments_when_read[read] != self.assignments[read.name]
 
@@ -53,14 +53,14 @@ class Recording:
         finally:
             draft.statements = outer
 
-    def note_read(self, node: syntax.Name | syntax.Read) -> None:
+    def note_read(self, node: syntax.Name | syntax.Subscript) -> None:
         if self._draft is not None and self._draft.assignments[node.name]:
             self._draft.assignments_when_read[node] = self._draft.assignments[node.name]
 
-    def assign(self, targets: tuple[syntax.Target, ...], value: syntax.Expression) -> None:
+    def assign(self, targets: tuple[syntax.AssignmentTarget, ...], value: syntax.Expression) -> None:
         draft = self.draft
         for node in islice(syntax.walk(value), limits.INLINED_SIZE):
-            if isinstance(node, syntax.Name | syntax.Read) and draft.is_stale(node):
+            if isinstance(node, syntax.Name | syntax.Subscript) and draft.is_stale(node):
                 message = f"this read of `{node.name}` is used on line {targets[0].at.line}, after it is assigned again"
                 raise SourceError(node.at, message, "assign the old value to a name of its own, or read it again")
         draft.statements.append(syntax.Assignment(targets[0].at, targets, value))

@@ -16,9 +16,9 @@ from dragonc.frontend.parser import as_binders
 
 
 class Recorder(Protocol):
-    def note_read(self, node: syntax.Name | syntax.Read) -> None: ...
+    def note_read(self, node: syntax.Name | syntax.Subscript) -> None: ...
 
-    def assign(self, targets: tuple[syntax.Target, ...], value: syntax.Expression) -> None: ...
+    def assign(self, targets: tuple[syntax.AssignmentTarget, ...], value: syntax.Expression) -> None: ...
 
 
 def _binary(operator: str) -> Callable[[Value, Operand], Value]:
@@ -64,13 +64,13 @@ class Value:
     def __getitem__(self, indices: Subscript) -> Value:
         name, recorder = named(self, "indexed")
         at, given = here(), subscripts(indices)
-        node = syntax.Read(at, name, given) if given else syntax.Name(at, name)
+        node = syntax.Subscript(at, name, given) if given else syntax.Name(at, name)
         recorder.note_read(node)
         return Value(node)
 
     def __setitem__(self, indices: Subscript, value: Operand) -> None:
         name, recorder = named(self, "assigned")
-        recorder.assign((syntax.Target(here(), name, as_binders(subscripts(indices))),), expression(value))
+        recorder.assign((syntax.AssignmentTarget(here(), name, as_binders(subscripts(indices))),), expression(value))
 
     def __bool__(self) -> NoReturn:
         fix = "use `where`, `maximum`, `minimum`, and `&`, `|`, `~` around bracketed comparisons: `(0 < i) & (i < N)`"
@@ -96,8 +96,8 @@ class Function:
     def __call__(self, /, *args: Operand, **kwargs: Operand) -> Value:
         at = here()
         given = [*((None, value) for value in args), *((identifier(name), value) for name, value in kwargs.items())]
-        arguments = tuple(syntax.Argument(at, keyword, expression(value)) for keyword, value in given)
-        return Value(syntax.Call(at, self._name, arguments))
+        arguments = tuple(syntax.CallArgument(at, keyword, expression(value)) for keyword, value in given)
+        return Value(syntax.CallExpression(at, self._name, arguments))
 
 
 class Reduction:
@@ -108,7 +108,7 @@ class Reduction:
 
     def __getitem__(self, indices: Value | tuple[Value, ...]) -> Callable[[Operand], Value]:
         at, binders = here(), as_binders(subscripts(indices))
-        return lambda body: Value(syntax.Reduction(at, self._name, binders, expression(body)))
+        return lambda body: Value(syntax.ReductionExpression(at, self._name, binders, expression(body)))
 
     def __call__(self, *operands: Operand) -> NoReturn:
         raise SourceError(here(), f"`{self._name}` needs indices to run over", f"write `{self._name}[i](...)`")

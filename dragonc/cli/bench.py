@@ -12,7 +12,7 @@ from dragonc.cli.explain import Entry, launch_entries, si
 from dragonc.cli.samples import sample_arguments
 from dragonc.cli.selection import Job
 from dragonc.ir.types import DType
-from dragonc.schedule.tile import Kernel, MatMul, all_statements
+from dragonc.kernel_ir.kernel import Kernel, MatMul, all_statements
 
 
 class Ceilings(NamedTuple):

@@ -6,17 +6,17 @@ from functools import partial
 
 import numpy as np
 
-from dragonc import pipeline
 from dragonc.cli.timing import kernel_milliseconds, median_milliseconds
+from dragonc.driver import pipeline
+from dragonc.driver.source import Source
+from dragonc.driver.variant import Variant
 from dragonc.errors import TargetError
 from dragonc.frontend import parse_definitions
 from dragonc.ir.types import STORAGE_NAMES, DType
+from dragonc.kernel_ir.plan import Plan
+from dragonc.kernel_ir.target import Target
 from dragonc.naming import Names
 from dragonc.runtime import targets
-from dragonc.schedule.plan import Plan
-from dragonc.schedule.target import Target
-from dragonc.source import Source
-from dragonc.variant import Variant
 
 
 class Device(ABC):
@@ -56,7 +56,7 @@ class _Cuda(Device):
     def seconds(self, plan: Plan, arguments: Sequence[np.ndarray]) -> tuple[float, list[float]]:
         import torch
 
-        from dragonc.runtime.triton_launch import load_plan
+        from dragonc.runtime.triton.launch import load_plan
 
         device = torch.device("cuda", torch.cuda.current_device())
         # torch cannot take bf16 from NumPy, but f32 holds it exactly.
@@ -89,12 +89,12 @@ class _WebGpu(Device):
     ceilings = "dragonc's own copy and matrix product"
 
     def __init__(self) -> None:
-        from dragonc.runtime.wgsl_device import current_device
+        from dragonc.runtime.wgsl.device import current_device
 
         self.name, self.target = current_device().name, targets.machine("wgsl", "cpu")
 
     def seconds(self, plan: Plan, arguments: Sequence[np.ndarray]) -> tuple[float, list[float]]:
-        from dragonc.runtime.wgsl import LoadedPlan
+        from dragonc.runtime.wgsl.launch import LoadedPlan
 
         each = LoadedPlan(plan).launch_seconds(*arguments, sizes={})
         return sum(each), each

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from dragonc import pipeline
 from dragonc.cli.output import write_files
 from dragonc.cli.selection import Job, kernel_target
+from dragonc.driver import pipeline
 from dragonc.errors import DragonError
 from dragonc.ir.printer import format_conditions, format_program
 

@@ -6,9 +6,9 @@ from itertools import chain, groupby
 from typing import Any
 
 from dragonc.cli.selection import Job, kernel_target
+from dragonc.driver.pipeline import forms_of_scans
 from dragonc.ir.dims import Dim, extent, product, symbols
-from dragonc.pipeline import forms_of_scans
-from dragonc.schedule.plan import Launch, Plan, PlanStep, Repeat
+from dragonc.kernel_ir.plan import Launch, Plan, PlanStep, Repeat
 
 Entry = dict[str, Any]
 
@@ -42,7 +42,7 @@ def launch_entries(plan: Plan) -> list[Entry]:
             "op": plan.name,
             "name": launch.kernel.name,
             "repeats": repeats,
-            "programs": _in_first_round(product(tuple(count for _, count in launch.kernel.grid))),
+            "programs": _in_first_iteration(product(tuple(count for _, count in launch.kernel.grid))),
             "threads": launch.kernel.threads,
             "lines": _line_entries(launch.report.lines),
             "reads": [buffer.name for buffer in launch.kernel.reads],
@@ -62,10 +62,10 @@ def _launches(steps: Sequence[PlanStep], repeats: int) -> Iterator[tuple[Launch,
         if isinstance(step, Launch):
             yield step, repeats
         elif isinstance(step, Repeat):
-            yield from _launches(step.steps, repeats * _in_first_round(step.count))
+            yield from _launches(step.steps, repeats * _in_first_iteration(step.count))
 
 
-def _in_first_round(dim: Dim) -> int:
+def _in_first_iteration(dim: Dim) -> int:
     """Every size is fixed, so the only symbols left are the counters of repeats."""
     return extent(dim, dict.fromkeys(symbols(dim), 0))
 

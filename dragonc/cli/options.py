@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from dragonc.driver.options import DEFAULT_OPTIONS, SCAN_CHOICES, Options
 from dragonc.ir.types import I32_MAX, DType
-from dragonc.options import DEFAULT_OPTIONS, SCAN_CHOICES, Options
 
 
 class UsageError(Exception):

@@ -8,17 +8,17 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from dragonc import pipeline
 from dragonc.cli.selection import Job
+from dragonc.driver import pipeline
+from dragonc.driver.options import Options
+from dragonc.driver.variant import Variant
 from dragonc.ir.dims import extent, symbols
 from dragonc.ir.nodes import Loop
 from dragonc.ir.printer import format_program
 from dragonc.ir.program import Program, SizeFacts
 from dragonc.ir.traverse import all_nodes
-from dragonc.options import Options
 from dragonc.runtime.binding import Binding
 from dragonc.runtime.stages import Runtime
-from dragonc.variant import Variant
 
 _LARGE, _MODEST = 4096, 64
 # Each is ragged, and the first that gives every loop two steps is taken, so that a scan crosses a chunk.

@@ -27,8 +27,8 @@ def with_sample_sizes(job: Job) -> Job:
     lengths = {
         symbol_name(node.length) for node in all_nodes(job.source.definition.program.roots) if type(node) is Loop
     }
-    wishes = {name: _SCAN_LENGTH if name in lengths else size for name, size in zip(job.open_dims, cycle(_SIZES))}
-    return job.with_dims(fitting_sizes(job.variant().signature(job.source.signature), wishes))
+    preferred = {name: _SCAN_LENGTH if name in lengths else size for name, size in zip(job.open_dims, cycle(_SIZES))}
+    return job.with_dims(fitting_sizes(job.variant().signature(job.source.signature), preferred))
 
 
 def sample_arguments(job: Job, rng: np.random.Generator, low: float = -1, high: float = 1) -> dict[str, np.ndarray]:

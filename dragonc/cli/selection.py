@@ -6,17 +6,17 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from dragonc import pipeline
 from dragonc.cli.options import Choices, UsageError
+from dragonc.driver import pipeline
+from dragonc.driver.options import Options
+from dragonc.driver.source import Source, dimensions_given, floating, size_names
+from dragonc.driver.variant import Variant
 from dragonc.errors import ArgumentError, DragonError, TargetError, UnknownOpError
 from dragonc.frontend import load_definitions, standard_definitions
 from dragonc.ir.signature import Definition, Parameter, Signature
-from dragonc.options import Options
+from dragonc.kernel_ir.plan import Plan
+from dragonc.kernel_ir.target import Target
 from dragonc.runtime.binding import const_value
-from dragonc.schedule.plan import Plan
-from dragonc.schedule.target import Target
-from dragonc.source import Source, dimensions_given, floating, size_names
-from dragonc.variant import Variant
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Job:
         targets.require_triton()
         import torch
 
-        from dragonc.runtime.tuning import tuned_plan
+        from dragonc.runtime.tuning.tuner import tuned_plan
 
         if not torch.cuda.is_available() or targets.triton_is_interpreted():
             raise TargetError("--tune times kernels, which needs a CUDA device, and TRITON_INTERPRET unset")

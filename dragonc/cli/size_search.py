@@ -1,4 +1,4 @@
-"""Finds sizes that meet an op's requirements, close to the ones that were wished for."""
+"""Finds sizes that meet an op's requirements, close to the ones that are preferred."""
 
 from collections.abc import Iterator, Mapping
 from itertools import chain, islice
@@ -13,13 +13,13 @@ _BREADTHS = (2, 8, 64, _REACH)
 _MOST_TRIALS = 1_000_000
 
 
-def fitting_sizes(signature: Signature, wishes: Mapping[str, int]) -> dict[str, int]:
-    """A positive size for each dimension in `wishes`, which must name all that `signature` leaves open."""
+def fitting_sizes(signature: Signature, preferred: Mapping[str, int]) -> dict[str, int]:
+    """A positive size for each dimension in `preferred`, which must name all that `signature` leaves open."""
     tests = [part for condition in signature.conditions for part in _conjuncts(condition.term)]
     for needed in signature.requirements:
         dividend, divisor = dim_term(needed.dividend), dim_term(needed.divisor)
         tests += [("ne", divisor, 0), ("eq", ("mod", dividend, divisor), 0)]
-    search = _Search(tests, wishes)
+    search = _SizeSearch(tests, preferred)
     for breadth in _BREADTHS:
         if search.extend(sizes := dict[str, int](), breadth) is None:
             return sizes
@@ -32,17 +32,17 @@ def _conjuncts(term: Term) -> list[Term]:
     return [*_conjuncts(term[1]), *_conjuncts(term[2])] if isinstance(term, tuple) and term[0] == "and" else [term]
 
 
-class _Search:
+class _SizeSearch:
     """Depth first, one dimension at a time. A dead end goes straight back to a dimension that had a part in it."""
 
-    def __init__(self, tests: list[Term], wishes: Mapping[str, int]) -> None:
-        self._tests, self._wishes = [(test, set(term_names(test))) for test in tests], wishes
+    def __init__(self, tests: list[Term], preferred: Mapping[str, int]) -> None:
+        self._tests, self._preferred = [(test, set(term_names(test))) for test in tests], preferred
         self._trials = 0
         nodes = [part for part in subterms(*tests) if isinstance(part, tuple)]
         divisors = term_names(*(node[2] for node in nodes if node[0] in ("mod", "floordiv")))
         # In `E == H * D`, any H and D have an E.
         derived = [side for node in nodes if node[0] == "eq" for side in node[1:] if isinstance(side, str)]
-        self._order = sorted(wishes, key=lambda name: (name not in divisors, name in derived))
+        self._order = sorted(preferred, key=lambda name: (name not in divisors, name in derived))
 
     def extend(self, sizes: dict[str, int], breadth: int) -> set[str] | None:
         """Completes `sizes`, or returns the dimensions whose sizes stand in the way."""
@@ -69,12 +69,12 @@ class _Search:
 
         if self._trials >= _MOST_TRIALS:
             return
-        wish = self._wishes[name]
-        upwards = filter(fits, range(wish, wish + _REACH))
+        preferred = self._preferred[name]
+        upwards = filter(fits, range(preferred, preferred + _REACH))
         first = list(islice(upwards, 2))
         # A dimension that had to grow gets two groups, not one.
-        yield from first if wish in first else reversed(first)
+        yield from first if preferred in first else reversed(first)
         # A bound or a value beyond the reach is some part of a test that does not depend on this dimension.
         parts = {evaluate_term(part, sizes) for part in subterms(*tests) if name not in term_names(part)}
-        far = sorted({size for part in parts for size in (part, part + 1) if wish + _REACH <= size < 2**31})
-        yield from chain(filter(fits, range(wish - 1, 0, -1)), upwards, filter(fits, far))
+        far = sorted({size for part in parts for size in (part, part + 1) if preferred + _REACH <= size < 2**31})
+        yield from chain(filter(fits, range(preferred - 1, 0, -1)), upwards, filter(fits, far))

@@ -14,8 +14,8 @@ from dragonc.cli.samples import sample_arguments, with_sample_sizes
 from dragonc.cli.selection import Job
 from dragonc.cli.size_search import fitting_sizes
 from dragonc.cli.tensor_files import read_tensors
+from dragonc.driver.source import size_names
 from dragonc.errors import ArgumentError, DragonError
-from dragonc.source import size_names
 
 # The greatest relative error in norm, by the narrowest floating type in the call.
 _TOLERANCES = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 3e-2}

@@ -26,13 +26,13 @@ from dragonc.ir.traverse import all_nodes, resize
 from dragonc.ir.types import DType, Kind
 
 
-def inline_call(call: syntax.Call, callee: Definition, scope: Scope) -> list[Tensor]:
+def inline_call(call: syntax.CallExpression, callee: Definition, scope: Scope) -> list[Tensor]:
     """The callee's results, as tensors of the caller."""
     return _Inliner(call, callee, scope).inline()
 
 
 class _Inliner:
-    def __init__(self, call: syntax.Call, callee: Definition, scope: Scope) -> None:
+    def __init__(self, call: syntax.CallExpression, callee: Definition, scope: Scope) -> None:
         self.call, self.callee, self.scope = call, callee, scope
         parameters = callee.signature.parameters
         optional = [parameter.name for parameter in parameters if parameter.default is not None]

@@ -97,10 +97,10 @@ def _too_long(at: Position) -> SourceError:
     return SourceError(at, message, "split it into several `require` statements")
 
 
-def _check_is_size(node: syntax.Node, scope: Scope) -> None:
-    if isinstance(node, syntax.Reduction):
+def _check_is_size(node: syntax.SyntaxNode, scope: Scope) -> None:
+    if isinstance(node, syntax.ReductionExpression):
         raise SourceError(node.at, f"`{node.name}` runs over an index, but {ONLY_SIZES}")
-    if not isinstance(node, syntax.Name | syntax.Read):
+    if not isinstance(node, syntax.Name | syntax.Subscript):
         return
     found = scope.lookup(node)
     if node.name in scope.indices:

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from dragonc.frontend import builtins, limits, syntax
 from dragonc.frontend.diagnostics import SourceError, counted, did_you_mean
-from dragonc.frontend.ranges import Evidence, infer_range
+from dragonc.frontend.ranges import RangeEvidence, infer_range
 from dragonc.frontend.scope import Scope, Stacked, check_rank
 from dragonc.frontend.sizes import is_compile_time, size_of
 from dragonc.frontend.trampoline import Task, gather, run
@@ -19,7 +19,11 @@ from dragonc.ir.types import I32_MAX, I32_MIN, Kind
 
 def lower_expression(node: syntax.Expression, scope: Scope) -> Expr:
     """A reduction that is the whole expression takes the name of the scope's note."""
-    return run(_reduction(node, scope, scope.note.name) if isinstance(node, syntax.Reduction) else _lower(node, scope))
+    return run(
+        _reduction(node, scope, scope.note.name)
+        if isinstance(node, syntax.ReductionExpression)
+        else _lower(node, scope)
+    )
 
 
 def lower_size(node: syntax.Expression, scope: Scope) -> Dim:
@@ -27,13 +31,15 @@ def lower_size(node: syntax.Expression, scope: Scope) -> Dim:
 
 
 def bind_indices(
-    binders: Sequence[syntax.Binder], body: syntax.Expression, scope: Scope, declared: Mapping[str, Evidence]
+    binders: Sequence[syntax.Binder], body: syntax.Expression, scope: Scope, declared: Mapping[str, RangeEvidence]
 ) -> Scope:
     """The scope of `body`, with one more axis for each binder."""
     return run(_bind(binders, body, scope, declared))
 
 
-def check_distinct(nodes: Iterable[syntax.Binder | syntax.Name | syntax.Parameter | syntax.Target], what: str) -> None:
+def check_distinct(
+    nodes: Iterable[syntax.Binder | syntax.Name | syntax.ParameterDeclaration | syntax.AssignmentTarget], what: str
+) -> None:
     seen = set()
     for node in nodes:
         if node.name in seen:
@@ -42,7 +48,7 @@ def check_distinct(nodes: Iterable[syntax.Binder | syntax.Name | syntax.Paramete
 
 
 def match_arguments(
-    call: syntax.Call, parameters: Sequence[str], optional: Iterable[str]
+    call: syntax.CallExpression, parameters: Sequence[str], optional: Iterable[str]
 ) -> dict[str, syntax.Expression]:
     """The arguments by parameter name, matched as in Python."""
     usage = f"the parameters are ({', '.join(parameters)})"
@@ -81,15 +87,15 @@ def _lower(node: syntax.Expression, scope: Scope) -> Task[Expr]:
         case syntax.Comparison(_, operators, operands):
             pairs = pairwise((yield gather(_lower(operand, scope) for operand in operands)))
             return all_of(builtins.binary(operator, *pair) for operator, pair in zip(operators, pairs, strict=True))
-        case syntax.Read():
+        case syntax.Subscript():
             return (yield _read(node, scope))
-        case syntax.Call():
+        case syntax.CallExpression():
             return (yield _call(node, scope))
-        case syntax.Reduction():
+        case syntax.ReductionExpression():
             return (yield _reduction(node, scope, scope.note.name + "_" + node.name))
 
 
-def _literal(node: syntax.Node, value: bool | int | float) -> Expr:
+def _literal(node: syntax.SyntaxNode, value: bool | int | float) -> Expr:
     if isinstance(value, int) and not I32_MIN <= value <= I32_MAX:
         raise SourceError(node.at, "this integer does not fit i32", "end it with `.0` to make it a float")
     return Const(value)
@@ -121,7 +127,7 @@ def _integer(node: syntax.Expression, scope: Scope, what: str) -> Task[Expr]:
     return value
 
 
-def _read(node: syntax.Read, scope: Scope) -> Task[Expr]:
+def _read(node: syntax.Subscript, scope: Scope) -> Task[Expr]:
     tensor = scope.tensor(node)
     indices = yield gather(_integer(index, scope, "an index") for index in node.indices)
     if not isinstance(tensor, Stacked):
@@ -134,12 +140,12 @@ def _read(node: syntax.Read, scope: Scope) -> Task[Expr]:
     return read(tensor.value, indices)
 
 
-def _call(node: syntax.Call, scope: Scope) -> Task[Expr]:
+def _call(node: syntax.CallExpression, scope: Scope) -> Task[Expr]:
     callee = scope.module.resolve(node)
     if callee is None:
         return (yield _call_builtin(node, scope))
     function = callee.item
-    if isinstance(function, syntax.Op):
+    if isinstance(function, syntax.OpDeclaration):
         fix = f"call it in a statement of its own, with no indices: `result = {node.name}(...)`"
         raise SourceError(node.at, f"`{node.name}` is an op, which works on whole tensors", fix)
     given = match_arguments(node, [parameter.name for parameter in function.parameters], ())
@@ -151,7 +157,7 @@ def _call(node: syntax.Call, scope: Scope) -> Task[Expr]:
     return (yield _lower(function.body, inner))
 
 
-def _call_builtin(node: syntax.Call, scope: Scope) -> Task[Expr]:
+def _call_builtin(node: syntax.CallExpression, scope: Scope) -> Task[Expr]:
     arity, lower = builtins.FUNCTIONS[node.name]
     for argument in node.arguments:
         if argument.keyword:
@@ -165,7 +171,7 @@ def _call_builtin(node: syntax.Call, scope: Scope) -> Task[Expr]:
     return lower(*(yield gather(_lower(operand, scope) for operand in operands)))
 
 
-def _reduction(node: syntax.Reduction, scope: Scope, label: str) -> Task[Expr]:
+def _reduction(node: syntax.ReductionExpression, scope: Scope, label: str) -> Task[Expr]:
     if node.name not in builtins.REDUCTIONS:
         is_tensor = node.name in scope.names
         fix = "write `*` before the `(` to multiply" if is_tensor else did_you_mean(node.name, builtins.REDUCTIONS)
@@ -179,7 +185,7 @@ def _reduction(node: syntax.Reduction, scope: Scope, label: str) -> Task[Expr]:
 
 
 def _bind(
-    binders: Sequence[syntax.Binder], body: syntax.Expression, scope: Scope, declared: Mapping[str, Evidence]
+    binders: Sequence[syntax.Binder], body: syntax.Expression, scope: Scope, declared: Mapping[str, RangeEvidence]
 ) -> Task[Scope]:
     check_distinct(binders, "index")
     if len(scope.axes) + len(binders) > limits.INDICES_IN_SCOPE:

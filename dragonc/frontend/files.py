@@ -48,7 +48,7 @@ def _standard_module() -> Module:
     return module
 
 
-def _parse_standard(text: str) -> syntax.Op | syntax.Function:
+def _parse_standard(text: str) -> syntax.OpDeclaration | syntax.FunctionDeclaration:
     (item,) = parse(text, _STANDARD_OPS.name)
     assert not isinstance(item, syntax.Import)
     return item

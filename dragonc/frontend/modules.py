@@ -22,7 +22,9 @@ _USUAL_NAMES = {"pow": "write `x ** y`", "clip": "did you mean `clamp`?", "int":
 class Declared:
     """An op or a `fn`, with the module in which its names resolve."""
 
-    def __init__(self, module: Module, is_op: bool, parse: Callable[[], syntax.Op | syntax.Function]) -> None:
+    def __init__(
+        self, module: Module, is_op: bool, parse: Callable[[], syntax.OpDeclaration | syntax.FunctionDeclaration]
+    ) -> None:
         self.module, self.is_op, self._parse = module, is_op, parse
         self._inlined_size: int | None = None
         self._callees: list[Declared] = []
@@ -30,7 +32,7 @@ class Declared:
         self._definition: Definition | None = None
 
     @cached_property
-    def item(self) -> syntax.Op | syntax.Function:
+    def item(self) -> syntax.OpDeclaration | syntax.FunctionDeclaration:
         return self._parse()
 
     @property
@@ -58,7 +60,7 @@ class Declared:
         size, callees = 0, []
         for node in islice(syntax.walk(self.item), limits.INLINED_SIZE + 1):
             size += 1
-            if isinstance(node, syntax.Call) and (callee := self.module.resolve(node)):
+            if isinstance(node, syntax.CallExpression) and (callee := self.module.resolve(node)):
                 if callee in callers:
                     raise _recursion(node, [*callers][[*callers].index(callee) :])
                 callees.append(callee)
@@ -75,13 +77,13 @@ class Declared:
         return size
 
     def _lower(self) -> None:
-        if isinstance(self.item, syntax.Op):
+        if isinstance(self.item, syntax.OpDeclaration):
             self._definition = lower_op(self.item, Scope(self.module))
         else:
             _check_function(self.item, self.module)
 
 
-def _check_function(function: syntax.Function, module: Module) -> None:
+def _check_function(function: syntax.FunctionDeclaration, module: Module) -> None:
     """A constant integer fits wherever any value does, so only faults that every call would have are found."""
     check_distinct(function.parameters, "parameter")
     parameters: dict[str, Expr] = {parameter.name: Const(1) for parameter in function.parameters}
@@ -89,7 +91,7 @@ def _check_function(function: syntax.Function, module: Module) -> None:
     lower_expression(function.body, Scope(module, indices=parameters, advice=advice, inlines_functions=False))
 
 
-def _recursion(call: syntax.Call, cycle: list[Declared]) -> SourceError:
+def _recursion(call: syntax.CallExpression, cycle: list[Declared]) -> SourceError:
     path = " -> ".join(declared.item.name for declared in [*cycle, cycle[0]])
     fix = "if it should call the built-in or standard definition that it shadows, rename it; otherwise use a scan"
     return SourceError(call.at, f"recursion is not allowed: {path}", fix)
@@ -103,11 +105,11 @@ class Module(Mapping[str, Definition]):
         self._imported: dict[str, list[Declared]] = {}
         self._load_standard = standard
 
-    def add(self, item: syntax.Op | syntax.Function) -> None:
+    def add(self, item: syntax.OpDeclaration | syntax.FunctionDeclaration) -> None:
         if earlier := self.definitions.get(item.name):
             message = f"`{item.name}` is already defined on line {earlier.item.at.line}"
             raise SourceError(item.at, message, "rename one of them")
-        self.definitions[item.name] = Declared(self, isinstance(item, syntax.Op), lambda: item)
+        self.definitions[item.name] = Declared(self, isinstance(item, syntax.OpDeclaration), lambda: item)
 
     def include(self, other: Module) -> None:
         visible = other._imported | {name: [declared] for name, declared in other.definitions.items()}
@@ -120,7 +122,7 @@ class Module(Mapping[str, Definition]):
         for declared in self.definitions.values():
             declared.check()
 
-    def resolve(self, call: syntax.Call) -> Declared | None:
+    def resolve(self, call: syntax.CallExpression) -> Declared | None:
         """What is called. None is a built-in function."""
         name = call.name
         if name in self.definitions:

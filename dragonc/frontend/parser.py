@@ -128,14 +128,14 @@ class _TreeBuilder:
     def import_(self, path: Token) -> syntax.Import:
         return syntax.Import(self.at(path), path[1:-1])
 
-    def function(self, name: Token, *rest: Any) -> syntax.Function:
-        return syntax.Function(self.at(name), str(name), tuple(map(self.name, rest[:-1])), rest[-1])
+    def function(self, name: Token, *rest: Any) -> syntax.FunctionDeclaration:
+        return syntax.FunctionDeclaration(self.at(name), str(name), tuple(map(self.name, rest[:-1])), rest[-1])
 
-    def op(self, name: Token, *parts: Any) -> syntax.Op:
-        return syntax.Op(self.at(name), str(name), *parts)
+    def op(self, name: Token, *parts: Any) -> syntax.OpDeclaration:
+        return syntax.OpDeclaration(self.at(name), str(name), *parts)
 
-    def parameter(self, name: Token, type_: Token, dimensions: Any, default: Any) -> syntax.Parameter:
-        return syntax.Parameter(self.at(name), str(name), self.name(type_), dimensions or (), default)
+    def parameter(self, name: Token, type_: Token, dimensions: Any, default: Any) -> syntax.ParameterDeclaration:
+        return syntax.ParameterDeclaration(self.at(name), str(name), self.name(type_), dimensions or (), default)
 
     def dimension(self, packed: Token | None, size: syntax.Expression, other: Token | None) -> syntax.Dimension:
         if other is not None and other != "1":
@@ -145,11 +145,11 @@ class _TreeBuilder:
     def assignment(self, *parts: Any) -> syntax.Assignment:
         return syntax.Assignment(parts[0].at, parts[:-1], parts[-1])
 
-    def target(self, name: Token, subscripts: Any) -> syntax.Target:
-        return syntax.Target(self.at(name), str(name), as_binders(subscripts or ()))
+    def target(self, name: Token, subscripts: Any) -> syntax.AssignmentTarget:
+        return syntax.AssignmentTarget(self.at(name), str(name), as_binders(subscripts or ()))
 
-    def scan(self, counter: Token, length: syntax.Expression, reverse: Token | None, body: Any) -> syntax.Scan:
-        return syntax.Scan(self.at(counter), str(counter), length, reverse is not None, body)
+    def scan(self, counter: Token, length: syntax.Expression, reverse: Token | None, body: Any) -> syntax.ScanStatement:
+        return syntax.ScanStatement(self.at(counter), str(counter), length, reverse is not None, body)
 
     def require(self, word: Token, condition: syntax.Expression) -> syntax.Require:
         return syntax.Require(self.at(word), condition)
@@ -178,17 +178,17 @@ class _TreeBuilder:
     def name(self, token: Token) -> syntax.Name:
         return syntax.Name(self.at(token), str(token))
 
-    def read(self, name: Token, indices: Any) -> syntax.Read:
-        return syntax.Read(self.at(name), str(name), indices)
+    def read(self, name: Token, indices: Any) -> syntax.Subscript:
+        return syntax.Subscript(self.at(name), str(name), indices)
 
-    def reduction(self, name: Token, subscripts: Any, body: syntax.Expression) -> syntax.Reduction:
-        return syntax.Reduction(self.at(name), str(name), as_binders(subscripts), body)
+    def reduction(self, name: Token, subscripts: Any, body: syntax.Expression) -> syntax.ReductionExpression:
+        return syntax.ReductionExpression(self.at(name), str(name), as_binders(subscripts), body)
 
-    def call(self, name: Token, *arguments: syntax.Argument) -> syntax.Call:
-        return syntax.Call(self.at(name), str(name), arguments)
+    def call(self, name: Token, *arguments: syntax.CallArgument) -> syntax.CallExpression:
+        return syntax.CallExpression(self.at(name), str(name), arguments)
 
-    def positional(self, value: syntax.Expression) -> syntax.Argument:
-        return syntax.Argument(value.at, None, value)
+    def positional(self, value: syntax.Expression) -> syntax.CallArgument:
+        return syntax.CallArgument(value.at, None, value)
 
-    def keyword(self, name: Token, value: syntax.Expression) -> syntax.Argument:
-        return syntax.Argument(self.at(name), str(name), value)
+    def keyword(self, name: Token, value: syntax.Expression) -> syntax.CallArgument:
+        return syntax.CallArgument(self.at(name), str(name), value)

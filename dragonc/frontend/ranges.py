@@ -10,13 +10,13 @@ from dragonc.frontend.sizes import same_size
 from dragonc.ir.dims import Dim
 
 
-class Evidence(NamedTuple):
+class RangeEvidence(NamedTuple):
     size: Dim
     source: str
     at: Position
 
 
-def infer_range(binder: syntax.Binder, body: syntax.Expression, scope: Scope, declared: Sequence[Evidence]) -> Dim:
+def infer_range(binder: syntax.Binder, body: syntax.Expression, scope: Scope, declared: Sequence[RangeEvidence]) -> Dim:
     name = binder.name
     evidence = [*declared, *_reads_alone(name, body, scope)]
     if not evidence:
@@ -31,14 +31,14 @@ def infer_range(binder: syntax.Binder, body: syntax.Expression, scope: Scope, de
     return first.size
 
 
-def _reads_alone(name: str, body: syntax.Expression, scope: Scope) -> Iterator[Evidence]:
-    pending: list[syntax.Node] = [body]
+def _reads_alone(name: str, body: syntax.Expression, scope: Scope) -> Iterator[RangeEvidence]:
+    pending: list[syntax.SyntaxNode] = [body]
     while pending:
         node = pending.pop()
-        if isinstance(node, syntax.Reduction) and any(binder.name == name for binder in node.binders):
+        if isinstance(node, syntax.ReductionExpression) and any(binder.name == name for binder in node.binders):
             continue
-        if isinstance(node, syntax.Read):
+        if isinstance(node, syntax.Subscript):
             for size, index in zip(scope.tensor(node).shape, node.indices, strict=True):
                 if isinstance(index, syntax.Name) and index.name == name:
-                    yield Evidence(size, f"`{node.name}`", index.at)
+                    yield RangeEvidence(size, f"`{node.name}`", index.at)
         pending += reversed(syntax.children(node))

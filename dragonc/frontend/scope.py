@@ -49,13 +49,13 @@ class Scope:
     advice: str = "bind it on the left side or in a reduction, or define it in an earlier statement"
     inlines_functions: bool = True
 
-    def lookup(self, node: syntax.Name | syntax.Read) -> Expr | Tensor | Stacked:
+    def lookup(self, node: syntax.Name | syntax.Subscript) -> Expr | Tensor | Stacked:
         found = self.indices.get(node.name) or self.names.get(node.name) or builtins.CONSTANTS.get(node.name)
         if found is None:
             raise SourceError(node.at, f"`{node.name}` is not defined", self._fix_for_unknown(node))
         return found
 
-    def tensor(self, node: syntax.Read) -> Tensor | Stacked:
+    def tensor(self, node: syntax.Subscript) -> Tensor | Stacked:
         """The tensor that is read, once the number of indices is known to fit."""
         found = self.lookup(node)
         if isinstance(found, Expr):
@@ -65,7 +65,7 @@ class Scope:
         check_rank(node, found.shape, len(node.indices))
         return found
 
-    def _fix_for_unknown(self, node: syntax.Name | syntax.Read) -> str:
+    def _fix_for_unknown(self, node: syntax.Name | syntax.Subscript) -> str:
         name = node.name
         if name in self.absent:
             return self.absent[name]
@@ -76,7 +76,7 @@ class Scope:
         return did_you_mean(name, [*self.indices, *self.names, *builtins.CONSTANTS, "true", "false"]) or self.advice
 
 
-def check_rank(node: syntax.Name | syntax.Read | syntax.Target, shape: Shape, given: int) -> None:
+def check_rank(node: syntax.Name | syntax.Subscript | syntax.AssignmentTarget, shape: Shape, given: int) -> None:
     if given != len(shape):
         has = f"has the shape {format_shape(shape)}" if shape else "is a scalar"
         fix = f"give it {counted(len(shape), 'index', 'indices')}" if shape else "drop the `[ ]`"

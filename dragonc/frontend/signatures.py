@@ -21,7 +21,7 @@ _PACKABLE = [name for name, dtype in TYPES.items() if dtype.kind is Kind.INT and
 _OTHER_SPELLINGS = {"int": "i32", "int32": "i32", "i64": "i32", "int8": "i8", "uint8": "u8", "float32": "f32"}
 
 
-def declare(op: syntax.Op, scope: Scope) -> Signature:
+def declare(op: syntax.OpDeclaration, scope: Scope) -> Signature:
     """Adds the op's consts, dimensions and parameters to `scope.names`, and what they imply to its requirements."""
     check_distinct([*op.parameters, *op.results], "name")
     if not op.results:
@@ -40,7 +40,7 @@ def declare(op: syntax.Op, scope: Scope) -> Signature:
     return Signature(op.name, parameters, results)
 
 
-def _dimension_names(op: syntax.Op, consts: Container[str]) -> list[str]:
+def _dimension_names(op: syntax.OpDeclaration, consts: Container[str]) -> list[str]:
     tensors = {node.name for node in (*op.parameters, *op.results) if node.type.name != "const"}
     given = [name for node in op.parameters for d in node.dimensions if (name := _dimension_given(d.size, consts))]
     for name in given:
@@ -65,7 +65,7 @@ def _dimension_given(size: syntax.Expression, consts: Container[str]) -> syntax.
     return None
 
 
-def _const(node: syntax.Parameter, scope: Scope) -> Parameter:
+def _const(node: syntax.ParameterDeclaration, scope: Scope) -> Parameter:
     if node.dimensions:
         raise SourceError(node.dimensions[0].at, "a const has no axes", "drop the `[ ]`")
     default = _default(node, scope)
@@ -75,7 +75,7 @@ def _const(node: syntax.Parameter, scope: Scope) -> Parameter:
     return Parameter(node.name, DType.BOOL if isinstance(default, bool) else DType.I32, default=default, is_const=True)
 
 
-def _default(node: syntax.Parameter, scope: Scope) -> bool | int | float | None:
+def _default(node: syntax.ParameterDeclaration, scope: Scope) -> bool | int | float | None:
     if node.default is None:
         return None
     value = lower_expression(node.default, Scope(scope.module, advice="a default is a plain number, such as `0.0`"))
@@ -84,7 +84,7 @@ def _default(node: syntax.Parameter, scope: Scope) -> bool | int | float | None:
     return value.value
 
 
-def _typed_default(node: syntax.Parameter, dtype: DType, scope: Scope) -> bool | int | float | None:
+def _typed_default(node: syntax.ParameterDeclaration, dtype: DType, scope: Scope) -> bool | int | float | None:
     default = _default(node, scope)
     if default is None or dtype.kind is Kind.FLOAT:
         return None if default is None else float(default)
@@ -95,7 +95,7 @@ def _typed_default(node: syntax.Parameter, dtype: DType, scope: Scope) -> bool |
     return bool(default) if dtype is DType.BOOL else int(default)
 
 
-def _parameter(node: syntax.Parameter, scope: Scope) -> Parameter:
+def _parameter(node: syntax.ParameterDeclaration, scope: Scope) -> Parameter:
     dtype = TYPES.get(node.type.name)
     if dtype is None:
         fix = did_you_mean(_OTHER_SPELLINGS.get(node.type.name, node.type.name), [*TYPES, "const"])
@@ -111,12 +111,12 @@ def _parameter(node: syntax.Parameter, scope: Scope) -> Parameter:
     return Parameter(node.name, dtype, shape, _packed_axis(node, dtype), tuple(broadcast.items()), default)
 
 
-def check_rank_limit(node: syntax.Parameter | syntax.Target, rank: int) -> None:
+def check_rank_limit(node: syntax.ParameterDeclaration | syntax.AssignmentTarget, rank: int) -> None:
     if rank > limits.RANK:
         raise SourceError(node.at, f"`{node.name}` has {rank} axes, more than the limit of {limits.RANK}")
 
 
-def _result(node: syntax.Parameter, scope: Scope) -> Parameter:
+def _result(node: syntax.ParameterDeclaration, scope: Scope) -> Parameter:
     if node.type.name == "const":
         raise SourceError(node.type.at, "a result cannot be a const", "declare it as `i32` or `bool`")
     if node.default is not None:
@@ -140,7 +140,7 @@ def _dimension(node: syntax.Expression, scope: Scope) -> Dim:
     return size
 
 
-def _packed_axis(node: syntax.Parameter, dtype: DType) -> int | None:
+def _packed_axis(node: syntax.ParameterDeclaration, dtype: DType) -> int | None:
     axes = [axis for axis, dimension in enumerate(node.dimensions) if dimension.packed]
     if not axes:
         if dtype.bits < 8:

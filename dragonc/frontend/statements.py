@@ -8,7 +8,7 @@ from dragonc.frontend.calls import inline_call
 from dragonc.frontend.conditions import ONLY_SIZES, lower_require
 from dragonc.frontend.diagnostics import SourceError, counted, did_you_mean
 from dragonc.frontend.expressions import bind_indices, check_distinct, lower_expression, lower_size
-from dragonc.frontend.ranges import Evidence
+from dragonc.frontend.ranges import RangeEvidence
 from dragonc.frontend.scope import Scope, Stacked, check_rank
 from dragonc.frontend.signatures import check_rank_limit, declare
 from dragonc.frontend.sizes import format_shape, same_shape
@@ -24,23 +24,23 @@ from dragonc.ir.types import COMPUTE_DTYPE, DType, Kind
 _DISCARD = "_"
 
 
-def lower_op(op: syntax.Op, scope: Scope) -> Definition:
+def lower_op(op: syntax.OpDeclaration, scope: Scope) -> Definition:
     """`scope` is empty, and is filled as the op is read."""
     return _Body(op, scope).lower()
 
 
-def _note(name: str, node: syntax.Node) -> Note:
+def _note(name: str, node: syntax.SyntaxNode) -> Note:
     return Note(name, ((node.at.file, node.at.line),))
 
 
-def _targets(statements: Sequence[syntax.Statement]) -> list[syntax.Target]:
+def _targets(statements: Sequence[syntax.Statement]) -> list[syntax.AssignmentTarget]:
     assigning = (s for s in statements if not isinstance(s, syntax.Require))
     nested = (s.targets if isinstance(s, syntax.Assignment) else _targets(s.body) for s in assigning)
     return [target for targets in nested for target in targets]
 
 
 class _Body:
-    def __init__(self, op: syntax.Op, scope: Scope) -> None:
+    def __init__(self, op: syntax.OpDeclaration, scope: Scope) -> None:
         self.op, self.scope, self.names = op, scope, scope.names
         self.signature = declare(op, scope)
         self.given = frozenset(self.names)
@@ -51,7 +51,7 @@ class _Body:
 
     def lower(self) -> Definition:
         for statement in self.op.body:
-            if isinstance(statement, syntax.Scan):
+            if isinstance(statement, syntax.ScanStatement):
                 self._scan(statement)
             elif isinstance(statement, syntax.Require):
                 lower_require(statement, replace(self.scope, advice=ONLY_SIZES))
@@ -62,7 +62,7 @@ class _Body:
         inputs = tuple(parameter.input for parameter in signature.parameters if not parameter.is_const)
         return Definition(signature, Program(inputs, tuple(map(self._output, self.op.results))))
 
-    def _output(self, node: syntax.Parameter) -> Output:
+    def _output(self, node: syntax.ParameterDeclaration) -> Output:
         tensor, result = self.names.get(node.name), self.results[node.name]
         if not isinstance(tensor, Tensor):
             close = did_you_mean(node.name, [name for name in self.names if name not in {*self.given, *self.results}])
@@ -87,16 +87,16 @@ class _Body:
         tensor = self._tensor(target, target.binders, node.value, self.scope, result.shape if result else None)
         self._define(target, tensor)
 
-    def _check_assignable(self, target: syntax.Target) -> None:
+    def _check_assignable(self, target: syntax.AssignmentTarget) -> None:
         check_rank_limit(target, len(target.binders))
         if target.name in self.given:
             is_parameter = any(parameter.name == target.name for parameter in self.op.parameters)
             what = "parameter" if is_parameter else "dimension"
             raise SourceError(target.at, f"the {what} `{target.name}` cannot be assigned", "use a new name")
 
-    def _op_call(self, node: syntax.Assignment) -> tuple[syntax.Call, Definition] | None:
+    def _op_call(self, node: syntax.Assignment) -> tuple[syntax.CallExpression, Definition] | None:
         value = node.value
-        if isinstance(value, syntax.Call) and not any(target.binders for target in node.targets):
+        if isinstance(value, syntax.CallExpression) and not any(target.binders for target in node.targets):
             callee = self.scope.module.resolve(value)
             if callee is not None and callee.is_op:
                 return value, callee.definition
@@ -105,7 +105,9 @@ class _Body:
             raise SourceError(node.targets[1].at, message, "write one statement for each name")
         return None
 
-    def _call(self, targets: Sequence[syntax.Target], call: syntax.Call, callee: Definition) -> None:
+    def _call(
+        self, targets: Sequence[syntax.AssignmentTarget], call: syntax.CallExpression, callee: Definition
+    ) -> None:
         check_distinct([target for target in targets if target.name != _DISCARD or _DISCARD in self.results], "name")
         names = [result.name for result in callee.signature.results]
         if len(targets) != len(names):
@@ -121,14 +123,14 @@ class _Body:
             if result or target.name != _DISCARD:
                 self._define(target, tensor)
 
-    def _check_shape(self, target: syntax.Target, given: Shape, wanted: Shape, verb: str) -> None:
+    def _check_shape(self, target: syntax.AssignmentTarget, given: Shape, wanted: Shape, verb: str) -> None:
         if not same_shape(given, wanted, self.scope.requirements):
             message = f"`{target.name}` {verb} the shape {format_shape(wanted)}, but is given {format_shape(given)}"
             raise SourceError(target.at, message, "dimensions are equal by name; use the same names, in the same order")
 
     def _tensor(
         self,
-        target: syntax.Target,
+        target: syntax.AssignmentTarget,
         binders: Sequence[syntax.Binder],
         value: syntax.Expression,
         scope: Scope,
@@ -139,7 +141,7 @@ class _Body:
         if shape is not None:
             check_rank(target, shape, len(target.binders))
             pairs = zip(target.binders, shape, strict=True)
-            declared = {binder.name: Evidence(size, f"`{target.name}`", binder.at) for binder, size in pairs}
+            declared = {binder.name: RangeEvidence(size, f"`{target.name}`", binder.at) for binder, size in pairs}
         inner = bind_indices(binders, value, replace(scope, note=_note(target.name, target)), declared)
         body = lower_expression(value, inner)
         if dtype := self._type_of(target.name):
@@ -164,21 +166,21 @@ class _Body:
                 self.read_free.update(parts)
                 self.scope.plain_integers[tensor] = tensor.body
 
-    def _define(self, target: syntax.Target, tensor: Tensor) -> None:
+    def _define(self, target: syntax.AssignmentTarget, tensor: Tensor) -> None:
         if result := self.results.get(target.name):
             tensor = conform(tensor, result.shape, result.dtype, _note(target.name, target))
         self.names[target.name] = tensor
 
     # --- Scans
 
-    def _scan(self, node: syntax.Scan) -> None:
+    def _scan(self, node: syntax.ScanStatement) -> None:
         loop = Loop.fresh(node.counter, lower_size(node.length, self.scope))
         targets = {target.name: target for target in _targets(node.body)}
         inits = {name: init for name in targets if isinstance(init := self.names.get(name), Tensor)}
         carries = {name: carry_like(init, loop, slot, name) for slot, (name, init) in enumerate(inits.items())}
         self.names.update(carries)
         for statement in node.body:
-            if isinstance(statement, syntax.Scan):
+            if isinstance(statement, syntax.ScanStatement):
                 fix = "run one scan after the other, or flatten them: `scan k < M * N`"
                 raise SourceError(statement.at, "scans do not nest", fix)
             if isinstance(statement, syntax.Require):
@@ -215,7 +217,7 @@ class _Body:
         if axis is None and earlier is None and name in self.results:
             raise SourceError(target.at, f"the result `{name}` would live for one step only", _keep(loop))
 
-    def _step(self, target: syntax.Target, value: syntax.Expression, loop: Loop) -> None:
+    def _step(self, target: syntax.AssignmentTarget, value: syntax.Expression, loop: Loop) -> None:
         axis, earlier = _step_axis(target, loop), self.names.get(target.name)
         assert not isinstance(earlier, Expr)
         known = earlier or self.results.get(target.name)
@@ -233,7 +235,7 @@ def _keep(loop: Loop) -> str:
     return f"define it before the scan to carry it, or put `{loop.name}` on its left side to stack it"
 
 
-def _step_axis(target: syntax.Target, loop: Loop) -> int | None:
+def _step_axis(target: syntax.AssignmentTarget, loop: Loop) -> int | None:
     for axis, binder in enumerate(target.binders):
         if binder.name == loop.name:
             if binder.limit is not None:

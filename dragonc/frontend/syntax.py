@@ -19,98 +19,98 @@ class _Fields:
         dataclass(eq=False, repr=False)(cls)
 
 
-class Node(_Fields):
+class SyntaxNode(_Fields):
     at: Position
 
 
-class Literal(Node):
+class Literal(SyntaxNode):
     value: bool | int | float
 
 
-class Name(Node):
+class Name(SyntaxNode):
     name: str
 
 
-class Unary(Node):
+class Unary(SyntaxNode):
     operator: str
     operand: Expression
 
 
-class Binary(Node):
+class Binary(SyntaxNode):
     operator: str
     left: Expression
     right: Expression
 
 
-class Comparison(Node):
+class Comparison(SyntaxNode):
     """`a < b <= c` has two operators and three operands."""
 
     operators: tuple[str, ...]
     operands: tuple[Expression, ...]
 
 
-class Read(Node):
+class Subscript(SyntaxNode):
     name: str
     indices: tuple[Expression, ...]
 
 
-class Argument(Node):
+class CallArgument(SyntaxNode):
     keyword: str | None
     value: Expression
 
 
-class Call(Node):
+class CallExpression(SyntaxNode):
     name: str
-    arguments: tuple[Argument, ...]
+    arguments: tuple[CallArgument, ...]
 
 
-class Binder(Node):
+class Binder(SyntaxNode):
     """`i`, or `i < limit`."""
 
     name: str
     limit: Expression | None
 
 
-class Reduction(Node):
+class ReductionExpression(SyntaxNode):
     name: str
     binders: tuple[Binder, ...]
     body: Expression
 
 
-Expression: TypeAlias = Literal | Name | Unary | Binary | Comparison | Read | Call | Reduction
+Expression: TypeAlias = Literal | Name | Unary | Binary | Comparison | Subscript | CallExpression | ReductionExpression
 
 
-class Target(Node):
+class AssignmentTarget(SyntaxNode):
     name: str
     binders: tuple[Binder, ...]
 
 
-class Assignment(Node):
-    targets: tuple[Target, ...]
+class Assignment(SyntaxNode):
+    targets: tuple[AssignmentTarget, ...]
     value: Expression
 
 
-class Scan(Node):
+class ScanStatement(SyntaxNode):
     counter: str
     length: Expression
     reverse: bool
     body: tuple[Statement, ...]
 
 
-class Require(Node):
+class Require(SyntaxNode):
     condition: Expression
 
 
-Statement: TypeAlias = Assignment | Scan | Require
+Statement: TypeAlias = Assignment | ScanStatement | Require
 
 
-class Dimension(Node):
+class Dimension(SyntaxNode):
     size: Expression
     packed: bool
     or_one: bool
 
 
-class Parameter(Node):
+class ParameterDeclaration(SyntaxNode):
     """A parameter or a result. The type of a compile-time value is `const`."""
 
     name: str
@@ -119,34 +119,34 @@ class Parameter(Node):
     default: Expression | None
 
 
-class Op(Node):
+class OpDeclaration(SyntaxNode):
     name: str
-    parameters: tuple[Parameter, ...]
-    results: tuple[Parameter, ...]
+    parameters: tuple[ParameterDeclaration, ...]
+    results: tuple[ParameterDeclaration, ...]
     body: tuple[Statement, ...]
 
 
-class Function(Node):
+class FunctionDeclaration(SyntaxNode):
     name: str
     parameters: tuple[Name, ...]
     body: Expression
 
 
-class Import(Node):
+class Import(SyntaxNode):
     path: str
 
 
-Item: TypeAlias = Op | Function | Import
+Item: TypeAlias = OpDeclaration | FunctionDeclaration | Import
 
 
-def children(node: Node) -> list[Node]:
+def children(node: SyntaxNode) -> list[SyntaxNode]:
     parts: list[Any] = []
     for value in vars(node).values():
         parts += value if isinstance(value, tuple) else [value]
-    return [part for part in parts if isinstance(part, Node)]
+    return [part for part in parts if isinstance(part, SyntaxNode)]
 
 
-def walk(root: Node) -> Iterator[Node]:
+def walk(root: SyntaxNode) -> Iterator[SyntaxNode]:
     """Each node before its children, from left to right."""
     pending = [root]
     while pending:

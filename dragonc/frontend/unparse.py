@@ -23,7 +23,7 @@ def format_expression(node: syntax.Expression) -> str:
 def _item(item: syntax.Item) -> str:
     if isinstance(item, syntax.Import):
         return f'import "{item.path}"'
-    if isinstance(item, syntax.Function):
+    if isinstance(item, syntax.FunctionDeclaration):
         return f"fn {item.name}({', '.join(name.name for name in item.parameters)}) = {format_expression(item.body)}"
     parameters = [_parameter(parameter) for parameter in item.parameters]
     ending = f") -> ({', '.join(map(_parameter, item.results))}) {{"
@@ -37,7 +37,7 @@ def _subscripted(name: str, parts: list[str]) -> str:
     return f"{name}[{', '.join(parts)}]" if parts else name
 
 
-def _parameter(node: syntax.Parameter) -> str:
+def _parameter(node: syntax.ParameterDeclaration) -> str:
     dimensions = ["packed " * d.packed + run(_operand(d.size, _SUM)) + "|1" * d.or_one for d in node.dimensions]
     default = "" if node.default is None else f" = {format_expression(node.default)}"
     return f"{node.name}: {_subscripted(node.type.name, dimensions)}{default}"
@@ -46,7 +46,7 @@ def _parameter(node: syntax.Parameter) -> str:
 def _block(statements: Iterable[syntax.Statement]) -> list[str]:
     lines = []
     for node in statements:
-        if isinstance(node, syntax.Scan):
+        if isinstance(node, syntax.ScanStatement):
             header = f"scan {node.counter} < {run(_operand(node.length, _SUM))}{' reverse' * node.reverse} {{"
             lines += [header, *_block(node.body), "}"]
         elif isinstance(node, syntax.Require):
@@ -61,7 +61,7 @@ def _binder(node: syntax.Binder) -> Task[str]:
     return node.name if node.limit is None else f"{node.name} < {(yield _operand(node.limit, _SUM))}"
 
 
-def _argument(node: syntax.Argument) -> Task[str]:
+def _argument(node: syntax.CallArgument) -> Task[str]:
     return (f"{node.keyword}=" if node.keyword else "") + (yield _operand(node.value, _OR))
 
 
@@ -89,9 +89,9 @@ def _expression(node: syntax.Expression) -> Task[tuple[int, str]]:
         case syntax.Comparison(_, operators, operands):
             first, *others = yield gather(_operand(operand, _SUM) for operand in operands)
             return _COMPARISON, first + "".join(f" {o} {text}" for o, text in zip(operators, others, strict=True))
-        case syntax.Read(_, name, indices):
+        case syntax.Subscript(_, name, indices):
             return _ATOM, _subscripted(name, (yield gather(_operand(index, _OR) for index in indices)))
-        case syntax.Call(_, name, arguments):
+        case syntax.CallExpression(_, name, arguments):
             return _ATOM, f"{name}({', '.join((yield gather(map(_argument, arguments))))})"
-        case syntax.Reduction(_, name, binders, body):
+        case syntax.ReductionExpression(_, name, binders, body):
             return _ATOM, f"{_subscripted(name, (yield gather(map(_binder, binders))))}({(yield _operand(body, _OR))})"

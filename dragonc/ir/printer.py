@@ -47,8 +47,8 @@ class _Printer:
         self.axis_names = Names()
 
     def name(self, node: Tensor | Loop | Scan) -> str:
-        wish = node.name if isinstance(node, Loop) else "scan" if isinstance(node, Scan) else node.label
-        return self.names.of(node, wish)
+        name_hint = node.name if isinstance(node, Loop) else "scan" if isinstance(node, Scan) else node.label
+        return self.names.of(node, name_hint)
 
     def binders(self, axes: tuple[Axis, ...]) -> str:
         return ", ".join(f"{self.axis_names.of(axis, axis.name)} < {axis.size}" for axis in axes)

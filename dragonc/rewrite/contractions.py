@@ -9,7 +9,7 @@ from dragonc.ir.tensors import compute, reduction
 from dragonc.ir.traverse import transform
 from dragonc.ir.types import DType
 from dragonc.rewrite.hoist import hoisted_sum
-from dragonc.rewrite.products import Product, addends, flatten, is_float_sum, is_matrix_product, is_sum, points
+from dragonc.rewrite.products import ProductChain, addends, flatten, is_float_sum, is_matrix_product, is_sum, points
 
 
 def split_sums(roots: Sequence[Tensor], sizes: SizeFacts) -> list[Tensor]:
@@ -22,7 +22,7 @@ def split_sums(roots: Sequence[Tensor], sizes: SizeFacts) -> list[Tensor]:
 
 
 def _split(total: Reduce, sizes: SizeFacts) -> Node | None:
-    def is_matrix(product: Product) -> bool:
+    def is_matrix(product: ProductChain) -> bool:
         return is_matrix_product(product.parts, total.axes, total.over, sizes)
 
     def joins(expr: Expr) -> bool:

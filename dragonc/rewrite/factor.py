@@ -20,7 +20,7 @@ from dragonc.rewrite.guards import is_positional
 from dragonc.rewrite.merge import Numbering
 from dragonc.rewrite.padding import without_implied
 from dragonc.rewrite.products import (
-    Product,
+    ProductChain,
     flatten,
     is_float_sum,
     is_inlinable,
@@ -82,13 +82,13 @@ class _Factoring:
         merged: dict[int, list[Expr]] = {}
         for (i, (scale, first)), (j, (other_scale, second)) in combinations(scaled.items(), 2):
             if i not in merged and j not in merged and scale == other_scale and (both := self._merged(first, second)):
-                merged |= {i: [(Product((both,)) * scale).value], j: []}
+                merged |= {i: [(ProductChain((both,)) * scale).value], j: []}
         if not merged:
             return tensor
         terms = (term for place, addend in enumerate(addends) for term in merged.get(place, [addend]))
         return compute(tensor.axes, sum_of(terms), tensor.note)
 
-    def _scaled_sum(self, term: Expr) -> tuple[Product, Read] | None:
+    def _scaled_sum(self, term: Expr) -> tuple[ProductChain, Read] | None:
         product = flatten(term, self._opens)
         sums = [
             f for f in product.factors if isinstance(f, Read) and is_float_sum(f.tensor) and f.tensor in self.private
@@ -117,7 +117,7 @@ class _Factoring:
         merged = reduction("sum", total.over, operand * shared, total.axes, total.note)
         return read(compute(total.axes, merged, total.note), first.indices)
 
-    def _pays(self, total: Reduce, shared: Expr, a: Product, b: Product) -> bool:
+    def _pays(self, total: Reduce, shared: Expr, a: ProductChain, b: ProductChain) -> bool:
         if a.free != b.free or not is_matrix_product([shared, a.value], total.axes, total.over, self.sizes):
             return False
         length = points(total.over, self.sizes)
@@ -126,7 +126,7 @@ class _Factoring:
         return not is_trimmed or points(shared.free - a.free, self.sizes) >= length
 
 
-def _operand(product: Product) -> Expr:
+def _operand(product: ProductChain) -> Expr:
     return without_implied(all_of(product.guards), product.unguarded.value)
 
 

@@ -15,7 +15,7 @@ from dragonc.ir.tensors import compute, fresh_axes, reduction, unfold
 from dragonc.ir.traverse import subexpressions, substitute, transform
 from dragonc.ir.types import Kind
 from dragonc.rewrite.magnitudes import is_small_integer, stays_in_range
-from dragonc.rewrite.products import Product, expand, flatten, is_float_sum, is_inlinable, is_matrix_product
+from dragonc.rewrite.products import ProductChain, expand, flatten, is_float_sum, is_inlinable, is_matrix_product
 
 _SMALLEST_GROUP = 8
 _MOST_TERMS = 4
@@ -50,10 +50,10 @@ def _grouped(total: Reduce, axis: Axis) -> Tensor | None:
     size = _group_size(total.body, axis)
     if size is None:
         return None
-    wishes = [Axis(f"{axis.name}_group", ceil_div(axis.size, size), 0), Axis(axis.name, size, 0)]
-    group, member = fresh_axes(wishes, total.axes + total.over)
+    wanted = [Axis(f"{axis.name}_group", ceil_div(axis.size, size), 0), Axis(axis.name, size, 0)]
+    group, member = fresh_axes(wanted, total.axes + total.over)
     position = group * size + member
-    inside = Product(guards=(apply("lt", position, axis.size),))
+    inside = ProductChain(guards=(apply("lt", position, axis.size),))
 
     def is_shared(expr: Expr) -> bool:
         return member not in substitute(expr, {axis: position}).free
@@ -78,7 +78,7 @@ def _grouped(total: Reduce, axis: Axis) -> Tensor | None:
         partial = reduction(
             "sum", [member], promote(members.value, Kind.FLOAT), scope, total.note.renamed(f"{total.label}_group")
         )
-        sums.append((Product((partial,)) * shared).value)
+        sums.append((ProductChain((partial,)) * shared).value)
     if not 0 < len(terms) <= _MOST_TERMS:
         return None
     over = [group if other is axis else other for other in total.over]

@@ -58,7 +58,7 @@ class _Factor:
 
 
 @dataclass(frozen=True)
-class _Position:
+class _SearchPoint:
     """Where in a body the search is. `varying` are the summed axes, and no term varies along `spare`.
 
     With `within_product`, what is found here is multiplied by something else before it is summed.
@@ -87,7 +87,7 @@ def hoisted_sum(
     """Return the sum of `body` over `over`, with the factors that may leave it applied afterwards."""
     kept = [axis for axis in scope if axis in body.free and axis not in over]
     spare = body.free - free_in(part for part in flatten(body).parts if not part.free.isdisjoint(over))
-    start = _Position(frozenset(over), spare)
+    start = _SearchPoint(frozenset(over), spare)
     factors, inner = _Splitter(over, points(kept, sizes), sizes, cautious=False).split(body, start)
     if factors and not _may_all_leave(factors, inner, over, precision):
         factors, inner = _Splitter(over, points(kept, sizes), sizes, cautious=True).split(body, start)
@@ -165,7 +165,7 @@ class _Splitter:
         self.over, self.results, self.sizes, self.cautious = over, results, sizes, cautious
         self.budget, self.depth = SEARCH_BUDGET, 0
 
-    def split(self, expr: Expr, position: _Position) -> _Split:
+    def split(self, expr: Expr, position: _SearchPoint) -> _Split:
         if expr.free.isdisjoint(position.varying):
             leaves = self._may_leave(expr, position) and not is_const(expr, 1)
             return ([_Factor(expr)], promote(Const(1), expr.kind)) if leaves else ([], expr)
@@ -173,11 +173,11 @@ class _Splitter:
         factors, inner = self._opened(expr, position) if self.budget > 0 else ([], expr)
         return factors, inner if factors else expr
 
-    def _may_leave(self, factor: Expr, position: _Position) -> bool:
+    def _may_leave(self, factor: Expr, position: _SearchPoint) -> bool:
         may_scale = self.cautious and position.within_product and not is_mild(factor)
         return factor.free.isdisjoint(position.varying) and not (may_scale and factor.free.isdisjoint(position.spare))
 
-    def _opened(self, expr: Expr, position: _Position) -> _Split:
+    def _opened(self, expr: Expr, position: _SearchPoint) -> _Split:
         def operand(part: Expr, other: Expr) -> _Split:
             is_last = part.free.isdisjoint(position.varying) or self._may_leave(other, position)
             return self.split(part, position if is_last else replace(position, within_product=True))
@@ -211,13 +211,13 @@ class _Splitter:
             return [factor.under(condition) for factor in factors]
         return []
 
-    def _through(self, node: Read, position: _Position) -> _Split:
+    def _through(self, node: Read, position: _SearchPoint) -> _Split:
         tensor = node.tensor
         assert isinstance(tensor, Compute)
         at = dict(zip(tensor.axes, node.indices, strict=True))
         moving = frozenset(axis for axis, index in at.items() if not index.free.isdisjoint(position.varying))
         self.depth += 1
-        factors, core = self.split(tensor.body, _Position(moving, frozenset(), position.within_product))
+        factors, core = self.split(tensor.body, _SearchPoint(moving, frozenset(), position.within_product))
         self.depth -= 1
         if not factors or not self._pays(tensor, factors, core):
             return [], node

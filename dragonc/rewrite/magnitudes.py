@@ -7,7 +7,7 @@ from dragonc.ir.nodes import Apply, Const, Expr, Read, Reduce, Size
 from dragonc.ir.tensors import unfold
 from dragonc.ir.traverse import subexpressions
 from dragonc.ir.types import Kind
-from dragonc.rewrite.products import Product, flatten, is_inlinable, reads_within
+from dragonc.rewrite.products import ProductChain, flatten, is_inlinable, reads_within
 
 _LARGEST_MILD_CONSTANT = 2.0**16
 _MILD_OPERATIONS = ("to_float", "sqrt", "rsqrt", "neg", "mul", "div", "maximum")
@@ -37,17 +37,17 @@ def is_small_integer(expr: Expr) -> bool:
     return integer.kind is Kind.INT and integer.bounds.within(-128, 255)
 
 
-def has_one_scale(product: Product) -> bool:
+def has_one_scale(product: ProductChain) -> bool:
     """Return whether at most one of its operands has an unknown magnitude, so that it is in range if that one is."""
     return sum(not has_unit_scale(operand) for operand in _operands(product)) <= 1
 
 
-def stays_in_range(rest: Product, whole: Product) -> bool:
+def stays_in_range(rest: ProductChain, whole: ProductChain) -> bool:
     """Return whether `rest`, a part of `whole`, can be formed alone: the source forms it, or it has one scale."""
     return has_one_scale(rest) or rest.unguarded.value in subexpressions(whole.unguarded.value)
 
 
-def _operands(product: Product) -> tuple[Expr, ...]:
+def _operands(product: ProductChain) -> tuple[Expr, ...]:
     return product.factors + product.divisors
 
 

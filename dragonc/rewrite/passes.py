@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import TypeAlias
 
+from dragonc.driver.options import Options
 from dragonc.ir.nodes import Note, Tensor
 from dragonc.ir.program import Program, SizeFacts
 from dragonc.ir.types import DType
-from dragonc.options import Options
 from dragonc.rewrite.contractions import order_sums, split_sums
 from dragonc.rewrite.factor import factor_contractions
 from dragonc.rewrite.groups import sum_by_groups

@@ -61,23 +61,25 @@ class Divisor:
 
 
 @dataclass(frozen=True)
-class Product:
+class ProductChain:
     """The links of `chain` applied from left to right where every guard holds, and 0 elsewhere.
 
     A link that is a Product stands in brackets. They are kept because `(a / m) * (b / n)` can be in range
     where `a * b / m / n` is not.
     """
 
-    chain: tuple[Expr | Divisor | Product, ...] = ()
+    chain: tuple[Expr | Divisor | ProductChain, ...] = ()
     guards: tuple[Expr, ...] = ()
 
-    def __mul__(self, other: Product) -> Product:
+    def __mul__(self, other: ProductChain) -> ProductChain:
         added = (other.unguarded,) if self.chain and other.chain[1:] else other.chain
-        return Product(self.chain + added, self.guards + other.guards)
+        return ProductChain(self.chain + added, self.guards + other.guards)
 
     @cached_property
     def _links(self) -> tuple[Expr | Divisor, ...]:
-        return tuple(leaf for link in self.chain for leaf in (link._links if isinstance(link, Product) else [link]))
+        return tuple(
+            leaf for link in self.chain for leaf in (link._links if isinstance(link, ProductChain) else [link])
+        )
 
     @property
     def factors(self) -> tuple[Expr, ...]:
@@ -96,8 +98,8 @@ class Product:
         return free_in(self.parts)
 
     @property
-    def unguarded(self) -> Product:
-        return Product(self.chain)
+    def unguarded(self) -> ProductChain:
+        return ProductChain(self.chain)
 
     @property
     def value(self) -> Expr:
@@ -106,39 +108,39 @@ class Product:
             total = apply("div" if isinstance(link, Divisor) else "mul", total, _value_of(link))
         return guarded(all_of(self.guards), total)
 
-    def changed(self, factor: Change, divisor: Change = _unchanged, guard: Change = _unchanged) -> Product:
+    def changed(self, factor: Change, divisor: Change = _unchanged, guard: Change = _unchanged) -> ProductChain:
         """Return it with each part passed through the function for its role. A part that becomes None is dropped."""
-        product = Product(guards=tuple(filter(None, map(guard, self.guards))))
+        product = ProductChain(guards=tuple(filter(None, map(guard, self.guards))))
         for link in self.chain:
-            if isinstance(link, Product):
+            if isinstance(link, ProductChain):
                 product *= link.changed(factor, divisor)
             elif new := (divisor if isinstance(link, Divisor) else factor)(_value_of(link)):
-                product *= Product((Divisor(new) if isinstance(link, Divisor) else new,))
+                product *= ProductChain((Divisor(new) if isinstance(link, Divisor) else new,))
         return product
 
-    def partition(self, wanted: Callable[[Expr], object]) -> tuple[Product, Product]:
+    def partition(self, wanted: Callable[[Expr], object]) -> tuple[ProductChain, ProductChain]:
         """Return the wanted parts, and the others."""
 
-        def side(is_wanted: bool) -> Product:
+        def side(is_wanted: bool) -> ProductChain:
             return self.changed(*[lambda part: part if bool(wanted(part)) == is_wanted else None] * 3)
 
         return side(True), side(False)
 
-    def without(self, factor: Expr) -> Product:
+    def without(self, factor: Expr) -> ProductChain:
         """Return it with one occurrence of the factor removed."""
         pending = {factor: None}
         return self.changed(lambda part: pending.pop(part, part))
 
-    def at(self, values: dict[Axis, Expr]) -> Product:
+    def at(self, values: dict[Axis, Expr]) -> ProductChain:
         return self.changed(*[lambda part: substitute(part, values)] * 3)
 
 
-def _value_of(link: Expr | Divisor | Product) -> Expr:
+def _value_of(link: Expr | Divisor | ProductChain) -> Expr:
     return link if isinstance(link, Expr) else link.value
 
 
-def _guard(condition: Expr) -> Product:
-    return Product(guards=tuple(conjuncts(condition)))
+def _guard(condition: Expr) -> ProductChain:
+    return ProductChain(guards=tuple(conjuncts(condition)))
 
 
 class _Expansion:
@@ -147,19 +149,19 @@ class _Expansion:
     def __init__(self, opens: Callable[[Expr], object]) -> None:
         self.opens, self.budget = opens, SEARCH_BUDGET
 
-    def terms(self, expr: Expr, fixed: Collection[Axis] | None) -> list[Product]:
+    def terms(self, expr: Expr, fixed: Collection[Axis] | None) -> list[ProductChain]:
         self.budget -= 1
         terms = self._opened(expr, fixed) if self.budget > 0 else None
-        return [Product((expr,))] if terms is None or len(terms) > _MOST_TERMS else terms
+        return [ProductChain((expr,))] if terms is None or len(terms) > _MOST_TERMS else terms
 
-    def _opened(self, expr: Expr, fixed: Collection[Axis] | None) -> list[Product] | None:
-        def scaled(part: Expr, scale: Product) -> list[Product]:
+    def _opened(self, expr: Expr, fixed: Collection[Axis] | None) -> list[ProductChain] | None:
+        def scaled(part: Expr, scale: ProductChain) -> list[ProductChain]:
             return [term * scale for term in self.terms(part, fixed)]
 
-        def beside(part: Expr, other: Expr) -> list[Product]:
+        def beside(part: Expr, other: Expr) -> list[ProductChain]:
             return self.terms(part, fixed if fixed is not None and other.free.isdisjoint(fixed) else None)
 
-        minus = Product((Const(-1),))
+        minus = ProductChain((Const(-1),))
         match expr:
             case Const(0):
                 return []
@@ -167,7 +169,7 @@ class _Expansion:
                 right = beside(b, a)
                 return [left * other for left in beside(a, b) for other in right]
             case Apply("div", (a, b)):
-                return [term * Product((Divisor(b),)) for term in beside(a, b)]
+                return [term * ProductChain((Divisor(b),)) for term in beside(a, b)]
             case Apply("neg", (a,)):
                 return scaled(a, minus)
             case Apply("where", (condition, a, Const(0))):
@@ -187,7 +189,7 @@ class _Expansion:
         return self.terms(unfold(expr), fixed) if is_inlinable(expr) else None
 
 
-def expand(expr: Expr, opens: Callable[[Expr], object]) -> list[Product]:
+def expand(expr: Expr, opens: Callable[[Expr], object]) -> list[ProductChain]:
     """Return the terms of `expr`. Sums, choices and Computes are multiplied out where `opens` says so.
 
     That can turn an exact difference into a cancellation, so the caller must know why its sums are safe to open.
@@ -195,15 +197,15 @@ def expand(expr: Expr, opens: Callable[[Expr], object]) -> list[Product]:
     return _Expansion(opens).terms(expr, ())
 
 
-def addends(expr: Expr, over: Collection[Axis], opens: Callable[[Expr], object]) -> list[Product]:
+def addends(expr: Expr, over: Collection[Axis], opens: Callable[[Expr], object]) -> list[ProductChain]:
     """Return the terms of a sum's body like `expand`, but multiply out by no factor that varies along `over`."""
     return _Expansion(opens).terms(expr, over)
 
 
-def flatten(expr: Expr, opens: Callable[[Expr], object] = lambda _: False) -> Product:
+def flatten(expr: Expr, opens: Callable[[Expr], object] = lambda _: False) -> ProductChain:
     """`expr` as one product, looking into the Computes that `opens` picks."""
     terms = _Expansion(opens).terms(expr, None)
-    return terms[0] if terms else Product((Const(0),))
+    return terms[0] if terms else ProductChain((Const(0),))
 
 
 def as_condition(expr: Expr) -> Expr | None:

@@ -13,7 +13,7 @@ from dragonc.ir.tensors import compute, reduction, unfold
 from dragonc.ir.traverse import subexpressions, substitute, transform
 from dragonc.ir.types import Kind
 from dragonc.rewrite.guards import solve_for
-from dragonc.rewrite.products import Product, as_condition, flatten, is_inlinable, is_sum, reads_within
+from dragonc.rewrite.products import ProductChain, as_condition, flatten, is_inlinable, is_sum, reads_within
 
 
 def solve_equalities(roots: Sequence[Tensor]) -> list[Tensor]:
@@ -29,7 +29,7 @@ def _mentions_equality(expr: Expr) -> bool:
     return any(map(_is_equality, subexpressions(expr, *bodies)))
 
 
-def _with_masks_as_guards(product: Product) -> Product:
+def _with_masks_as_guards(product: ProductChain) -> ProductChain:
     masks = {factor: as_condition(factor) for factor in product.factors}
     conditions = [*product.guards, *filter(None, masks.values())]
     guards = [part for c in conditions for part in conjuncts(unfold(c) if is_inlinable(c) else c)]
@@ -50,7 +50,9 @@ def _solved(node: Node) -> Node | None:
     return compute(node.axes, reduction("sum", over, body, node.axes, node.note), node.note) if gathered else None
 
 
-def _eliminate(product: Product, axes: Sequence[Axis], sources: Sequence[Axis]) -> tuple[Product, dict[Axis, Expr]]:
+def _eliminate(
+    product: ProductChain, axes: Sequence[Axis], sources: Sequence[Axis]
+) -> tuple[ProductChain, dict[Axis, Expr]]:
     """Substitutes for each of `axes` that a guard pins to one value, dependent on `sources` if there are any."""
     values: dict[Axis, Expr] = {}
     for axis in axes:
@@ -60,7 +62,7 @@ def _eliminate(product: Product, axes: Sequence[Axis], sources: Sequence[Axis]) 
                 continue
             at = {axis: solved[1]}
             others = replace(product, guards=tuple(other for other in product.guards if other is not guard))
-            product = others.at(at) * Product(guards=(in_range(solved[1], axis.size),))
+            product = others.at(at) * ProductChain(guards=(in_range(solved[1], axis.size),))
             values = {**{known: substitute(value, at) for known, value in values.items()}, **at}
             break
     return product, values

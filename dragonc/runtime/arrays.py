@@ -13,9 +13,9 @@ from dragonc.ir.nodes import Input
 from dragonc.ir.program import Output
 from dragonc.ir.types import I32_MAX, I32_MIN
 from dragonc.packing import pack, unpack
-from dragonc.runtime.binding import Array, Description, bind, storage_name
+from dragonc.runtime.binding import ArrayInfo, Description, bind, storage_name
 from dragonc.runtime.stages import Request, Runtime, Stage
-from dragonc.runtime.wgsl_array import DeviceArray
+from dragonc.runtime.wgsl.array import DeviceArray
 
 _ARRAYS = (np.ndarray, DeviceArray)
 
@@ -29,7 +29,7 @@ def call(runtime: Runtime, target: str | None, values: Sequence[Any]) -> Sequenc
 
 
 def describe(values: Sequence[Any]) -> tuple[Description, ...]:
-    return tuple([Array(v.shape, v.dtype.name) if isinstance(v, _ARRAYS) else type(v) for v in values])
+    return tuple([ArrayInfo(v.shape, v.dtype.name) if isinstance(v, _ARRAYS) else type(v) for v in values])
 
 
 def plain_value(value: Any) -> Any:
@@ -68,7 +68,7 @@ def _prepare(
 
 def _conformed(node: Input, value: Any) -> Any:
     if isinstance(value, DeviceArray) and value.dtype.name == "uint32" and node.packed_axis is None:
-        from dragonc.runtime.wgsl import to_device
+        from dragonc.runtime.wgsl.launch import to_device
 
         return to_device(_conformed(node, value.numpy()))
     if not isinstance(value, np.ndarray):

@@ -6,26 +6,26 @@ from enum import IntEnum, auto
 from numbers import Integral, Real
 from typing import Any, NamedTuple, TypeAlias
 
+from dragonc.driver.source import dimensions_given, size_names
+from dragonc.driver.variant import check_condition, check_division, check_not_negative, round_float
 from dragonc.errors import ArgumentError
 from dragonc.ir.dims import Shape, evaluate_dim, extent, substitute_dim, symbol_and_offset, symbols
 from dragonc.ir.nodes import Input
 from dragonc.ir.signature import Parameter, Signature
 from dragonc.ir.types import STORAGE_NAMES, DType, Kind
-from dragonc.source import dimensions_given, size_names
-from dragonc.variant import check_condition, check_division, check_not_negative, round_float
 
 ARRAY_TYPES = (*STORAGE_NAMES.values(), "int64", "uint32")
 _PRECISIONS = {STORAGE_NAMES[dtype]: dtype for dtype in (DType.F32, DType.F16, DType.BF16)}
 _TRACED_NUMBERS = ("SymBool", "SymInt", "SymFloat")
 
 
-class Array(NamedTuple):
+class ArrayInfo(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
 
 
 # Anything but an array is described by its Python type, so that numbers are no part of a cache's key.
-Description: TypeAlias = Array | type
+Description: TypeAlias = ArrayInfo | type
 
 
 @dataclass(frozen=True)
@@ -95,12 +95,12 @@ def bind(
     signature: Signature, arguments: Sequence[Description], consts: Sequence[int], precision: DType | None = None
 ) -> Binding:
     """`consts` has a value for each const. A given `precision` says that floating arrays will be cast to fit."""
-    arrays: dict[Parameter, Array] = {}
+    arrays: dict[Parameter, ArrayInfo] = {}
     absent, numbers = set(), set()
     for parameter, argument in zip(signature.parameters, arguments, strict=True):
         if parameter.is_const:
             continue
-        if isinstance(argument, Array):
+        if isinstance(argument, ArrayInfo):
             arrays[parameter] = argument
         elif argument is type(None) and parameter.default is not None:
             absent.add(parameter.name)
@@ -142,7 +142,7 @@ def _check_number(signature: Signature, parameter: Parameter, given: type) -> No
         raise _fault(signature, parameter, f"is a {given.__name__}; expected {format_type(parameter)} as {wanted}")
 
 
-def _precision(signature: Signature, arrays: Mapping[Parameter, Array], cast_to: DType | None) -> DType:
+def _precision(signature: Signature, arrays: Mapping[Parameter, ArrayInfo], cast_to: DType | None) -> DType:
     first: Parameter | None = None
     for parameter, array in arrays.items():
         accepted = _accepted_types(parameter, cast_to is not None)
@@ -183,7 +183,7 @@ class _Evidence(IntEnum):
 class _Sizes:
     """Finds each dimension's size, then checks every shape against them."""
 
-    def __init__(self, signature: Signature, arrays: Mapping[Parameter, Array], consts: Mapping[str, int]) -> None:
+    def __init__(self, signature: Signature, arrays: Mapping[Parameter, ArrayInfo], consts: Mapping[str, int]) -> None:
         self._signature, self._arrays, self._consts = signature, arrays, consts
         self.sizes = dict(consts)
         self._origins: dict[str, str] = {}
@@ -251,13 +251,13 @@ class _Sizes:
             return _Evidence.VAGUE, -offset
         return _Evidence.BROADCAST if broadcasts else _Evidence.OFFSET if offset else _Evidence.PLAIN, length - offset
 
-    def _check_rank(self, parameter: Parameter, array: Array) -> None:
+    def _check_rank(self, parameter: Parameter, array: ArrayInfo) -> None:
         if len(array.shape) != len(parameter.shape) if parameter.shape else any(size != 1 for size in array.shape):
             count = f"{len(parameter.shape)} axes" if len(parameter.shape) > 1 else "1 axis"
             expected = f"{format_type(parameter)}, which has {count if parameter.shape else 'one element'}"
             raise _fault(self._signature, parameter, f"has shape {list(array.shape)}; expected {expected}")
 
-    def _check_shape(self, parameter: Parameter, array: Array) -> None:
+    def _check_shape(self, parameter: Parameter, array: ArrayInfo) -> None:
         expected = storage_shape(parameter.shape, parameter.dtype, parameter.packed_axis, self.sizes)
         broadcast = dict(parameter.broadcast)
         for axis, size in enumerate(expected):

@@ -9,18 +9,18 @@ from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
-from dragonc import pipeline
+from dragonc.driver import pipeline
+from dragonc.driver.options import DEFAULT_OPTIONS, Options
+from dragonc.driver.source import Source
+from dragonc.driver.variant import Variant
 from dragonc.errors import TargetError
 from dragonc.ir.program import Program
 from dragonc.ir.types import DType
-from dragonc.options import DEFAULT_OPTIONS, Options
+from dragonc.kernel_ir.target import ArgumentLayouts
 from dragonc.runtime import targets
 from dragonc.runtime.binding import Binding, const_value, number_value
 from dragonc.runtime.sizes import SizePolicy, facts_for, is_round
-from dragonc.runtime.torch_state import options_in_force
-from dragonc.schedule.target import Layouts
-from dragonc.source import Source
-from dragonc.variant import Variant
+from dragonc.runtime.torch.state import options_in_force
 
 T = TypeVar("T")
 
@@ -53,7 +53,7 @@ class Stage:
         self.number_positions = [position for position, node in enumerate(program.inputs) if node.name in numbers]
         self._loaded = lru_cache(_PROGRAMS_KEPT)(self._load)
 
-    def kernels(self, sizes: Mapping[str, int], layouts: Layouts | None = None) -> Callable[..., Any]:
+    def kernels(self, sizes: Mapping[str, int], layouts: ArgumentLayouts | None = None) -> Callable[..., Any]:
         """Determinism changes only the plan, so torch's setting may differ between a forward and a backward pass."""
         variant = self.request.variant
         layouts, options = layouts or variant.layouts, options_in_force(variant.options)
@@ -118,7 +118,7 @@ class Runtime:
         fixed = {name: n for name, n in binding.sizes.items() if type(n) is int and self._fixes(name, n)}
         sizes = {name: size for name, size in binding.sizes.items() if name not in fixed}
         fixed |= binding.consts
-        facts, layouts = facts_for(sizes), Layouts(binding.numbers)
+        facts, layouts = facts_for(sizes), ArgumentLayouts(binding.numbers)
         return Variant(binding.precision, fixed, binding.full, binding.absent, facts, layouts, self.options), sizes
 
     def _fixes(self, name: str, size: int) -> bool:

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
+from dragonc.driver.variant import Variant
 from dragonc.errors import TargetError
 from dragonc.ir.program import Program
 from dragonc.ir.types import DType
-from dragonc.schedule.target import Target
-from dragonc.variant import Variant
+from dragonc.kernel_ir.target import Target
 
 NAMES = ("interp", "triton", "wgsl")
 
@@ -42,7 +42,7 @@ def machine(target: str, device: str) -> Target:
         return WEBGPU
     import torch
 
-    from dragonc.runtime.triton_launch import target_for
+    from dragonc.runtime.triton.launch import target_for
 
     return target_for(torch.device(device))
 
@@ -56,17 +56,17 @@ def load(name: str, program: Program, variant: Variant, target: str, device: str
     limits = machine(target, device)
     plan = schedule(program, name, limits, variant.facts, variant.layouts, variant.options)
     if target == "wgsl":
-        from dragonc.runtime import wgsl
+        from dragonc.runtime.wgsl import launch as wgsl
 
         return wgsl.load_plan(plan)
-    from dragonc.runtime import triton_launch
+    from dragonc.runtime.triton import launch as triton_launch
 
     return triton_launch.load_plan(plan, limits)
 
 
 def load_tuned(name: str, program: Program, variant: Variant) -> Callable[..., Any]:
     """Like `load` for Triton, with the kernels that timing chose."""
-    from dragonc.runtime import tuning
+    from dragonc.runtime.tuning import tuner as tuning
 
     _refuse_interpreted_bf16(name, program)
     return tuning.load_tuned(name, program, variant)

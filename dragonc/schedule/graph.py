@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from dragonc.ir.nodes import Expr, Scan, Stack, Tensor
 from dragonc.ir.scopes import Scopes
 from dragonc.ir.traverse import postorder
-from dragonc.schedule.tile import Buffer
+from dragonc.kernel_ir.kernel import Buffer
 
 
 @dataclass(frozen=True)

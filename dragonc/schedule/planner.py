@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
+from dragonc.driver.options import DEFAULT_OPTIONS, Options
 from dragonc.errors import TargetError
 from dragonc.ir.dims import symbol
 from dragonc.ir.nodes import Carry, Compute, Final, Input, Node, Read, Reduce, Scan, Scatter, Stack, Step, Tensor
@@ -12,22 +13,21 @@ from dragonc.ir.scalars import apply, as_expr, zero
 from dragonc.ir.tensors import axes_of, filled, note_of
 from dragonc.ir.traverse import postorder, replace_in_body
 from dragonc.ir.types import COMPUTE_DTYPE, Kind
+from dragonc.kernel_ir.kernel import Buffer, Role
+from dragonc.kernel_ir.plan import Plan, PlanStep, Repeat
+from dragonc.kernel_ir.target import ArgumentLayouts, Target
 from dragonc.naming import Names
-from dragonc.options import DEFAULT_OPTIONS, Options
-from dragonc.schedule.boundary import declare_argument, declare_result
-from dragonc.schedule.deterministic import with_ordered_sums
-from dragonc.schedule.fusion import improve
+from dragonc.schedule.fusion.group import Group
+from dragonc.schedule.fusion.partition import Partition
+from dragonc.schedule.fusion.search import improve
 from dragonc.schedule.graph import Graph, Place
-from dragonc.schedule.group import Group
-from dragonc.schedule.launches import build_launch, wide_buffers, with_lifetimes
-from dragonc.schedule.outline import outline_candidates
-from dragonc.schedule.partition import Partition
-from dragonc.schedule.pattern import Setting
-from dragonc.schedule.plan import Plan, PlanStep, Repeat
-from dragonc.schedule.relayout import offer_layouts
-from dragonc.schedule.storage import Storage, dense_buffer
-from dragonc.schedule.target import Layouts, Target
-from dragonc.schedule.tile import Buffer, Role
+from dragonc.schedule.lower.launches import build_launch, wide_buffers, with_lifetimes
+from dragonc.schedule.prepare.boundary import declare_argument, declare_result
+from dragonc.schedule.prepare.deterministic import with_ordered_sums
+from dragonc.schedule.prepare.outline import outline_candidates
+from dragonc.schedule.prepare.relayout import offer_layouts
+from dragonc.schedule.prepare.storage import StorageFormats, dense_buffer
+from dragonc.schedule.tiling.pattern import Setting
 
 # A tensor, and where it must end up.
 Job = tuple[Tensor, Place]
@@ -38,7 +38,7 @@ def schedule(
     name: str,
     target: Target,
     sizes: SizeFacts,
-    layouts: Layouts,
+    layouts: ArgumentLayouts,
     options: Options = DEFAULT_OPTIONS,
     alternatives: int = 0,
 ) -> Plan:
@@ -69,7 +69,7 @@ class Planner:
         name: str,
         target: Target,
         sizes: SizeFacts,
-        layouts: Layouts,
+        layouts: ArgumentLayouts,
         options: Options = DEFAULT_OPTIONS,
         alternatives: int = 0,
     ) -> None:
@@ -90,7 +90,7 @@ class Planner:
 
     def first_partition(self, jobs: Sequence[Job], graph: Graph) -> Region:
         roots = [tensor for tensor, _ in jobs]
-        storage = Storage(roots, self.program.precision, self.target, self.sizes)
+        storage = StorageFormats(roots, self.program.precision, self.target, self.sizes)
         offer_layouts(roots, graph, storage)
         sinks = _sinks(jobs, graph, storage)
         results: dict[Scan, list[Final | Stack]] = {}
@@ -190,7 +190,7 @@ def _copy(tensor: Tensor, number: int = 0) -> Tensor:
     return Compute(axes, Read(tensor, axes), note.renamed(note.name + "_" * number), False)
 
 
-def _sinks(jobs: Sequence[Job], graph: Graph, storage: Storage) -> dict[Tensor, Place]:
+def _sinks(jobs: Sequence[Job], graph: Graph, storage: StorageFormats) -> dict[Tensor, Place]:
     """A tensor is stored straight in its destination, unless its other readers need more precision than that has."""
     readers = Counter(operand for tensor in graph.computed(t for t, _ in jobs) for operand in graph.operands(tensor))
     sinks: dict[Tensor, Place] = {}

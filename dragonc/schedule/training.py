@@ -2,16 +2,16 @@
 
 from dataclasses import replace as replace_fields
 
+from dragonc.driver.options import Options
 from dragonc.ir.nodes import Input, Tensor
 from dragonc.ir.program import Output, Program, SizeFacts
 from dragonc.ir.traverse import all_tensors, postorder, replace
+from dragonc.kernel_ir.target import ArgumentLayouts, Target
 from dragonc.naming import Names
-from dragonc.options import Options
-from dragonc.schedule.fusion import improve
-from dragonc.schedule.group import Group
-from dragonc.schedule.partition import Partition
+from dragonc.schedule.fusion.group import Group
+from dragonc.schedule.fusion.partition import Partition
+from dragonc.schedule.fusion.search import improve
 from dragonc.schedule.planner import Planner
-from dragonc.schedule.target import Layouts, Target
 
 # A tensor this many times smaller than the op's arguments and results is always worth saving.
 _SMALL_SHARE = 8
@@ -27,7 +27,12 @@ def split_for_training(
     """
     inputs = tuple(dict.fromkeys(forward.inputs + backward.inputs))
     planner = Planner(
-        Program(inputs, forward.outputs + backward.outputs, forward.precision), "", target, sizes, Layouts(), options
+        Program(inputs, forward.outputs + backward.outputs, forward.precision),
+        "",
+        target,
+        sizes,
+        ArgumentLayouts(),
+        options,
     )
     roots, count = planner.program.roots, len(forward.outputs)
     forward, backward = forward.with_roots(roots[:count]), backward.with_roots(roots[count:])

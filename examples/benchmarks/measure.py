@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dragonc.cli.timing import kernel_milliseconds, median_milliseconds
-from dragonc.runtime.triton_trials import timer_for
+from dragonc.runtime.tuning.trials import timer_for
 from examples.benchmarks.peers import Arguments, Contender
 from examples.benchmarks.rows import OURS, TRAINING, Row
 

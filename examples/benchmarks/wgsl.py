@@ -9,14 +9,14 @@ import numpy as np
 import torch
 
 import dragonc
-from dragonc import pipeline
 from dragonc.backends.wgsl import WEBGPU
+from dragonc.driver import pipeline
+from dragonc.driver.source import Source
 from dragonc.frontend import standard_definitions
 from dragonc.runtime.arrays import describe
 from dragonc.runtime.binding import bind
 from dragonc.runtime.stages import Runtime
-from dragonc.runtime.wgsl import load_plan
-from dragonc.source import Source
+from dragonc.runtime.wgsl.launch import load_plan
 from examples.benchmarks import formulas, inputs
 
 _TOLERANCE = 1e-4

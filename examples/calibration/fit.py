@@ -10,8 +10,9 @@ from unittest.mock import patch
 import numpy as np
 from scipy.optimize import least_squares
 
-from dragonc.backends.triton import H100, calibration, cards
-from dragonc.backends.triton.resources import SharedMemory, registers
+from dragonc.backends.triton import H100
+from dragonc.backends.triton.cost import calibration, cards
+from dragonc.backends.triton.cost.resources import SharedMemory, registers
 from examples.calibration.measure import Timing
 
 _OF_REGISTERS = ("BASE_REGISTERS", "REGISTERS")
@@ -47,7 +48,7 @@ def _fit(names: Sequence[str], errors: Callable[[], np.ndarray]) -> None:
 
 def _seconds_as_planned(timing: Timing) -> float:
     price = timing.price
-    options = H100.prices_with(timing.work, price.threads // H100.warp, price.copies_boxes)
+    options = H100.prices_with(timing.work, price.threads // H100.warp, price.uses_tma)
     staged = (option for option in options if (option.stages, option.unroll) == (price.stages, price.unroll))
     return min(staged, key=lambda option: abs(option.most_registers - price.most_registers)).seconds
 
@@ -91,7 +92,7 @@ def _fit_in_stages(samples: list[list[Timing]]) -> None:
 def fit(paths: Sequence[Path]) -> None:
     every: list[list[Timing]] = [sample for path in paths for sample in pickle.loads(path.read_bytes())]
     samples = [timed for sample in every if (timed := [t for t in sample if t.seconds])]
-    for timing in (timing for sample in samples for timing in sample if not timing.price.copies_boxes):
+    for timing in (timing for sample in samples for timing in sample if not timing.price.uses_tma):
         timing.work = cards.by_pointers(timing.work)
     # What has run must get a price, whatever the model now expects of its resources.
     needed = SharedMemory.bytes_for

@@ -18,10 +18,10 @@ from filelock import FileLock
 from triton.runtime.cache import triton_key
 
 from dragonc.backends.triton import emit_module
-from dragonc.runtime.triton_launch import import_source
-from dragonc.runtime.triton_trials import timer_for
-from dragonc.runtime.tuning_data import storage
-from dragonc.schedule.target import Price, Work
+from dragonc.kernel_ir.target import Price, Work
+from dragonc.runtime.triton.launch import import_source
+from dragonc.runtime.tuning.data import storage
+from dragonc.runtime.tuning.trials import timer_for
 from examples.calibration.samples import CASES, Case, samples
 
 _TOLERANCE = 2e-2

@@ -7,22 +7,22 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from dragonc import pipeline
 from dragonc.backends.triton import H100
+from dragonc.driver import pipeline
+from dragonc.driver.source import Source
+from dragonc.driver.variant import Variant
 from dragonc.frontend import load_definitions, standard_definitions
 from dragonc.ir.nodes import Tensor
 from dragonc.ir.types import DType
+from dragonc.kernel_ir.plan import Launch, Plan
+from dragonc.kernel_ir.target import ArgumentLayouts
 from dragonc.naming import Names
-from dragonc.schedule.fusion import improve
+from dragonc.schedule.fusion.group import Group
+from dragonc.schedule.fusion.partition import Partition
+from dragonc.schedule.fusion.search import improve
 from dragonc.schedule.graph import Place
-from dragonc.schedule.group import Group
-from dragonc.schedule.launches import build_launch
-from dragonc.schedule.partition import Partition
-from dragonc.schedule.plan import Launch, Plan
+from dragonc.schedule.lower.launches import build_launch
 from dragonc.schedule.planner import Planner
-from dragonc.schedule.target import Layouts
-from dragonc.source import Source
-from dragonc.variant import Variant
 
 _SHORTEST_SECONDS = 15e-6
 # A kernel that the search rejected is of interest if it is at most this many times slower than any that it chose.
@@ -99,13 +99,13 @@ def _partitions(case: Case) -> list[Partition]:
         programs = [training.forward, training.backward((definition.signature.results[0].name,))]
     else:
         programs = [pipeline.optimised(source, variant)]
-    planners = [Planner(program, name, H100, variant.facts, Layouts()) for program in programs]
+    planners = [Planner(program, name, H100, variant.facts, ArgumentLayouts()) for program in programs]
     return [planner.first_partition(planner.jobs, planner.graph).partition for planner in planners]
 
 
 def _sample(name: str, group: Group, count: int, rng: random.Random) -> Sample:
     """The cheapest tilings, and a draw from further down the list."""
-    names, buffer = Names(), group.searches[0].outline.setting.buffer
+    names, buffer = Names(), group.searches[0].summary.setting.buffer
 
     @cache
     def place(tensor: Tensor) -> Place:

@@ -6,7 +6,7 @@ import torch
 
 import dragonc
 import dragonc.wgsl
-from dragonc.runtime.triton_launch import import_source
+from dragonc.runtime.triton.launch import import_source
 from tests.support.commands import succeeds
 from tests.support.formulas import Draw
 

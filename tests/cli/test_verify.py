@@ -3,8 +3,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from dragonc import pipeline
 from dragonc.cli import verify
+from dragonc.driver import pipeline
 from dragonc.ir.nodes import Note
 from dragonc.ir.tensors import axes_of, compute, read
 from tests.support.commands import command, succeeds

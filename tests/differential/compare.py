@@ -10,13 +10,15 @@ import numpy as np
 import torch
 
 import dragonc
-from dragonc.backends.triton import cards
-from dragonc.backends.wgsl.target import WebGpu
+from dragonc.backends.triton.cost import cards
+from dragonc.backends.wgsl.cost.target import WebGpuTarget
 from dragonc.ir.program import SizeFacts
-from dragonc.runtime import sizes, triton_launch
-from dragonc.runtime.wgsl_device import Pool
-from dragonc.schedule import alongside, relayout
-from dragonc.schedule.group import Group
+from dragonc.runtime import sizes
+from dragonc.runtime.triton import launch as triton_launch
+from dragonc.runtime.wgsl.device import Pool
+from dragonc.schedule.fusion import alongside
+from dragonc.schedule.fusion.group import Group
+from dragonc.schedule.prepare import relayout
 from tests.support.rewriting import chunks_of
 from tests.support.single_precision import allowed_errors, largest_error
 
@@ -57,7 +59,7 @@ def prices_shaken(seed):
             patches.enter_context(patch.object(cards, "_DESCRIPTOR_SECONDS", 0))
             patches.enter_context(patch.multiple(alongside, _FEWEST_TERMS=0, _CHUNK_LENGTHS=(2, 3, 16)))
             patches.enter_context(patch.object(relayout, "_SIDE", 4))
-            for target in (cards.Card, WebGpu):
+            for target in (cards.Card, WebGpuTarget):
                 patches.enter_context(patch.object(target, "prices", shaken(target.prices)))
         yield
 

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
+from dragonc.driver.options import Options
 from dragonc.ir.nodes import Scan, Stack
 from dragonc.ir.program import SizeFacts
 from dragonc.ir.types import DType
-from dragonc.options import Options
 from dragonc.rewrite import before_derivative, scan_forms
 from tests.support.rewriting import backward, check, forms, forward, nodes_of, program_of, sums
 

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
+from dragonc.driver.options import Options
 from dragonc.interpreter import interpret
 from dragonc.ir.nodes import Apply, Compute, Const, Reduce
 from dragonc.ir.program import SizeFacts
-from dragonc.options import Options
 from dragonc.rewrite import before_derivative
 from tests.support.rewriting import backward, check, forward, nodes_of, program_of
 

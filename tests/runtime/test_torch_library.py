@@ -4,9 +4,9 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
 import dragonc
-from dragonc.runtime import torch_keys
+from dragonc.driver.variant import Variant
 from dragonc.runtime.stages import Request
-from dragonc.variant import Variant
+from dragonc.runtime.torch import keys as torch_keys
 
 TEXT = """
 op dense(x: float[T, E], w: float[E, N], gain: f32 = 1.0, shift: const = 0) -> (y: float[T, N], total: f32) {

@@ -6,9 +6,9 @@ import torch
 import triton
 
 from dragonc.backends.triton import H100
-from dragonc.backends.triton.resources import SharedMemory
+from dragonc.backends.triton.cost.resources import SharedMemory
 from dragonc.errors import TargetError
-from dragonc.runtime.triton_kernel import KernelLauncher
+from dragonc.runtime.triton.kernel import KernelLauncher
 from tests.support.plans import forward_plan
 
 PROJECTION = forward_plan("relu_lowrank", {"B": 8, "H": 4, "T": 512, "E": 256, "N": 8192}).launches[0]

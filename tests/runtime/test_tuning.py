@@ -11,16 +11,19 @@ from torch.testing import assert_close
 from triton.backends.compiler import GPUTarget
 
 import dragonc
-from dragonc import pipeline
 from dragonc.backends.triton import H100, emit_module
+from dragonc.driver import pipeline
+from dragonc.driver.source import Source
+from dragonc.driver.variant import Variant
 from dragonc.errors import TargetError
 from dragonc.frontend import parse_definitions
-from dragonc.runtime import triton_trials, tuning, tuning_plans, tuning_search
-from dragonc.runtime.tuning_data import agree, is_telling
-from dragonc.runtime.tuning_workers import Workers
-from dragonc.schedule.tile import Store
-from dragonc.source import Source
-from dragonc.variant import Variant
+from dragonc.kernel_ir.kernel import Store
+from dragonc.runtime.tuning import plans as tuning_plans
+from dragonc.runtime.tuning import search as tuning_search
+from dragonc.runtime.tuning import trials as triton_trials
+from dragonc.runtime.tuning import tuner as tuning
+from dragonc.runtime.tuning.data import agree, is_telling
+from dragonc.runtime.tuning.workers import Workers
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TEXT = """
@@ -221,7 +224,7 @@ def test_what_is_telling():
 CALL_WITHOUT_A_GPU = """
 import sys, types, torch, triton
 from triton.backends.compiler import GPUTarget
-from dragonc.runtime.triton_launch import import_source
+from dragonc.runtime.triton.launch import import_source
 triton.runtime.driver.set_active(types.SimpleNamespace(
     get_current_target=lambda: GPUTarget("cuda", 90, 32), get_current_device=int, get_current_stream=int))
 triton.knobs.compilation.listener = lambda cache_hit, **rest: print(cache_hit)

@@ -12,10 +12,10 @@ from dragonc.errors import ArgumentError, TargetError
 from dragonc.ir.dims import symbol
 from dragonc.ir.scalars import TRUE
 from dragonc.ir.types import DType, Kind
-from dragonc.runtime.wgsl import load_plan
-from dragonc.runtime.wgsl_device import current_device
-from dragonc.schedule.storage import dense_buffer
-from dragonc.schedule.tile import Role, Store
+from dragonc.kernel_ir.kernel import Role, Store
+from dragonc.runtime.wgsl.device import current_device
+from dragonc.runtime.wgsl.launch import load_plan
+from dragonc.schedule.prepare.storage import dense_buffer
 from dragonc.wgsl import DeviceArray, adapters, to_device, use_adapter
 from tests.support.tiles import TileProgram
 
@@ -72,7 +72,7 @@ def test_a_thousand_calls_take_no_more_memory_and_one_submission_each():
 
 
 def test_idle_buffers_are_freed(monkeypatch):
-    monkeypatch.setattr("dragonc.runtime.wgsl_device._MOST_IDLE_BYTES", 2**16)
+    monkeypatch.setattr("dragonc.runtime.wgsl.device._MOST_IDLE_BYTES", 2**16)
     to_device(np.zeros(2**20, np.int8))
     for _ in range(2):
         np.testing.assert_array_equal(OPS["scaled"].compile("wgsl")(X, 2.0), 2 * X)

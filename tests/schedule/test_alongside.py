@@ -5,8 +5,8 @@ import torch
 
 import dragonc
 from dragonc.backends.triton import H100
-from dragonc.schedule import alongside
-from dragonc.schedule.group import Group
+from dragonc.schedule.fusion import alongside
+from dragonc.schedule.fusion.group import Group
 from tests.differential.compare import poisoned, prices_shaken
 from tests.support.arguments import random_arguments, results_and_gradients
 from tests.support.plans import definition_of, forward_plan, training_plans

@@ -3,15 +3,15 @@ import pytest
 import torch
 
 import dragonc
-from dragonc import pipeline
 from dragonc.backends.triton import H100
+from dragonc.driver import pipeline
+from dragonc.driver.options import Options
+from dragonc.driver.source import Source
+from dragonc.driver.variant import Variant
 from dragonc.errors import TargetError
 from dragonc.ir.types import DType, Kind
-from dragonc.options import Options
-from dragonc.schedule import sorting
-from dragonc.schedule.tile import Store, all_statements
-from dragonc.source import Source
-from dragonc.variant import Variant
+from dragonc.kernel_ir.kernel import Store, all_statements
+from dragonc.schedule.prepare import sorting
 from tests.support.plans import definition_of
 
 EMBED = "op main(table: float[V, D], ids: i32[T]) -> (y: float[T, D]) { y[t, d] = table[ids[t], d] }"

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from dragonc.ir.nodes import Const
-from dragonc.schedule.tile import For
+from dragonc.kernel_ir.kernel import For
 from tests.support.plans import statements
 from tests.support.small_tiles import check, integers
 

@@ -2,12 +2,12 @@
 
 import pytest
 
-from dragonc import pipeline
 from dragonc.backends.triton import H100
-from dragonc.schedule import fusion
-from dragonc.schedule.group import lone_root, merged_roots
+from dragonc.driver import pipeline
+from dragonc.driver.source import Source
+from dragonc.schedule.fusion import search as fusion
+from dragonc.schedule.fusion.group import lone_root, merged_roots
 from dragonc.schedule.planner import Planner, _in_order
-from dragonc.source import Source
 from tests.support.plans import definition_of, variant_of
 
 CHAIN = """op main(x: f32[T]) -> (first: f32[T], last: f32[T]) {
@@ -36,7 +36,7 @@ def merged():
 def test_a_tensor_between_two_results_of_a_kernel_stays_in_it(merged, monkeypatch):
     region, between = merged
     monkeypatch.setattr(region.partition, "cost", lambda groups: 1.0 if between in groups[0].inlines else 0.5)
-    assert not fusion._Search(region.partition, lambda tensor: None).toggle(between)
+    assert not fusion._FusionSearch(region.partition, lambda tensor: None).toggle(between)
     assert len(_in_order(region)) == 1
 
 

@@ -4,9 +4,9 @@ from math import isqrt, prod
 
 import pytest
 
-from dragonc.schedule.partition import Partition
-from dragonc.schedule.plan import Allocate, all_steps
-from dragonc.schedule.tile import MatMul
+from dragonc.kernel_ir.kernel import MatMul
+from dragonc.kernel_ir.plan import Allocate, all_steps
+from dragonc.schedule.fusion.partition import Partition
 from tests.support.plans import forward_plan, gradient_plan, statements, training_plans
 
 GIB = 2**30

@@ -8,7 +8,7 @@ import torch
 
 from dragonc.backends.triton import H100
 from dragonc.ir.types import DType
-from dragonc.schedule.tile import For, MatMul, Role, Store, SwapPairs
+from dragonc.kernel_ir.kernel import For, MatMul, Role, Store, SwapPairs
 from tests.support.plans import statements
 from tests.support.small_tiles import check
 

@@ -3,7 +3,7 @@
 import torch
 
 from dragonc.backends.triton import H100
-from dragonc.schedule.tile import For, Load, MatMul
+from dragonc.kernel_ir.kernel import For, Load, MatMul
 from tests.support.plans import forward_plan, statements
 from tests.support.small_tiles import check
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from dragonc.backends.triton import H100
-from dragonc.schedule.plan import Repeat
-from dragonc.schedule.tile import For, MatMul
+from dragonc.kernel_ir.kernel import For, MatMul
+from dragonc.kernel_ir.plan import Repeat
 from tests.support.plans import statements
 from tests.support.small_tiles import check
 

@@ -14,10 +14,10 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from dragonc.backends.triton import H100, emit_module
-from dragonc.backends.triton.descriptors import find_boxes
+from dragonc.backends.triton.passes.descriptors import find_tma_tiles
 from dragonc.ir.types import Kind
-from dragonc.runtime.triton_launch import import_source
-from dragonc.schedule.tile import Role
+from dragonc.kernel_ir.kernel import Role
+from dragonc.runtime.triton.launch import import_source
 
 POINTERS = {"f32": "*fp32", "f16": "*fp16", "bf16": "*bf16", "i32": "*i32", "i8": "*i8", "u8": "*u8", "bool": "*i1"}
 
@@ -57,7 +57,7 @@ def compile_launch(plan, launch, card, size=3):
         for buffer in dict.fromkeys(kernel.reads + kernel.writes)
     ] + ["constexpr" if size == 1 else "i32"] * len(kernel.sizes)
     sizes = range(len(types) - len(kernel.sizes), len(types))
-    for buffer, block in dict.fromkeys(box.descriptor for box in find_boxes(kernel).values()):
+    for buffer, block in dict.fromkeys(tma_tile.descriptor for tma_tile in find_tma_tiles(kernel).values()):
         types.append(f"tensordesc<{POINTERS[buffer.dtype.value][1:]}{list(block)}>")
     constants = {(n,): 1 for n in sizes if size == 1} | {(n,): kernel.stages for n in function.constexprs}
     types += ["constexpr"] * len(function.constexprs)
@@ -155,7 +155,7 @@ def stale_accumulators(ttgir):
 def early_uses(sass):
     """The instructions that read a warp group's accumulator, or write its left operand, while it may be running.
 
-    Each loop is followed twice, since a product may run on into the next round.
+    Each loop is followed twice, since a product may run on into the next iteration.
     """
     listing = [(int(address, 16), text) for address, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", sass)]
     position_of = {address: position for position, (address, _) in enumerate(listing)}

@@ -1,13 +1,13 @@
 """Plans for a GPU that is not there."""
 
-from dragonc import pipeline
 from dragonc.backends.triton import H100
+from dragonc.driver import pipeline
+from dragonc.driver.source import Source
+from dragonc.driver.variant import Variant
 from dragonc.frontend import load_definitions, parse_definitions, standard_definitions
 from dragonc.ir.types import DType, Kind
+from dragonc.kernel_ir.kernel import all_statements
 from dragonc.schedule import schedule
-from dragonc.schedule.tile import all_statements
-from dragonc.source import Source
-from dragonc.variant import Variant
 from tests.support.formulas import EXAMPLES
 
 

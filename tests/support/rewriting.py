@@ -5,6 +5,10 @@ from unittest.mock import patch
 import numpy as np
 
 from dragonc.autodiff import differentiate, drop_gradient_marks
+from dragonc.driver.options import DEFAULT_OPTIONS
+from dragonc.driver.pipeline import _derive
+from dragonc.driver.source import Source
+from dragonc.driver.variant import Variant
 from dragonc.frontend import parse_definitions, standard_definitions
 from dragonc.interpreter import interpret
 from dragonc.ir.dims import extent
@@ -13,12 +17,8 @@ from dragonc.ir.program import SizeFacts
 from dragonc.ir.traverse import all_nodes
 from dragonc.ir.types import DType, Kind
 from dragonc.ir.verify import verify
-from dragonc.options import DEFAULT_OPTIONS
-from dragonc.pipeline import _derive
 from dragonc.rewrite import before_derivative, before_schedule, passes
 from dragonc.rewrite.scans.forms import FormChooser
-from dragonc.source import Source
-from dragonc.variant import Variant
 
 
 def program_of(text, precision=DType.F64, absent=(), **fixed):

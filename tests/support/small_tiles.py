@@ -10,8 +10,9 @@ import dragonc
 from dragonc.backends.triton import H100, Card
 from dragonc.ir.program import SizeFacts
 from dragonc.ir.types import DType
-from dragonc.runtime import stages, triton_launch
+from dragonc.runtime import stages
 from dragonc.runtime.sizes import SizePolicy
+from dragonc.runtime.triton import launch as triton_launch
 from tests.differential.compare import assert_same, poisoned
 from tests.support.arguments import random_arguments, results_and_gradients
 from tests.support.plans import definition_of

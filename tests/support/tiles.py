@@ -8,10 +8,10 @@ from dragonc.ir.bounds import UNBOUNDED
 from dragonc.ir.nodes import Axis
 from dragonc.ir.scalars import TRUE, as_expr
 from dragonc.ir.types import STORAGE_NAMES, Kind
-from dragonc.schedule.plan import Launch, Plan, Report
-from dragonc.schedule.storage import dense_buffer
-from dragonc.schedule.target import Price
-from dragonc.schedule.tile import Kernel, LaneReduce, Load, Role, Store, Value
+from dragonc.kernel_ir.kernel import Kernel, LaneReduce, Load, Role, Store, TileValue
+from dragonc.kernel_ir.plan import Launch, LaunchReport, Plan
+from dragonc.kernel_ir.target import Price
+from dragonc.schedule.prepare.storage import dense_buffer
 
 _DTYPES = {name: dtype for dtype, name in STORAGE_NAMES.items()}
 
@@ -33,7 +33,7 @@ class TileProgram:
 
     def value(self, *lanes, kind=Kind.FLOAT):
         ordered = tuple(lane for lane in self.lanes if lane in lanes)
-        return Value("tile", next(self._serials), kind, ordered, UNBOUNDED)
+        return TileValue("tile", next(self._serials), kind, ordered, UNBOUNDED)
 
     def add(self, statement):
         self.body.append(statement)
@@ -48,7 +48,7 @@ class TileProgram:
     def plan(self):
         reads, writes = tuple(self.arguments), tuple(self.results)
         kernel = Kernel("by_hand", (), self.lanes, tuple(self.body), reads, writes, (), self.threads, 1)
-        return Plan("by_hand", reads, writes, (Launch(kernel, Report((), 0, 0, 0, (), None, Price(0.0, 1, 1))),))
+        return Plan("by_hand", reads, writes, (Launch(kernel, LaunchReport((), 0, 0, 0, (), None, Price(0.0, 1, 1))),))
 
 
 def sum_of_broadcasts(summed, card):

@@ -9,8 +9,8 @@ import pytest
 
 import dragonc
 from dragonc.cli.verify import compare
-from dragonc.runtime.binding import Array, bind
-from dragonc.source import floating
+from dragonc.driver.source import floating
+from dragonc.runtime.binding import ArrayInfo, bind
 from tests.support.commands import succeeds
 from tests.support.formulas import Draw, as_tuple, each
 from tests.support.size_cases import CONDITIONS, GRID, OFFSETS, condition_program, offset_program
@@ -100,7 +100,7 @@ def test_standard_op_and_its_gradient(case, page, url_of, tmp_path):
     arguments = {name: value for name, value in case.arguments.items() if name not in consts}
     # Open sizes get large tiles, which the browser's software adapter takes seconds to compile.
     given = (case.arguments.get(parameter.name) for parameter in signature.parameters)
-    described = [Array(v.shape, v.dtype.name) if isinstance(v, np.ndarray) else type(v) for v in given]
+    described = [ArrayInfo(v.shape, v.dtype.name) if isinstance(v, np.ndarray) else type(v) for v in given]
     options = [f"--dim={name}={size}" for name, size in bind(signature, described, [*consts.values()]).sizes.items()]
     options += [f"--set={name}={value}" for name, value in consts.items()]
     differentiable = bool(floating(signature.parameters) and floating(signature.results))

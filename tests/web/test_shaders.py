@@ -3,13 +3,13 @@
 import numpy as np
 
 import dragonc
-from dragonc.backends.wgsl.library import functions
-from dragonc.backends.wgsl.manifest import Description
-from dragonc.backends.wgsl.storage import Limits
+from dragonc.backends.wgsl.emit.library import functions
+from dragonc.backends.wgsl.emit.manifest import Description
+from dragonc.backends.wgsl.emit.storage import Limits
 from dragonc.ir.nodes import Const
 from dragonc.ir.scalars import TRUE, apply
 from dragonc.ir.types import I32_MIN, Kind
-from dragonc.schedule.tile import For, LaneReduce, Store
+from dragonc.kernel_ir.kernel import For, LaneReduce, Store
 from tests.support.commands import succeeds
 from tests.support.tiles import TileProgram
 

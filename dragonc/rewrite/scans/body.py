@@ -3,15 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
-from dragonc.ir.nodes import (
-    Carry,
-    Final,
-    Loop,
-    Node,
-    Scan,
-    Stack,
-    Tensor,
-)
+from dragonc.ir.nodes import Carry, Final, Loop, Node, Scan, Stack, Tensor
 from dragonc.ir.traverse import all_nodes, postorder, rebuild
 
 Result: TypeAlias = Final | Stack

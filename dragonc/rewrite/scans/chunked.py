@@ -19,7 +19,7 @@ from dragonc.ir.scalars import TRUE, apply, guarded, product_of, promote, sum_of
 from dragonc.ir.tensors import compute, fresh_axes, outline, read, reduction
 from dragonc.ir.traverse import substitute
 from dragonc.ir.types import Kind
-from dragonc.rewrite.products import Product, free_in
+from dragonc.rewrite.products import ProductChain, free_in
 from dragonc.rewrite.scans.chunks import Chunks, State, Sweep
 from dragonc.rewrite.scans.recurrence import Query, Readout, Recurrence, Write
 
@@ -153,7 +153,7 @@ class _Builder:
     def _answer(self, query: Query, total: Reduce) -> Expr:
         chunks, note = self.chunks, total.note
         inside, outside = query.weight.partition(lambda part: not part.free.isdisjoint(total.over))
-        weight = (inside * Product(guards=outside.guards)).value
+        weight = (inside * ProductChain(guards=outside.guards)).value
         asked = chunks.at_step(weight, chunks.i, (*total.axes, *total.over), f"{note.name}_query")
         batch = [axis for axis in total.axes[1:] if axis in asked.free]
         scope = (*batch, *chunks.outer, chunks.i, *(axis for axis in total.axes[1:] if axis not in batch))
@@ -165,7 +165,7 @@ class _Builder:
         carried = reduction("sum", total.over, guarded(varying, product_of(inner)), scope, _suffixed(note, "carried"))
         terms = [guarded(fixed, carried * product_of(outer))]
         terms += [self._within_chunk(write, query, total, asked, since, scope) for write in self.recurrence.writes]
-        return (Product((chunks.at_time(outline(sum_of(terms), scope, note)),)) * outside).value
+        return (ProductChain((chunks.at_time(outline(sum_of(terms), scope, note)),)) * outside).value
 
     def _within_chunk(
         self, write: Write, query: Query, total: Reduce, asked: Expr, since: Expr, scope: tuple[Axis, ...]
@@ -186,7 +186,7 @@ class _Builder:
 
 
 def _by_dependence(factors: list[Expr], axes: tuple[Axis, ...]) -> tuple[tuple[Expr, ...], tuple[Expr, ...]]:
-    varying, fixed = Product(tuple(factors)).partition(lambda factor: not factor.free.isdisjoint(axes))
+    varying, fixed = ProductChain(tuple(factors)).partition(lambda factor: not factor.free.isdisjoint(axes))
     return varying.factors or (_ONE,), fixed.factors
 
 

@@ -12,15 +12,7 @@ from dragonc.ir.scopes import Scopes
 from dragonc.ir.tensors import axes_of
 from dragonc.ir.types import DType
 from dragonc.rewrite.redirect import redirect
-from dragonc.rewrite.scans.body import (
-    Result,
-    carries_in,
-    moved,
-    nodes_in,
-    restricted,
-    rewrite_scans,
-    stacked_values,
-)
+from dragonc.rewrite.scans.body import Result, carries_in, moved, nodes_in, restricted, rewrite_scans, stacked_values
 from dragonc.rewrite.scans.chunked import solve_by_contractions, solve_by_sweeps
 from dragonc.rewrite.scans.chunks import Chunks
 from dragonc.rewrite.scans.cost import DEFAULT_CHUNK, Form, cheapest_form

@@ -11,7 +11,7 @@ from dragonc.ir.scalars import FALSE, TRUE, all_of, any_of, promote, sum_of
 from dragonc.ir.tensors import axes_of, compute, fresh_axes, in_bounds, open_reduction, read, reduction
 from dragonc.ir.traverse import postorder, reads, subexpressions
 from dragonc.ir.types import Kind
-from dragonc.rewrite.products import Product, expand, free_in, is_float_sum
+from dragonc.rewrite.products import ProductChain, expand, free_in, is_float_sum
 from dragonc.rewrite.redirect import redirect
 from dragonc.rewrite.scans.body import nodes_in
 
@@ -32,7 +32,7 @@ class Write:
 class Query:
     """The term `weight * state[at]` of a sum. With `after`, it reads the state as the step leaves it."""
 
-    weight: Product
+    weight: ProductChain
     at: dict[Axis, Expr]
     after: bool
 
@@ -123,7 +123,7 @@ def separate_readouts(tensors: Sequence[Tensor], updates: Container[Tensor]) -> 
     return redirect(tensors, targets, lambda node: node.loops)
 
 
-def _affine_terms(history: Carry, before: Expr, after: Expr) -> tuple[Expr, Expr, list[Product]]:
+def _affine_terms(history: Carry, before: Expr, after: Expr) -> tuple[Expr, Expr, list[ProductChain]]:
     """Return the decay, the condition under which the state continues, and the terms that are added."""
     decays, added = [], []
     for term in expand(after, lambda expr: history.loop in expr.loops):
@@ -165,7 +165,7 @@ def _find_readouts(history: Carry, t: Axis, users: Sequence[Tensor], before: Exp
     return tuple(readouts)
 
 
-def _as_query(term: Product, total: Reduce, states: dict[Tensor, Read], history: Carry) -> Query | None:
+def _as_query(term: ProductChain, total: Reduce, states: dict[Tensor, Read], history: Carry) -> Query | None:
     found = [factor for factor in term.factors if isinstance(factor, Read) and factor.tensor in states]
     if len(found) != 1:
         return None
@@ -199,13 +199,13 @@ def _writes(added: Expr, over: tuple[Axis, ...], keys: set[Axis], values: set[Ax
         sums = [f for f in term.factors if isinstance(f, Read) and is_float_sum(f.tensor) and joins(f)]
         if sums and not over and not sums[0].loops:  # Several writes in a step, spelled as a sum.
             inside, more, body = open_reduction(sums[0], scope)
-            opened = term.without(sums[0]) * Product((body,), guards=(inside,))
+            opened = term.without(sums[0]) * ProductChain((body,), guards=(inside,))
             writes += _writes(opened.value, more, keys, values, scope)
             continue
         key, others = term.partition(lambda part: not part.free.isdisjoint(keys))
         value, gate = others.partition(lambda part: not part.free.isdisjoint(values))
         # Each side keeps the guards, or a NaN that they hide would meet a 0 from another side.
-        sides = [side * Product(guards=gate.guards) for side in (key, value) if side.parts]
+        sides = [side * ProductChain(guards=gate.guards) for side in (key, value) if side.parts]
         if gate.factors or gate.divisors or not sides:
             sides.append(gate)
         writes.append(Write(tuple(promote(side.value, Kind.FLOAT) for side in sides), over))

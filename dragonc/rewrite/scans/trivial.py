@@ -12,13 +12,7 @@ from dragonc.ir.scalars import zero
 from dragonc.ir.scopes import Scopes
 from dragonc.ir.tensors import filled, note_of
 from dragonc.ir.traverse import postorder, replace_in_body
-from dragonc.rewrite.scans.body import (
-    Result,
-    carries_in,
-    moved,
-    restricted,
-    rewrite_scans,
-)
+from dragonc.rewrite.scans.body import Result, carries_in, moved, restricted, rewrite_scans
 
 
 def simplify_scans(roots: Sequence[Tensor]) -> list[Tensor]:

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from dragonc.backends.triton import TARGETS, emit_module
-from dragonc.backends.triton.accumulators import stores_boxes_in_a_loop
-from dragonc.backends.triton.cards import nearest_card
+from dragonc.backends.triton.cost.cards import nearest_card
+from dragonc.backends.triton.workarounds.accumulators import stores_by_tma_in_a_loop
 from dragonc.errors import TargetError
 from dragonc.ir.types import DType
-from dragonc.runtime.triton_launch import import_source, target_for
+from dragonc.runtime.triton.launch import import_source, target_for
 from tests.support.commands import succeeds
 from tests.support.plans import definition_of, forward_plan, training_plans, variant_of
 
@@ -51,10 +51,10 @@ def test_every_launch_asks_for_fused_arithmetic():
     assert emit_module(plan).count("enable_fp_fusion=True") == len(plan.launches) > 0
 
 
-def test_no_pipelined_loop_stores_a_box_on_blackwell():
+def test_no_pipelined_loop_stores_by_tma_on_blackwell():
     name, sizes = "recurrent_attention", {"B": 4, "H": 16, "T": 8192, "N": 128, "D": 128}
     assert not any(
-        stores_boxes_in_a_loop(step.kernel) for step in forward_plan(name, sizes, TARGETS["sm_100"]).launches
+        stores_by_tma_in_a_loop(step.kernel) for step in forward_plan(name, sizes, TARGETS["sm_100"]).launches
     )
     op, plan = definition_of(name), forward_plan(name, sizes)
     source = emit_module(plan, variant_of(op, sizes).signature(op.signature))

@@ -9,8 +9,8 @@ import torch
 
 import dragonc.schedule
 from dragonc.backends.triton import emit_module
+from dragonc.kernel_ir.plan import Launch
 from dragonc.runtime.sizes import SizePolicy
-from dragonc.schedule.plan import Launch
 from tests.support.plans import forward_plan
 from tests.support.small_tiles import check, integers
 

@@ -124,7 +124,7 @@ def test_no_product_is_read_early_after_a_loop_that_may_be_empty(op, sizes, offl
     assert [read for kernel in kernels for read in early_uses(kernel.sass)] == []
 
 
-def test_a_box_with_an_axis_between_its_sides_outlives_its_product(offline):
+def test_a_tma_tile_with_an_axis_between_its_sides_outlives_its_product(offline):
     make_plan = partial(forward_plan, PER_HEAD_PROJECTION, {"T": 8192, "H": 8, "E": 1024, "N": 1024})
     (kernel,) = offline(compile_plans, make_plan, H100, listing=True)
     assert "HGMMA" in kernel.sass and hazards(kernel) == {}
@@ -144,7 +144,7 @@ def test_two_products_share_an_accumulator_on_blackwell(planned_for, offline):
 
 
 def compile_unguarded(make_plan, card):
-    with patch("dragonc.backends.triton.kernel.shares_an_accumulator", return_value=False):
+    with patch("dragonc.backends.triton.emit.kernel.shares_an_accumulator", return_value=False):
         return compile_plans(make_plan, card, listing=True, planned_for=H100)
 
 
@@ -159,7 +159,7 @@ def test_the_guard_for_blackwell_costs_hopper_nothing(offline):
     assert "disallow_acc_multi_buffer" in guarded.ttgir and guarded.sass == plain.sass
 
 
-def test_a_loop_waits_for_no_load_of_its_own_round(offline):
+def test_a_loop_waits_for_no_load_of_its_own_iteration(offline):
     make_plan = partial(forward_plan, BESIDE_PRODUCTS["matrix"], {"T": 16384, "S": 4096, "N": 64})
     (kernel,) = offline(compile_plans, make_plan, H100, listing=True)
     loop = kernel.ttgir[kernel.ttgir.index("scf.for") : kernel.ttgir.rindex("scf.yield")]

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 import dragonc
+from dragonc.driver.source import Source
 from dragonc.frontend import standard_definitions
 from dragonc.ir.types import Kind
-from dragonc.runtime.triton_launch import import_source
-from dragonc.source import Source
+from dragonc.runtime.triton.launch import import_source
 from tests.differential.compare import poisoned
 from tests.support.arguments import random_arguments
 from tests.support.commands import succeeds

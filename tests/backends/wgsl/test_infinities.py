@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import dragonc
-from dragonc.backends.wgsl import library, lower
-from dragonc.backends.wgsl.spelling import Speller
-from dragonc.backends.wgsl.thread_ir import Call
+from dragonc.backends.wgsl.emit import library
+from dragonc.backends.wgsl.emit.spelling import Speller
+from dragonc.backends.wgsl.lower import kernel as lower
+from dragonc.backends.wgsl.lower.thread_ir import LibraryCall
 from dragonc.interpreter.primitives import RULES
 from dragonc.ir.primitives import COMPARISONS
 from dragonc.ir.types import Kind
@@ -25,7 +26,7 @@ ON_BITS = ("where", "exp", "maximum", "minimum", "clamp", "is_nan", "bitcast", "
 @pytest.fixture
 def fast_math(monkeypatch):
     known, operation = library.functions(), Speller.operation
-    monkeypatch.setitem(known, "spoiled", library.Function("spoiled", [["x", "f32"]], "f32", SPOIL))
+    monkeypatch.setitem(known, "spoiled", library.LibraryFunction("spoiled", [["x", "f32"]], "f32", SPOIL))
     for name, function in known.items():
         if name.endswith("_extended") or name.removesuffix("_f32") in ON_BITS:
             source = re.sub(r"\b([ab]) ([-+*/<>]|[<>=!]=) ([ab])\b", r"spoiled(\1) \2 spoiled(\3)", function.source)
@@ -46,7 +47,7 @@ def fast_math(monkeypatch):
 def test_extended_operations_give_ieee_results(fast_math):
     ops, columns = ["add", "sub", "mul", "div", *COMPARISONS], pairs(EDGES, EDGES)
     kinds = {op: Kind.BOOL if op in COMPARISONS else Kind.FLOAT for op in ops}
-    results = computed(lambda a, b: [Call(f"{op}_extended", (a, b), kinds[op]) for op in ops], *columns)
+    results = computed(lambda a, b: [LibraryCall(f"{op}_extended", (a, b), kinds[op]) for op in ops], *columns)
     for op, result in zip(ops, results, strict=True):
         with np.errstate(all="ignore"):
             np.testing.assert_allclose(result, RULES[op](*columns), 3e-7, 2e-38, err_msg=op)

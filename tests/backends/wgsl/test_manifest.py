@@ -5,12 +5,12 @@ import sys
 
 import pytest
 
-from dragonc import pipeline
 from dragonc.backends.wgsl import WEBGPU, emit_bundle
-from dragonc.backends.wgsl.manifest import evaluate_size
+from dragonc.backends.wgsl.emit.manifest import evaluate_size
+from dragonc.driver import pipeline
+from dragonc.driver.source import Source
+from dragonc.driver.variant import Variant
 from dragonc.frontend import parse_definitions, standard_definitions
-from dragonc.source import Source
-from dragonc.variant import Variant
 
 
 def planned(source, **fixed):

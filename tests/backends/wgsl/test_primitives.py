@@ -11,7 +11,7 @@ from dragonc.ir.nodes import Apply, Const
 from dragonc.ir.primitives import CASTS, COMPARISONS, FLOAT_FUNCTIONS, ROUNDINGS
 from dragonc.ir.scalars import apply
 from dragonc.ir.types import I32_MAX, I32_MIN, Kind
-from dragonc.runtime.wgsl import load_plan
+from dragonc.runtime.wgsl.launch import load_plan
 from tests.support.tiles import TileProgram
 
 STORED = {Kind.BOOL: np.bool_, Kind.INT: np.int32, Kind.FLOAT: np.float32}

@@ -7,7 +7,7 @@ import pytest
 
 import dragonc
 from dragonc.errors import TargetError
-from dragonc.runtime.wgsl_device import current_device
+from dragonc.runtime.wgsl.device import current_device
 
 
 @pytest.fixture

@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
-from dragonc.backends.wgsl.manifest import Description
-from dragonc.backends.wgsl.storage import Limits
+from dragonc.backends.wgsl.emit.manifest import Description
+from dragonc.backends.wgsl.emit.storage import Limits
 from dragonc.ir.nodes import Const
 from dragonc.ir.scalars import apply
 from dragonc.ir.types import DType, Kind
-from dragonc.runtime.wgsl import load_plan
-from dragonc.schedule.tile import Carried, For, LaneReduce, MatMul, Relabel, SwapPairs
+from dragonc.kernel_ir.kernel import Carried, For, LaneReduce, MatMul, Relabel, SwapPairs
+from dragonc.runtime.wgsl.launch import load_plan
 from tests.support.tiles import TileProgram
 
 rng = np.random.default_rng(0)

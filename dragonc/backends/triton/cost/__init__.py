@@ -1,0 +1,1 @@
+"""The cost model prices a tiling on each card."""

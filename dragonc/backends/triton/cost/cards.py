@@ -1,0 +1,204 @@
+"""The GPUs that Triton kernels are planned for, and the ways to run one tiling on them."""
+
+from dataclasses import asdict
+from types import MappingProxyType
+
+from dragonc.backends.triton.cost import calibration as fitted
+from dragonc.backends.triton.cost.resources import SharedMemory, registers, tensor_columns, uses_warp_groups
+from dragonc.backends.triton.cost.timing import UNROLLS, Demand, Hardware
+from dragonc.errors import TargetError
+from dragonc.ir.types import DType
+from dragonc.kernel_ir.plan import Launch
+from dragonc.kernel_ir.target import Price, Work
+from dragonc.kernel_ir.tma import ALIGNMENT_BYTES
+
+LEAST_CAPABILITY = (8, 0)
+
+_REGISTERS_PER_PROCESSOR = 65536
+_THREADS_PER_PROCESSOR = 2048
+_MOST_REGISTERS = 255
+# Wanting more than this many times the registers at hand rules a tiling out.
+_WORST_SHORTAGE = 1.25
+# ptxas cannot spill the accumulators of a running product, and needs about this many registers beside them.
+_BESIDE_ACCUMULATORS = 32
+_WIDE_ROW_BYTES = 128
+# A step of a scan with more operations on each element would take too long to compile many times over.
+_LIGHT_STEP = 64
+# The host takes about this long to make a descriptor, which only a longer kernel hides.
+_DESCRIPTOR_SECONDS = 10e-6
+# Bulky scratch must gain as much time as this many more trips over the memory bus would take.
+_BULK_CROSSINGS = 8
+
+
+class Card(Hardware):
+    swaps_pairs = True
+    row_alignment = ALIGNMENT_BYTES
+    least_product = MappingProxyType(
+        {DType.F32: (16, 16), DType.F16: (16, 16), DType.BF16: (16, 16), DType.I8: (16, 32)}
+    )
+
+    @property
+    def bulk_rent(self) -> float:
+        """On these cards, storing the result of a product is priced near running it again, so memory decides."""
+        return _BULK_CROSSINGS / self.memory_rate if self.loads_fragments or self.tensor_columns else 0.0
+
+    @property
+    def is_amd(self) -> bool:
+        return self.name.startswith("gfx")
+
+    @property
+    def loads_fragments(self) -> bool:
+        """Whether each warp loads the operands of every product into registers, piece by piece."""
+        return not (self.has_warp_groups or self.is_amd)
+
+    def price(self, work: Work) -> Price | None:
+        return min(self.prices(work), default=None)
+
+    def prices(self, work: Work, every: bool = False) -> list[Price]:
+        if work.transposes:  # Triton before 3.7.1 miscompiles that on Hopper.
+            return []
+        copies = self.may_use_tma(work)
+        ways = (True, False) if copies and every else (copies,)
+        return sorted(
+            price for tma in ways for warps in self._warp_counts(work) for price in self.prices_with(work, warps, tma)
+        )
+
+    def may_use_tma(self, work: Work) -> bool:
+        tma = sum([access.is_tma for access in work.accesses])
+        if not (tma and any(uses_warp_groups(product, self.has_warp_groups) for product in work.products)):
+            return False
+        if self.tensor_columns and any(a.is_tma and a.is_store and a.in_loop for a in work.accesses):
+            return False  # Triton's pipeliner can crash on that.
+        seconds = work.memory_bytes / self.memory_rate + work.matrix_operations / (self.matrix_rate * self.processors)
+        return seconds > tma * _DESCRIPTOR_SECONDS
+
+    def _warp_counts(self, work: Work) -> tuple[int, ...]:
+        elements = max(work.largest_tile, work.held, work.temporaries)
+        if work.products:
+            return (4, 8) if elements > 4096 else (2, 4) if elements <= 512 or len(work.products) > 1 else (4,)
+        return (1,) if elements <= 128 else (1, 2, 4) if elements <= 1024 else (4, 8) if elements <= 8192 else (8, 16)
+
+    def settings_for(self, launch: Launch) -> list[Price]:
+        """The planned one, and then the other depths and limits on registers that its source is right with."""
+        work, planned = launch.report.work, launch.report.price
+        if launch.is_alternative or not work.products:
+            return [planned]
+        prices = self.prices_with(work, planned.threads // self.warp, planned.uses_tma)
+        return [planned, *sorted(price for price in prices if price[1:] != planned[1:])]
+
+    def seconds_as_compiled(self, work: Work, price: Price, registers: int, spills: int, shared_bytes: int) -> float:
+        resident = max(min(self.room_for(price.threads, shared_bytes), most_resident(price.threads, registers)), 1)
+        demand = Demand(self, work if price.uses_tma else by_pointers(work), price.threads // self.warp)
+        return demand.seconds(max(price.stages, price.unroll), resident) * (1 + fitted.SPILLED_WORD * spills)
+
+    def room_for(self, threads: int, shared_bytes: int) -> int:
+        """How many such programs fit one processor, registers apart. Each takes a kibibyte more than it asks for."""
+        return min((self.shared_bytes + 1024) // (shared_bytes + 1024), _THREADS_PER_PROCESSOR // threads, 32)
+
+    def prices_with(self, work: Work, warps: int, tma: bool) -> list[Price]:
+        """For each depth of pipeline that fits: as ptxas would have it, and with few enough registers for one more
+        program on each processor."""
+        work = work if tma else by_pointers(work)
+        threads, grouped = warps * self.warp, self.has_warp_groups and warps >= 4
+        wanted = registers(work, threads, grouped, self.loads_fragments)
+        most = min(_MOST_REGISTERS, _REGISTERS_PER_PROCESSOR // threads)
+        if wanted > most * _WORST_SHORTAGE:
+            return []
+        if grouped and self.tensor_columns and tensor_columns(work) > self.tensor_columns:
+            return []
+        has_products = bool(work.products)
+        demand, memory = Demand(self, work, warps), SharedMemory(work, grouped, self.is_amd, self.loads_fragments)
+        spilling = 1 + fitted.SPILL[has_products] * max(wanted / most - fitted.SPILL_ONSET[has_products], 0)
+        loads = sum([access.elements for access in work.accesses if access.in_loop and not access.is_store])
+        may_limit = any(uses_warp_groups(product, grouped) for product in work.products)
+        least = max(wanted / _WORST_SHORTAGE, (work.held + work.widest_temporary) / threads + _BESIDE_ACCUMULATORS)
+        prices = []
+        for stages in _stage_counts(work, grouped, streaming=loads > 0):
+            shared = memory.bytes_for(stages)
+            ahead = 0 if work.products else loads * (stages - 1) / threads
+            if shared > self.shared_bytes or (ahead and wanted + ahead > most):
+                continue
+            settings = (threads, stages, 1, tma) if work.products else (threads, 1, stages, tma)
+            room = self.room_for(threads, shared)
+            resident = min(most_resident(threads, min((wanted + ahead) * fitted.REGISTER_DOUBT, most)), room)
+            prices.append(Price(demand.seconds(stages, resident) * spilling, *settings))
+            limit = _REGISTERS_PER_PROCESSOR // (threads * (resident + 1)) // 8 * 8
+            if may_limit and resident < room and least <= limit:
+                squeezing = 1 + fitted.SQUEEZE * max(wanted / limit - fitted.SQUEEZE_ONSET, 0)
+                prices.append(Price(demand.seconds(stages, resident + 1) * squeezing, *settings, limit))
+        return prices
+
+
+def by_pointers(work: Work) -> Work:
+    if not any(access.is_tma for access in work.accesses):
+        return work
+    return work._replace(accesses=[access._replace(is_tma=False) for access in work.accesses])
+
+
+def most_resident(threads: int, registers_each: float) -> int:
+    return _REGISTERS_PER_PROCESSOR // int(registers_each * threads)
+
+
+def _stage_counts(work: Work, has_warp_groups: bool, streaming: bool) -> tuple[int, ...]:
+    """A scan without products loads ahead by unrolling, and the count is of steps."""
+    if not work.products:
+        if not (streaming and work.serial_steps > 8 and work.iterations == work.serial_steps):
+            return (1,)
+        is_light = not work.lane_reductions and work.operations <= _LIGHT_STEP * work.largest_tile * work.serial_steps
+        return tuple([steps for steps in UNROLLS if steps <= 8 or (is_light and 4 * steps <= work.serial_steps)])
+    counts = (1, 2, 3, 4) if streaming else (1,)
+    if sum([uses_warp_groups(product, has_warp_groups) for product in work.products]) < 2:
+        return counts
+    if not _may_overlay_narrow_operand(work, pipelined=False):
+        return counts
+    return () if _may_overlay_narrow_operand(work, pipelined=True) else counts[1:]
+
+
+def _may_overlay_narrow_operand(work: Work, pipelined: bool) -> bool:
+    """Where an operand with short rows takes over another's shared memory, ptxas 12.8 can lose its address.
+
+    Only TMA tiles are sure to keep their place, since Triton pipelines pointers only if they turn out to be aligned.
+    """
+    one_loop = len({product.loops for product in work.products}) == 1 and bool(work.products[0].loops)
+    loaded = [access for access in work.accesses if access.feeds_product]
+    placed = [one_loop if a.is_hoisted else (pipelined and a.in_loop and a.is_tma) for a in loaded]
+    rows = [a.vector * a.element_bytes for a, is_placed in zip(loaded, placed, strict=True) if not is_placed]
+    for p in work.products:
+        in_registers = p.loaded[0] or p.from_products[0]
+        rows += [p.k * p.dtype.bits // 8] * (not in_registers) + [min(p.k, p.n) * p.dtype.bits // 8] * (not p.loaded[1])
+    return len(rows) > 1 and min(rows) < _WIDE_ROW_BYTES
+
+
+class _InterpreterCard(Card):
+    """An H100's kernels in few tiles, since each takes Triton's CPU interpreter about a millisecond."""
+
+    def prices(self, work: Work, every: bool = False) -> list[Price]:
+        excess = max(work.programs * (1 + work.iterations) - 12, 0)
+        return [price._replace(seconds=price.seconds + 1e-5 * excess) for price in super().prices(work, every)]
+
+
+H100 = Card("sm_90", 132, 227 * 1024, 3.0e12, 80e9, 6.0e12, 220e9, has_warp_groups=True)
+INTERPRETER = _InterpreterCard(**asdict(H100))
+TARGETS = {
+    card.name: card
+    for card in (
+        H100,
+        Card("sm_80", 108, 163 * 1024, 1.7e12, 50e9, 2.6e12, 90e9),
+        Card("sm_89", 128, 99 * 1024, 0.9e12, 45e9, 1.3e12, 300e9),
+        Card("sm_100", 148, 227 * 1024, 7.0e12, 120e9, 9.0e12, 240e9, has_warp_groups=True, tensor_columns=512),
+        Card("sm_120", 170, 99 * 1024, 1.6e12, 50e9, 1.3e12, 300e9),
+        Card("gfx942", 304, 64 * 1024, 4.0e12, 50e9, 2.2e12, 130e9, warp=64),
+    )
+}
+
+
+def nearest_card(name: str, capability: tuple[int, int]) -> Card:
+    """The card whose instructions an NVIDIA GPU has. An unknown later one gets the plainest plans."""
+    major, minor = capability
+    if capability < LEAST_CAPABILITY:
+        raise TargetError(
+            f"{name} has compute capability {major}.{minor}, but Triton needs {'.'.join(map(str, LEAST_CAPABILITY))} "
+            "or more; use the target 'wgsl' or 'interp'"
+        )
+    by_major = {8: "sm_89" if minor else "sm_80", 9: "sm_90", 10: "sm_100", 11: "sm_100"}
+    return TARGETS[by_major.get(major, "sm_120")]

@@ -1,0 +1,1 @@
+"""The emitter writes a plan as Python source."""

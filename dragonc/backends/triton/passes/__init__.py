@@ -1,0 +1,1 @@
+"""These passes make a tile program faster under Triton, and keep its meaning."""

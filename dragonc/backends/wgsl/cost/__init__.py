@@ -1,0 +1,1 @@
+"""The cost model prices a tiling under WebGPU's default limits."""

@@ -1,0 +1,1 @@
+"""The emitter writes thread programs as shaders, and a plan as a manifest."""

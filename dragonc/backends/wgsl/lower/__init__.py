@@ -1,0 +1,1 @@
+"""Lowering turns a tile program into the program of one thread."""

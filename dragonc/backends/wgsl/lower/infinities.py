@@ -1,0 +1,119 @@
+"""Keeps the infinities that stand for masks and empty maxima out of float arithmetic.
+
+WGSL lets a driver assume that there are none. So an operation that may meet one becomes its `_extended` twin in the
+library, which handles them as bits. The results are IEEE's either way.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from dragonc.backends.wgsl.lower.thread_ir import LibraryCall
+from dragonc.ir.nodes import Apply, Const, Expr
+from dragonc.ir.primitives import COMPARISONS
+from dragonc.ir.traverse import postorder, rebuild, subexpressions
+from dragonc.ir.types import Kind
+from dragonc.kernel_ir.kernel import (
+    For,
+    Kernel,
+    LaneReduce,
+    Load,
+    Relabel,
+    Statement,
+    SwapPairs,
+    all_statements,
+    expressions_of,
+    with_tiles,
+)
+
+_ARITHMETIC = ("add", "sub", "mul", "div", "neg", "abs")
+_EXTREMES = ("maximum", "minimum")
+_PASSES_INFINITY = {*_ARITHMETIC, *_EXTREMES, "where", "clamp", "relu", "f32", "f16", "bf16"}
+# Each of these functions is constant in f32 beyond its limits, so its operand can be clamped to them.
+_FAR = 200.0
+_FLAT_BEYOND = {
+    **dict.fromkeys(("sigmoid", "tanh", "erf", "sign"), (-_FAR, _FAR)),
+    **dict.fromkeys(("relu", "softplus", "expm1"), (-_FAR, None)),
+    "logsigmoid": (None, _FAR),
+}
+
+
+def with_safe_infinities(kernel: Kernel) -> Kernel:
+    statements = list(all_statements(kernel.body))
+    nodes = subexpressions(*(expr for statement in statements for expr in expressions_of(statement)))
+    at_risk = _at_risk(statements, nodes)
+    done: dict[Expr, Expr] = {}
+    for node in nodes:
+        if isinstance(node, Apply):
+            args = tuple(done[arg] for arg in node.args)
+            done[node] = _safe(node, args) if node in at_risk else Apply(node.op, args)
+        else:
+            done[node] = rebuild(node, done)
+
+    def changed(statement: Statement) -> Statement:
+        statement = with_tiles(statement, done.__getitem__)
+        if isinstance(statement, For):
+            return replace(statement, body=tuple(map(changed, statement.body)))
+        return statement
+
+    labels = {done.get(node, node): label for node, label in kernel.labels.items()}
+    return replace(kernel, body=tuple(map(changed, kernel.body)), labels=labels)
+
+
+def _at_risk(statements: Sequence[Statement], nodes: Sequence[Expr]) -> set[Expr]:
+    """The nodes with an operand that may be infinite.
+
+    An infinity that the kernel names is followed wherever it goes. Any load or logarithm might give one too, so those
+    are followed only on their way to an exponential, an extreme, or the equality that finds an extreme's place.
+    """
+    sources = _sources(statements, nodes)
+    users: dict[Expr, list[Expr]] = {}
+    for node, given in sources.items():
+        for source in given:
+            users.setdefault(source, []).append(node)
+
+    def reached_from(is_origin: Callable[[Expr], bool]) -> set[Expr]:
+        return set(postorder(filter(is_origin, nodes), lambda node: users.get(node, ())))
+
+    named = reached_from(lambda node: isinstance(node, Const) and math.isinf(node.value))
+    possible = reached_from(lambda node: node.kind is Kind.FLOAT and (isinstance(node, Load) or _is(node, "log")))
+    ends = [node for node in nodes if _is(node, "exp", "eq") or (_is(node, *_EXTREMES) and node in named)]
+    starts = [operand for end in ends for operand in end.operands]
+    starts += [s.operand for s in statements if isinstance(s, LaneReduce) and s.op != "sum"]
+    on_the_way = {*ends, *postorder(starts, lambda node: sources.get(node, ()))}
+    return {
+        node
+        for node in nodes
+        if not named.isdisjoint(node.operands) or (node in on_the_way and not possible.isdisjoint(node.operands))
+    }
+
+
+def _sources(statements: Sequence[Statement], nodes: Sequence[Expr]) -> dict[Expr, Sequence[Expr]]:
+    """For each tile, those whose infinities it may inherit."""
+    sources: dict[Expr, Sequence[Expr]] = {
+        node: [operand for operand in node.operands if operand.kind is Kind.FLOAT]
+        for node in nodes
+        if _is(node, *_PASSES_INFINITY)
+    }
+    for statement in statements:
+        match statement:
+            case LaneReduce(result, "max" | "min", source) | Relabel(result, source) | SwapPairs(result, source):
+                sources[result] = [source]
+            case For(carried=carried):
+                for entry in carried:
+                    sources[entry.inside] = sources[entry.final] = [entry.initial, entry.updated]
+    return sources
+
+
+def _is(node: Expr, *ops: str) -> bool:
+    return isinstance(node, Apply) and node.op in ops
+
+
+def _safe(node: Apply, args: tuple[Expr, ...]) -> Expr:
+    """`where`, `exp`, `log`, `clamp` and the extremes need no change: they always look at the bits."""
+    if node.op in _ARITHMETIC or node.op in COMPARISONS:
+        return LibraryCall(f"{node.op}_extended", args, node.kind)
+    for op, limit in zip(_EXTREMES, _FLAT_BEYOND.get(node.op, ()), strict=False):
+        if limit is not None:
+            args = (Apply(op, (*args, Const(limit))),)
+    return Apply(node.op, args)

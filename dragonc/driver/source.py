@@ -1,0 +1,94 @@
+"""An op before it is compiled: a definition and the derivatives still to be taken of it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from dragonc.errors import ArgumentError
+from dragonc.ir.dims import Dim, substitute_dim, symbol_and_offset, symbols
+from dragonc.ir.nodes import Loop
+from dragonc.ir.signature import Definition, Parameter, Signature
+from dragonc.ir.traverse import transform
+from dragonc.ir.types import Kind
+
+
+@dataclass(frozen=True)
+class Derivative:
+    """`wrt` pairs each new result with its parameter, and `cotangents` each old result with its new parameter."""
+
+    wrt: tuple[tuple[str, str], ...]
+    cotangents: tuple[tuple[str, Parameter], ...]
+
+
+@dataclass(frozen=True)
+class Source:
+    """`signature` is the one that callers see, after all of `derivatives`."""
+
+    definition: Definition
+    signature: Signature
+    derivatives: tuple[Derivative, ...] = ()
+
+    @staticmethod
+    def of(definition: Definition) -> Source:
+        return Source(definition, definition.signature)
+
+    def with_fresh_loops(self) -> Source:
+        """Loops are numbered per process, so those from another one could be mistaken for new ones."""
+        program = self.definition.program
+        roots = transform(program.roots, lambda n: Loop.fresh(n.name, n.length) if isinstance(n, Loop) else None)
+        return replace(self, definition=replace(self.definition, program=program.with_roots(roots)))
+
+    def vjp(self, wrt: Sequence[str] | None = None, avoid: Iterable[str] = ()) -> Source:
+        """Gradients of `wrt`, or of every floating parameter. The new names also stay clear of `avoid`."""
+        signature = self.signature
+        chosen = _differentiable(signature, wrt)
+        taken = {*avoid, *(parameter.name for parameter in signature.parameters), *size_names(signature)}
+
+        def free(name: str) -> str:
+            while name in taken:
+                name += "_"
+            taken.add(name)
+            return name
+
+        cotangents = {r.name: replace(r, name=free(f"d_{r.name}"), default=0.0) for r in floating(signature.results)}
+        gradients = {p.name: replace(p, name=free(f"grad_{p.name}"), default=None) for p in chosen}
+        derivative = Derivative(tuple((g.name, name) for name, g in gradients.items()), tuple(cotangents.items()))
+        derived = replace(
+            signature,
+            name=f"{signature.name}_vjp",
+            parameters=(*signature.parameters, *cotangents.values()),
+            results=tuple(gradients.values()),
+        )
+        return Source(self.definition, derived, (*self.derivatives, derivative))
+
+
+def floating(parameters: Iterable[Parameter]) -> list[Parameter]:
+    return [parameter for parameter in parameters if parameter.dtype.kind is Kind.FLOAT]
+
+
+def size_names(signature: Signature) -> list[str]:
+    """The dimensions and consts that the declared shapes mention."""
+    return symbols(*(dim for declared in (*signature.parameters, *signature.results) for dim in declared.shape))
+
+
+def dimensions_given(parameters: Iterable[Parameter], known: Mapping[str, Dim]) -> set[str]:
+    """The dimensions that the shapes of these arguments tell, once the `known` sizes are filled in."""
+    parts = (symbol_and_offset(substitute_dim(dim, known)) for parameter in parameters for dim in parameter.shape)
+    return {part[0] for part in parts if part}
+
+
+def _differentiable(signature: Signature, wrt: Sequence[str] | None) -> list[Parameter]:
+    candidates = {parameter.name: parameter for parameter in floating(signature.parameters)}
+    if not candidates:
+        raise ArgumentError(f"{signature.name} has no floating parameter, so it has no gradient")
+    names = list(candidates if wrt is None else wrt)
+    choice = f"choose from {', '.join(candidates)}"
+    if not names:
+        raise ArgumentError(f"{signature.name}: wrt is empty; {choice}")
+    for position, name in enumerate(names):
+        if not isinstance(name, str) or name not in candidates:
+            raise ArgumentError(f"{signature.name}: wrt names {name!r}, which is not a floating parameter; {choice}")
+        if name in names[:position]:
+            raise ArgumentError(f"{signature.name}: wrt names {name!r} twice")
+    return [candidates[name] for name in names]

@@ -1,0 +1,1 @@
+"""The bridge to PyTorch: tensors, autograd and `torch.compile`."""

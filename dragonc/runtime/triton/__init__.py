@@ -1,0 +1,1 @@
+"""This package loads generated Triton modules and launches their kernels."""

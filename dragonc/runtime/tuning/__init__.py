@@ -1,0 +1,1 @@
+"""Opt-in tuning times plans on the device and remembers the fastest."""

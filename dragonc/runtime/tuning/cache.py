@@ -1,0 +1,60 @@
+"""What tuning chose, on disk: one small file for each program, class of sizes, device and set of versions."""
+
+import hashlib
+import json
+import os
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+from platformdirs import user_cache_path
+
+from dragonc.backends.triton import Card
+from dragonc.driver.variant import Variant
+from dragonc.ir.printer import format_program
+from dragonc.ir.program import Program
+from dragonc.runtime.torch.keys import compiler_digest
+
+CACHE_VARIABLE, FOLDER_VARIABLE = "DRAGONC_CACHE_DIR", "DRAGONC_TUNING_DIR"
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def entry_path(name: str, program: Program, variant: Variant, card: Card, device: torch.device) -> Path:
+    facts, layouts = variant.facts, variant.layouts
+    key = [
+        [name, format_program(program), program.precision.value, repr(variant.options)],
+        [facts.typical, facts.limit, sorted(layouts.numbers), layouts.strides, layouts.far],
+        [torch.cuda.get_device_name(device) if device.type == "cuda" else device.type, repr(card)],
+        [compiler_digest(), torch.__version__, triton.__version__],
+    ]
+    cache = Path(os.environ.get(CACHE_VARIABLE) or user_cache_path("dragonc"))
+    folder = Path(os.environ.get(FOLDER_VARIABLE) or cache / "tuning")
+    return folder / f"{digest(json.dumps(key, sort_keys=True))}.json"
+
+
+def read_entry(path: Path) -> Any:
+    """Whatever JSON the file holds, or None."""
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
+def write_entry(path: Path, entry: Any) -> None:
+    """A reader sees a whole entry or none, however many processes write."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as staging:
+            draft = Path(staging, path.name)
+            draft.write_text(json.dumps(entry))
+            draft.replace(path)
+    except OSError as error:
+        problem = f"dragonc cannot save what it tuned in {path.parent}: {error.strerror}"
+        variable = FOLDER_VARIABLE if os.environ.get(FOLDER_VARIABLE) else CACHE_VARIABLE
+        warnings.warn(f"{problem}; set {variable} to a folder that it can write", stacklevel=1)

@@ -1,0 +1,52 @@
+"""Arrays that stay on the GPU between calls on the target "wgsl"."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from wgpu import GPUBuffer
+
+    from dragonc.runtime.wgsl.device import WebGpuDevice
+
+
+class DeviceArray:
+    """An immutable, dense array on a WebGPU device. Its memory is reused once nothing refers to it."""
+
+    def __init__(self, device: WebGpuDevice, buffer: GPUBuffer, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        self._device, self._buffer = device, buffer
+        self.shape, self.dtype = shape, dtype
+
+    def wait(self) -> None:
+        """Returns once it has been computed."""
+        self._device.wait()
+
+    def numpy(self) -> np.ndarray:
+        """Waits for the calls that compute it, and copies it to the host."""
+        with self._device.lock:
+            (data,) = self._device.submit(
+                self._device.encoder(), [(self._buffer, prod(self.shape) * self.dtype.itemsize)]
+            )
+        return as_array(data, self.shape, self.dtype)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.numpy(), dtype)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy of the handle would free the memory twice.
+        from dragonc.runtime.wgsl.launch import to_device
+
+        return to_device, (self.numpy(),)
+
+    def __repr__(self) -> str:
+        return f"<DeviceArray {self.dtype.name}{list(self.shape)} on {self._device.name}>"
+
+    def __del__(self) -> None:
+        self._device.pool.give_back(self._buffer)
+
+
+def as_array(data: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
+    return np.frombuffer(data, dtype, prod(shape)).reshape(shape)

@@ -1,0 +1,143 @@
+"""A manifest's steps at given sizes, as commands that can be recorded again and again."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import wgpu
+
+from dragonc.backends.wgsl.emit.manifest import LOOP_ALARM, Description, Json, evaluate_size
+from dragonc.backends.wgsl.emit.shader import MOST_WORKGROUPS
+from dragonc.errors import TargetError
+from dragonc.ir.types import I32_MAX
+from dragonc.runtime.wgsl.device import UNIFORM_STRIDE, WebGpuDevice
+
+_UNIFORM_TYPES = {"f32": np.float32, "i32": np.int32}
+_STRIDE_WORDS = UNIFORM_STRIDE // 4
+
+
+class Dispatch(NamedTuple):
+    """`views` are (binding, buffer's name, offset, bytes). `uniforms` is (offset, bytes) in the uniform buffer."""
+
+    kernel: int
+    pipeline: wgpu.GPUComputePipeline
+    layout: wgpu.GPUBindGroupLayout
+    views: tuple[tuple[int, str, int, int], ...]
+    uniforms: tuple[int, int] | None
+    workgroups: tuple[int, int]
+
+
+class Copy(NamedTuple):
+    source: str
+    source_offset: int
+    to: str
+    to_offset: int
+    bytes: int
+
+
+class Lifetime(NamedTuple):
+    name: str
+    begins: bool
+
+
+class Commands:
+    def __init__(self, device: WebGpuDevice, description: Description, sizes: Mapping[str, int]) -> None:
+        self._device, self._files, self._kernels = device, description.files, description.program["kernels"]
+        self.bytes = {name: evaluate_size(b["bytes"], sizes) for name, b in description.program["buffers"].items()}
+        self._views = [self._views_of(kernel, sizes) for kernel in self._kernels]
+        self.checks_loops = any(name == LOOP_ALARM for views in self._views for _, name, _, _ in views)
+        self._commands: list[Dispatch | Copy | Lifetime] = []
+        self._words: list[int] = []
+        self._numbers: dict[tuple[str, str], list[int]] = {}
+        self._add(description.program["steps"], sizes)
+        self._uniforms = np.array(self._words, np.int32)
+        self._uniform_buffer, self._uploaded = device.uniform_buffer(self._uniforms.nbytes), b""
+        self._words.clear()
+
+    @staticmethod
+    def _views_of(kernel: Json, sizes: Mapping[str, int]) -> tuple[tuple[int, str, int, int], ...]:
+        return tuple(
+            (view["binding"], view["buffer"], evaluate_size(view["offset"], sizes), evaluate_size(view["bytes"], sizes))
+            for view in kernel["bindings"]
+        )
+
+    def _add(self, steps: Sequence[Json], sizes: Mapping[str, int]) -> None:
+        for step in steps:
+            match step["op"]:
+                case "allocate" | "release":
+                    self._commands.append(Lifetime(step["buffer"], step["op"] == "allocate"))
+                case "copy":
+                    source, to, length = (
+                        evaluate_size(step[key], sizes) for key in ("fromOffset", "toOffset", "bytes")
+                    )
+                    self._commands.append(Copy(step["from"], source, step["to"], to, length))
+                case "repeat":
+                    for counter in range(evaluate_size(step["count"], sizes)):
+                        self._add(step["steps"], {**sizes, step["counter"]: counter})
+                case "dispatch" if (count := evaluate_size(step["workgroups"], sizes)) > 0:
+                    self._add_dispatch(step["kernel"], count, sizes)
+
+    def _add_dispatch(self, number: int, count: int, sizes: Mapping[str, int]) -> None:
+        kernel = self._kernels[number]
+        if count > I32_MAX - MOST_WORKGROUPS:
+            raise TargetError(f"the kernel {kernel['name']} needs {count} workgroups, more than WGSL can number")
+        start = len(self._words)
+        for uniform in kernel["uniforms"]:
+            if "parameter" in uniform:
+                self._numbers.setdefault((uniform["parameter"], uniform["type"]), []).append(len(self._words))
+            self._words.append(evaluate_size(uniform.get("size", 0), sizes))
+        self._words += [0] * (-len(self._words) % _STRIDE_WORDS)
+        uniforms = (4 * start, 4 * (len(self._words) - start)) if kernel["uniforms"] else None
+        rows = -(-count // MOST_WORKGROUPS)
+        pipeline = self._device.pipeline(kernel, self._files[kernel["file"]])
+        self._commands.append(Dispatch(number, *pipeline, self._views[number], uniforms, (-(-count // rows), rows)))
+
+    def _uniforms_for(self, arguments: Mapping[str, float]) -> wgpu.GPUBuffer:
+        """An upload costs as much as the rest of a call, so it is made only when a number changes."""
+        for (name, kind), places in self._numbers.items():
+            self._uniforms.view(_UNIFORM_TYPES[kind])[places] = arguments[name]
+        if (data := self._uniforms.tobytes()) != self._uploaded:
+            self._device.write(self._uniform_buffer, self._uniforms)
+            self._uploaded = data
+        return self._uniform_buffer
+
+    def record(
+        self, buffers: dict[str, wgpu.GPUBuffer], numbers: Mapping[str, float], repeats: Mapping[int, int]
+    ) -> wgpu.GPUCommandEncoder:
+        """`buffers` holds the arguments and results. The kernels in `repeats` run that often, to be timed."""
+        uniforms = self._uniforms_for(numbers)
+        encoder, pool = self._device.encoder(), self._device.pool
+        compute = None
+        for command in self._commands:
+            match command:
+                case Lifetime(name, True):
+                    buffers[name] = pool.take(self.bytes[name])
+                case Lifetime(name, False):
+                    pool.give_back(buffers.pop(name))
+                case Copy(source, source_offset, to, to_offset, length):
+                    if compute is not None:
+                        compute.end()
+                        compute = None
+                    encoder.copy_buffer_to_buffer(buffers[source], source_offset, buffers[to], to_offset, length)
+                case Dispatch():
+                    compute = compute or encoder.begin_compute_pass()
+                    self._bind(compute, command, buffers, uniforms)
+                    for _ in range(repeats.get(command.kernel, 1)):
+                        compute.dispatch_workgroups(*command.workgroups)
+        if compute is not None:
+            compute.end()
+        return encoder
+
+    def _bind(
+        self,
+        compute: wgpu.GPUComputePassEncoder,
+        dispatch: Dispatch,
+        buffers: Mapping[str, wgpu.GPUBuffer],
+        uniforms: wgpu.GPUBuffer,
+    ) -> None:
+        views = [(binding, buffers[name], offset, size) for binding, name, offset, size in dispatch.views]
+        if dispatch.uniforms:
+            views.append((0, uniforms, 0, dispatch.uniforms[1]))
+        compute.set_pipeline(dispatch.pipeline)
+        group = self._device.bind_group(dispatch.layout, tuple(views))
+        compute.set_bind_group(0, group, list(dispatch.uniforms[:1]) if dispatch.uniforms else [])

@@ -1,0 +1,1 @@
+"""Fusion decides which tensors go to memory, and which kernel stores each."""

@@ -1,0 +1,185 @@
+"""One way to divide a program among kernels: which tensors are in memory, and which kernel stores each."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from dragonc.ir.nodes import Compute, Final, Scatter, Stack, Tensor
+from dragonc.ir.traverse import postorder, reads
+from dragonc.schedule.fusion.group import Group, lone_root
+from dragonc.schedule.graph import Graph
+from dragonc.schedule.nest.inline import Inlining, Root, build_nests
+from dragonc.schedule.prepare.storage import StorageFormats
+from dragonc.schedule.tiling.pattern import NestSummary, Setting
+from dragonc.schedule.tiling.search import TileSearch
+
+# What a byte of scratch costs beyond its traffic, in seconds. It settles near ties in favour of less memory.
+RENT = 0.1e-12
+# Scratch is bulky if it is more than this many times the largest argument or result.
+_BULKY = 4
+# At the start, a chain of element-wise tensors is cut after this many.
+_LONGEST_FIRST_CHAIN = 24
+
+
+class Snapshot(NamedTuple):
+    groups: list[Group]
+    stored: set[Tensor]
+    definitions: dict[Tensor, Tensor]
+
+
+class Partition:
+    """`required` are stored whatever it costs. `on_host` are in memory too, but host loops compute them."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        setting: Setting,
+        storage: StorageFormats,
+        required: Sequence[Tensor],
+        on_host: Sequence[Final | Stack],
+    ) -> None:
+        self.graph, self.setting, self.storage, self.on_host = graph, setting, storage, on_host
+        self.external = {*graph.given, *on_host}
+        self.required = dict.fromkeys(tensor for tensor in required if tensor not in self.external)
+        own_sizes = [setting.sizes.elements(tensor.shape) for tensor in (*self.external, *self.required)]
+        self._bulky_elements = _BULKY * max(own_sizes, default=0)
+        self.stored: set[Tensor] = set()
+        self.group_of: dict[Tensor, Group] = {}
+        self._users: dict[Tensor, dict[Group, None]] = defaultdict(dict)
+        self.evaluated: dict[tuple[tuple[Root, ...], tuple[Tensor, ...]], Group] = {}
+
+    def start(self) -> list[Tensor]:
+        """Stores every reduction and shared tensor, and returns the tensors that no kernel can compute."""
+        tensors, graph = self.tensors(), self.graph
+        readers = Counter(operand for tensor in tensors for operand in graph.operands(tensor))
+        chain: dict[Tensor, int] = defaultdict(int)
+        for tensor in tensors:
+            definition = graph.definition(tensor)
+            if isinstance(definition, Scatter) or (isinstance(definition, Compute) and definition.keep):
+                self.required[tensor] = None
+            length = 1 + sum(chain[read.tensor] for read in reads(definition))
+            shared = readers[tensor] > 1 and not self.external.issuperset(graph.operands(tensor))
+            simple = isinstance(definition, Compute) and not shared and length <= _LONGEST_FIRST_CHAIN
+            if simple and tensor not in self.required:
+                chain[tensor] = length
+            else:
+                self.stored.add(tensor)
+        self.separate()
+        return [tensor for tensor in tensors if tensor in self.stored and not self._make_feasible(tensor)]
+
+    def _make_feasible(self, tensor: Tensor) -> bool:
+        group = self.group_of[tensor]
+        if group.tiling is None and group.inlines:
+            self.stored.update(group.inlines)
+            users = list(dict.fromkeys(user for other in group.inlines for user in self.users(other)))
+            every = [*map(lone_root, group.inlines), *(user.roots for user in users)]
+            self.commit(users, list(map(self.evaluate, every)))
+        return self.group_of[tensor].tiling is not None
+
+    # --- What there is
+
+    def tensors(self) -> list[Tensor]:
+        reached = postorder(self.required, lambda t: () if t in self.external else self.graph.operands(t))
+        return [tensor for tensor in reached if tensor not in self.external]
+
+    def groups(self) -> list[Group]:
+        return list(dict.fromkeys(self.group_of.values()))
+
+    def users(self, tensor: Tensor) -> list[Group]:
+        """The kernels that load or inline it."""
+        return list(self._users[tensor])
+
+    def is_optional(self, tensor: Tensor) -> bool:
+        return tensor in self.stored and tensor not in self.required
+
+    def reach(self, own: tuple[Tensor, ...]) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+        """What a kernel that stores `own` loads, and what it inlines."""
+
+        def is_loaded(tensor: Tensor) -> bool:
+            return tensor not in own and (tensor in self.stored or tensor in self.external)
+
+        reached = postorder(own, lambda tensor: () if is_loaded(tensor) else self.graph.operands(tensor))
+        return tuple(filter(is_loaded, reached)), tuple(t for t in reached if t not in own and not is_loaded(t))
+
+    # --- Order
+
+    def producers(self, group: Group) -> list[Group]:
+        return [self.group_of[t] for t in postorder(group.loads, self._host_operands) if t in self.group_of]
+
+    def upstream(self, groups: Iterable[Group]) -> set[Group]:
+        """The kernels that must run before these."""
+        return set(postorder([producer for group in groups for producer in self.producers(group)], self.producers))
+
+    def is_anything_between(self, a: Group, b: Group) -> bool:
+        """Whether a third kernel or a host loop must run after one of the two and before the other."""
+        awaited = postorder([o for load in a.loads + b.loads for o in self._host_operands(load)], self._host_operands)
+        if any(root.tensor in awaited for root in a.roots + b.roots):
+            return True
+        others = [group for group in self.producers(a) + self.producers(b) if group not in (a, b)]
+        return not {a, b}.isdisjoint(postorder(others, self.producers))
+
+    def _host_operands(self, tensor: Tensor) -> list[Tensor]:
+        """If a host loop makes the tensor, all that this loop must wait for."""
+        if not isinstance(tensor, Final | Stack) or tensor not in self.on_host:
+            return []
+        results = [other for other in self.on_host if other.scan is tensor.scan]
+        return [operand for result in results for operand in self.graph.operands(result)]
+
+    # --- Prices
+
+    def evaluate(self, roots: tuple[Root, ...]) -> Group:
+        loads, inlines = self.reach(tuple(root.tensor for root in roots))
+        if (roots, loads) not in self.evaluated:
+            inlining = Inlining(self.graph, set(loads), self.storage.allows_16bit, self.setting.target.swaps_pairs)
+            searches = tuple(TileSearch(NestSummary(nest, self.setting)) for nest in build_nests(roots, inlining))
+            tilings = filter(None, (search.best(thorough=False) for search in searches))
+            best = min(tilings, key=lambda tiling: tiling.price.seconds, default=None)
+            self.evaluated[roots, loads] = Group(roots, loads, inlines, searches, best)
+        return self.evaluated[roots, loads]
+
+    def bytes_of(self, tensor: Tensor) -> int:
+        return self.setting.sizes.elements(tensor.shape) * self.setting.buffer(tensor).dtype.bits // 8
+
+    def cost(self, groups: Iterable[Group]) -> float:
+        return sum(group.seconds + self._rent([root.tensor for root in group.roots]) for group in groups)
+
+    def _rent(self, tensors: Sequence[Tensor]) -> float:
+        bulky = [tensor for tensor in tensors if self.setting.sizes.elements(tensor.shape) > self._bulky_elements]
+        bulk_rent = self.setting.target.bulk_rent
+        return RENT * sum(map(self.bytes_of, tensors)) + bulk_rent * sum(map(self.bytes_of, bulky))
+
+    # --- Changes
+
+    def commit(self, old: Sequence[Group], new: Sequence[Group]) -> None:
+        for group in old:
+            for root in group.roots:
+                del self.group_of[root.tensor]
+            for tensor in group.loads + group.inlines:
+                del self._users[tensor][group]
+        for group in new:
+            self.group_of.update({root.tensor: group for root in group.roots})
+            for tensor in group.loads + group.inlines:
+                self._users[tensor][group] = None
+
+    def redefine(self, tensor: Tensor, definition: Tensor, host: Group, root: Root) -> None:
+        """The definition reads `root`, which the host now stores too. What only the old one read is dropped."""
+        old = [self.group_of[tensor]] if tensor in self.stored else self.users(tensor)
+        self.graph.definitions[tensor] = definition
+        dead = self.stored.difference(self.tensors())
+        self.stored = self.stored - dead | {root.tensor}
+        old = list(dict.fromkeys([host, *old, *(group for t, group in self.group_of.items() if t in dead)]))
+        kept = [tuple(r for r in group.roots if r.tensor not in dead) + (root,) * (group is host) for group in old]
+        self.commit(old, [self.evaluate(roots) for roots in kept if roots])
+
+    def separate(self) -> None:
+        """Gives each stored tensor a kernel of its own."""
+        self.commit(self.groups(), [self.evaluate(lone_root(t)) for t in self.tensors() if t in self.stored])
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.groups(), set(self.stored), dict(self.graph.definitions))
+
+    def restore(self, snapshot: Snapshot) -> None:
+        self.commit(self.groups(), snapshot.groups)
+        self.stored = set(snapshot.stored)
+        self.graph.definitions.clear()
+        self.graph.definitions.update(snapshot.definitions)

@@ -1,0 +1,1 @@
+"""Lowering turns a tiled nest into a tile program and its launch."""

@@ -1,0 +1,152 @@
+"""Turns the variables and expressions of a nest into tiles."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+
+from dragonc.ir.bounds import UNBOUNDED, Bounds
+from dragonc.ir.dims import Dim, at_least_one, ceil_div
+from dragonc.ir.nodes import Axis, Expr, Tensor
+from dragonc.ir.recursion import any_depth
+from dragonc.ir.scalars import FALSE, all_of, apply, as_expr, in_range, zero
+from dragonc.ir.traverse import rebuild
+from dragonc.ir.types import Kind
+from dragonc.kernel_ir.kernel import Load, Relabel, Statement, SwapPairs, TileValue
+from dragonc.schedule.graph import Place
+from dragonc.schedule.nest.masks import inequalities, limits_on
+from dragonc.schedule.nest.nodes import Fetch, Fold, Renamed, RunningMax, ScanState, Swapped
+from dragonc.schedule.tiling.search import Tiling
+
+# Operands above this size do not stay in the cache while the whole grid passes.
+_CACHED_BYTES = 24 * 2**20
+
+
+@dataclass(eq=False)
+class LoopScope:
+    """The kernel's top level, or one loop over `variable`. `done` holds what has been lowered for it."""
+
+    parent: LoopScope | None
+    variable: Axis | None
+    starts: dict[Axis, Expr]
+    statements: list[Statement] = field(default_factory=list)
+    done: dict[Expr, Expr] = field(default_factory=dict)
+
+    def scope_for(self, node: Expr) -> LoopScope:
+        """The outermost scope that has all of the node's variables."""
+        scope = self
+        while scope.parent is not None and scope.variable not in node.free:
+            scope = scope.parent
+        return scope
+
+
+class ExpressionLowering(ABC):
+    def __init__(self, tiling: Tiling, place: Callable[[Tensor], Place]) -> None:
+        self.tiling, self.place = tiling, place
+        self.summary, self.nest = tiling.pattern.summary, tiling.pattern.summary.nest
+        self.lanes = {v: Axis(v.name, tiling.blocks[v], tag) for tag, v in enumerate(tiling.pattern.lanes)}
+        self.serials = count()
+        self.labels: dict[Expr, str] = {}
+        self.names = {value: tensor.label for (tensor, _), value in reversed(self.nest.elements.items())}
+        self.uneven = self.uneven_variables()
+        self.coordinates = {v: self.counter(v) for v in self.grid_order() if self.trip_count(v) != 1}
+        unlooped = [v for v in self.summary.variables if self.trip_count(v) == 1]
+        starts = {v: as_expr(0) for v in unlooped} | {v: self.position(v) * self.block(v) for v in self.coordinates}
+        self.top = LoopScope(None, None, starts)
+
+    @abstractmethod
+    def run_folds(self, wanted: Fold, scope: LoopScope) -> Expr:
+        """The tile of a reduction."""
+
+    # --- Variables
+
+    def block(self, variable: Axis) -> int:
+        return self.tiling.blocks.get(variable, 1)
+
+    def trip_count(self, variable: Axis) -> Dim:
+        block, most = self.block(variable), self.summary.setting.sizes.upper_bound(variable.size)
+        # Even an empty axis gets its one tile, all of it padding.
+        if block > 1 and most is not None and most <= block:
+            return 1
+        # A result that lacks this axis must be stored even when the axis is empty.
+        is_optional = variable in self.nest.grid and any(variable not in write.spans for write in self.nest.writes)
+        return ceil_div(at_least_one(variable.size) if is_optional else variable.size, block)
+
+    def counter(self, variable: Axis) -> TileValue:
+        name = f"{variable.name}_tile" if variable in self.lanes else variable.name
+        return TileValue(name, next(self.serials), Kind.INT, (), Bounds(0, self.trip_count(variable) - 1))
+
+    def value(self, name: str, kind: Kind, variables: frozenset[Axis]) -> TileValue:
+        lanes = tuple(lane for variable, lane in self.lanes.items() if variable in variables)
+        return TileValue(name, next(self.serials), kind, lanes, UNBOUNDED)
+
+    def uneven_variables(self) -> dict[Axis, bool]:
+        """The grid variables that a mask gives loops of different lengths, and whether those grow with it."""
+        loops = dict.fromkeys(self.summary.loop_of.values())
+        limits = [
+            limit
+            for loop in loops
+            for limit in limits_on(loop.over[-1], inequalities(loop.conditions, lambda _: False))
+        ]
+        return {v: limit.terms[v] > 0 for limit in limits for v in self.nest.grid if v in limit.terms}
+
+    def position(self, variable: Axis) -> Expr:
+        """The longest programs start first, so that the last to finish is a short one."""
+        coordinate = self.coordinates[variable]
+        return as_expr(self.trip_count(variable) - 1) - coordinate if self.uneven.get(variable) else coordinate
+
+    def grid_order(self) -> list[Axis]:
+        """Programs that share a large operand run at the same time, so that it is read from memory once."""
+        setting = self.summary.setting
+
+        def shared_bytes(variable: Axis) -> int:
+            tensors = [fetch.tensor for fetch in self.summary.fetches if variable not in fetch.free]
+            sizes = [setting.sizes.elements(t.shape) * setting.buffer(t).dtype.bits // 8 for t in tensors]
+            return sum(size for size in sizes if size > _CACHED_BYTES) - (variable in self.uneven)
+
+        return sorted(self.nest.grid, key=shared_bytes)
+
+    def real_lanes(self, variables: Sequence[Axis], scope: LoopScope) -> Expr:
+        return all_of(apply("lt", self.lower(v, scope), v.size) for v in variables if v in self.lanes)
+
+    # --- Expressions
+
+    def lower(self, node: Expr, scope: LoopScope) -> Expr:
+        scope = scope.scope_for(node)
+        if node not in scope.done:
+            scope.done[node] = tile = self.translate(node, scope)
+            if isinstance(node, Axis) or node in self.names:
+                self.labels.setdefault(tile, node.name if isinstance(node, Axis) else self.names[node])
+        return scope.done[node]
+
+    @any_depth
+    def translate(self, node: Expr, scope: LoopScope) -> Expr:
+        match node:
+            case Axis():
+                return scope.starts[node] + self.lanes.get(node, 0)
+            case Fetch(tensor, indices):
+                place, at = self.place(tensor), [self.lower(index, scope) for index in indices]
+                mask = all_of(in_range(index, size) for index, size in zip(at, tensor.shape, strict=True))
+                return zero(node.kind) if mask is FALSE else Load(place.buffer, (*place.prefix, *at), mask)
+            case Fold():
+                return self.run_folds(node, scope)
+            case Renamed(source, old, new):
+                moved = {variable: was for was, variable in zip(old, new, strict=True)}
+                result = self.value(self.names.get(source, "state"), node.kind, node.free)
+                was = tuple(self.lanes[moved.get(v, v)] for v in self.lanes if v in node.free)
+                scope.statements.append(Relabel(result, self.lower(source, scope), was))
+                return result
+            case Swapped(source, variable):
+                tile, lane = self.lower(source, scope), self.lanes[variable]
+                if lane not in tile.free:
+                    return tile
+                result = self.value("swapped", node.kind, self.variables_of(tile))
+                scope.statements.append(SwapPairs(result, tile, lane))
+                return result
+        assert not isinstance(node, ScanState | RunningMax), "its loop defines it"
+        return rebuild(node, {operand: self.lower(operand, scope) for operand in node.operands})
+
+    def variables_of(self, tile: Expr) -> frozenset[Axis]:
+        return frozenset(variable for variable, lane in self.lanes.items() if lane in tile.free)

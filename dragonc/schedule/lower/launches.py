@@ -1,0 +1,92 @@
+"""Finishes each kernel of a plan, and gives scratch buffers their lifetimes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from dragonc.ir.dims import product
+from dragonc.ir.nodes import Tensor
+from dragonc.ir.program import SizeFacts
+from dragonc.ir.tensors import note_of
+from dragonc.ir.types import I32_MAX
+from dragonc.kernel_ir.kernel import Buffer, Role
+from dragonc.kernel_ir.plan import Allocate, Launch, LaunchReport, Plan, PlanStep, Release, all_steps
+from dragonc.kernel_ir.target import ArgumentLayouts
+from dragonc.schedule.fusion.group import Group
+from dragonc.schedule.graph import Place
+from dragonc.schedule.lower.kernel import lower_kernel
+from dragonc.schedule.tiling.search import Tiling
+
+_HANDICAP = 1.05
+# This many of the cheapest tilings are priced in every way, where the search priced only the likeliest.
+_FINALISTS = 8
+
+
+def build_launch(
+    name: str, group: Group, place: Callable[[Tensor], Place], host_forms: Sequence[str], alternatives: int
+) -> Launch:
+    def launch(tiling: Tiling, others: tuple[Launch, ...] = ()) -> Launch:
+        return Launch(lower_kernel(name, tiling, place), _report(tiling, host_forms), others, tiling is not best)
+
+    for search in group.searches:
+        search.best(thorough=True)
+    tilings = [tiling for search in group.searches for tiling in search.ranked()]
+    tilings.sort(key=lambda tiling: tiling.price.seconds)
+    best = _in_every_way(tilings[:_FINALISTS])[0]
+    others = _in_every_way(tilings[: _FINALISTS + alternatives]) if alternatives else []
+    others = [other for other in others if other.work is not best.work or other.price != best.price]
+    return launch(best, tuple(map(launch, others[:alternatives])))
+
+
+def _in_every_way(tilings: Sequence[Tiling]) -> list[Tiling]:
+    """Cheapest first. Each further setting of one tiling is handicapped, so that the first few differ in tiles too."""
+    options = [
+        (price.seconds * _HANDICAP**rank, replace(tiling, price=price))
+        for tiling in tilings
+        for rank, price in enumerate(tiling.pattern.summary.setting.target.prices(tiling.work, every=True))
+    ]
+    return [tiling for _, tiling in sorted(options, key=lambda option: option[0])]
+
+
+def _report(tiling: Tiling, host_forms: Sequence[str]) -> LaunchReport:
+    nest, work = tiling.pattern.summary.nest, tiling.work
+    computed = [tensor for (tensor, _), value in nest.elements.items() if getattr(value, "tensor", None) is not tensor]
+    computed += [write.tensor for write in nest.writes]
+    return LaunchReport(
+        lines=tuple(sorted({line for tensor in computed for line in note_of(tensor).lines})),
+        bytes=round(work.memory_bytes),
+        operations=round(work.programs * work.operations),
+        matrix_operations=round(work.matrix_operations),
+        scans=(*host_forms, *(f"{scan.note.name}: {scan.form}" for scan in nest.scans)),
+        work=work,
+        price=tiling.price,
+    )
+
+
+def wide_buffers(plan: Plan, sizes: SizeFacts, layouts: ArgumentLayouts) -> frozenset[Buffer]:
+    def is_wide(buffer: Buffer) -> bool:
+        if buffer.name in layouts.strides:
+            return layouts.far or buffer.in_words
+        elements = sizes.upper_bound(product(buffer.shape))
+        return elements is None or elements > I32_MAX
+
+    used = (buffer for launch in plan.launches for buffer in launch.kernel.reads + launch.kernel.writes)
+    return frozenset(filter(is_wide, used))
+
+
+def _scratch_of(step: PlanStep) -> list[Buffer]:
+    kernels = [launch.kernel for launch in all_steps([step]) if isinstance(launch, Launch)]
+    buffers = dict.fromkeys(buffer for kernel in kernels for buffer in kernel.writes + kernel.reads)
+    return [buffer for buffer in buffers if buffer.role is Role.SCRATCH]
+
+
+def with_lifetimes(steps: Sequence[PlanStep]) -> tuple[PlanStep, ...]:
+    """Each buffer lives from the first step that uses it to the last. A host loop is one step."""
+    used = [_scratch_of(step) for step in steps]
+    first = {buffer: position for position, buffers in reversed(list(enumerate(used))) for buffer in buffers}
+    last = {buffer: position for position, buffers in enumerate(used) for buffer in buffers}
+    result: list[PlanStep] = []
+    for position, step in enumerate(steps):
+        result += [Allocate(buffer) for buffer in used[position] if first[buffer] == position]
+        result.append(step)
+        result += [Release(buffer) for buffer in used[position] if last[buffer] == position]
+    return tuple(result)

@@ -1,0 +1,217 @@
+"""Turns reductions into loops, matrix instructions and reductions across lanes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import inf, prod
+
+from dragonc.ir.bounds import Bounds
+from dragonc.ir.dims import product
+from dragonc.ir.nodes import Apply, Axis, Expr
+from dragonc.ir.scalars import TRUE, all_of, apply, as_expr, conjuncts, identity, is_const, promote, where, zero
+from dragonc.ir.traverse import subexpressions
+from dragonc.ir.types import I32_MAX, Kind
+from dragonc.kernel_ir.kernel import Carried, For, LaneReduce, MatMul, Statement, TileValue
+from dragonc.schedule.lower.expressions import ExpressionLowering, LoopScope
+from dragonc.schedule.nest.loops import SharedLoop
+from dragonc.schedule.nest.masks import Inequality, inequalities, limits_on, selection, vanishes
+from dragonc.schedule.nest.nodes import Fetch, Fold, RunningMax
+from dragonc.schedule.nest.products import Contraction
+
+COMBINE = {"sum": "add", "max": "maximum", "min": "minimum"}
+# A loop with fewer iterations than this is not worth a second copy without masks.
+_FEWEST_ITERATIONS_TO_PEEL = 8
+_SHORT_LOOP = 16
+
+Totals = dict[Fold, Expr]
+
+
+class ReductionLowering(ExpressionLowering):
+    def run_folds(self, wanted: Fold, scope: LoopScope) -> Expr:
+        loop = self.summary.loop_of[wanted]
+        looped = [variable for variable in loop.over if self.trip_count(variable) != 1]
+        outer = {v for v in self.summary.rank if v not in self.top.starts}
+        folds = [f for f in loop.folds if f.free & outer == wanted.free & outer and f not in scope.done]
+        # Without a loop to share, a maximum that belongs further out is computed there, for its other readers.
+        running_maxima = [
+            f.running_max
+            for f in folds
+            if f.running_max and (looped or f.running_max.free & outer == wanted.free & outer)
+        ]
+        folds = list(dict.fromkeys([*running_maxima, *folds]))
+        # Without matrix instructions to leave room for, lanes are added up once, after the loop.
+        deferred = bool(looped) and not self.tiling.pattern.products and not any(fold.running_max for fold in folds)
+        totals: Totals = {fold: identity(fold.op, fold.kind) for fold in folds}
+        if looped:
+            totals = self.iterate(loop, looped, totals, scope, deferred)
+        else:
+            totals = self.accumulate(totals, scope, deferred)
+        for fold, total in totals.items():
+            scope.done.setdefault(fold, self.across_lanes(fold, total, scope) if deferred else total)
+        return scope.done[wanted]
+
+    def iterate(self, loop: SharedLoop, looped: list[Axis], totals: Totals, scope: LoopScope, deferred: bool) -> Totals:
+        joined = looped if self.joins(loop, looped) else looped[:1]
+        inner = looped[len(joined) :]
+        counter_size = product(tuple(map(self.trip_count, joined)))
+        ranges = (
+            self.ranges(loop, joined[0], inner, scope)
+            if len(joined) == 1
+            else [(as_expr(0), as_expr(counter_size), [])]
+        )
+        for start, stop, known in ranges:
+            counter, body = self.iteration_of(joined, scope)
+            body.done.update(dict.fromkeys(known, TRUE))
+            inside, final = (
+                {f: self.value(self.names.get(f, "total"), f.kind, f.body.free if deferred else f.free) for f in totals}
+                for _ in range(2)
+            )
+            before: Totals = dict(inside)
+            updated = (
+                self.iterate(loop, inner, before, body, deferred) if inner else self.accumulate(before, body, deferred)
+            )
+            carried = tuple(Carried(inside[fold], totals[fold], updated[fold], final[fold]) for fold in totals)
+            scope.statements.append(For(counter, start, stop, carried, tuple(body.statements)))
+            totals = dict(final)
+        return totals
+
+    def joins(self, loop: SharedLoop, looped: list[Axis]) -> bool:
+        """Whether nested loops run as one, since a pipeline of products fills again at each start of a loop."""
+        trip_count = [self.trip_count(variable) for variable in looped]
+        counts = [count for count in trip_count if isinstance(count, int)]
+        if (
+            len(looped) < 2
+            or len(counts) < len(trip_count)
+            or not 0 < counts[-1] <= _SHORT_LOOP
+            or prod(counts) > I32_MAX
+        ):
+            return False
+        limits = inequalities(loop.conditions, lambda term: not _has_fold(term))
+        skips = any(
+            limits_on(variable, limits) for variable, count in zip(looped, counts, strict=True) if count > _SHORT_LOOP
+        )
+        flat = all(isinstance(operand, Fetch) and looped[-1] in operand.free for operand in loop.operands)
+        return flat and not skips and all(counts) and all(fold in self.tiling.pattern.products for fold in loop.folds)
+
+    def iteration_of(self, joined: list[Axis], scope: LoopScope) -> tuple[TileValue, LoopScope]:
+        """The counter of one loop over all these variables, and the scope of its body."""
+        if len(joined) == 1:
+            counter = self.counter(joined[0])
+        else:
+            bounds = Bounds(0, product(tuple(map(self.trip_count, joined))) - 1)
+            counter = TileValue(
+                "_".join(variable.name for variable in joined), next(self.serials), Kind.INT, (), bounds
+            )
+        statements: list[Statement] = []
+        for place, variable in enumerate(joined):
+            position = counter // as_expr(product(tuple(map(self.trip_count, joined[place + 1 :]))))
+            position = position % as_expr(self.trip_count(variable)) if place else position
+            scope = LoopScope(scope, variable, scope.starts | {variable: position * self.block(variable)}, statements)
+        return counter, scope
+
+    def ranges(
+        self, loop: SharedLoop, variable: Axis, inner: list[Axis], scope: LoopScope
+    ) -> list[tuple[Expr, Expr, list[Expr]]]:
+        """The stretches of tiles that a mask does not rule out, each with the conditions that hold throughout it."""
+        block = self.block(variable)
+        first = start = as_expr(0)
+        last = stop = as_expr(self.trip_count(variable))
+        # An enclosing loop may run over a variable that `inner` binds anew.
+        conditions = [condition for condition in loop.conditions if condition.free.isdisjoint(inner)]
+        limits = limits_on(variable, self.inequalities(conditions, variable, scope))
+        for limit in limits:
+            low, high = limit.extremes(lambda term: self.span(term, scope), skip=variable)
+            if limit.terms[variable] > 0:
+                start, first = (
+                    apply("maximum", start, -high // block),
+                    apply("maximum", first, (block - 1 - low) // block),
+                )
+            else:
+                stop, last = apply("minimum", stop, high // block + 1), apply("minimum", last, (low + 1) // block)
+        if scope.variable in (None, self.nest.serial):
+            stop = where(self.stores_anything(scope), stop, 0)
+        long = self.summary.extent[variable] >= _FEWEST_ITERATIONS_TO_PEEL * block
+        if not (limits and long and self.tiling.pattern.products) or inner:
+            return [(start, stop, [])]
+        signs = {limit.terms[variable] for limit in limits}
+        first = apply("minimum", first, stop) if 1 in signs else start
+        last = apply("maximum", apply("minimum", last, stop), first) if -1 in signs else stop
+        stretches = [(start, first, []), (first, last, [limit.condition for limit in limits]), (last, stop, [])]
+        return [stretch for stretch in stretches if stretch[0] is not stretch[1]]
+
+    def inequalities(self, conditions: Sequence[Expr], unbound: Axis | None, scope: LoopScope) -> list[Inequality]:
+        known = [c for c in conditions if all(variable in scope.starts or variable is unbound for variable in c.free)]
+        return inequalities(known, lambda term: term.free.isdisjoint(self.lanes) and not _has_fold(term))
+
+    def span(self, term: Expr, scope: LoopScope) -> tuple[Expr, Expr]:
+        if isinstance(term, Axis):
+            return scope.starts[term], scope.starts[term] + (self.block(term) - 1)
+        return self.lower(term, scope), self.lower(term, scope)
+
+    def stores_anything(self, scope: LoopScope) -> Expr:
+        """False for a program whose whole tile of results is masked to 0."""
+        if self.nest.serial:
+            return TRUE
+        first, *others = (selection(write.value, 0) for write in self.nest.writes)
+        shared = self.inequalities([c for c in first if all(c in other for other in others)], None, scope)
+        return all_of(apply("le", 0, mask.extremes(lambda term: self.span(term, scope))[1]) for mask in shared)
+
+    def accumulate(self, totals: Totals, scope: LoopScope, deferred: bool) -> Totals:
+        """One iteration: adds a tile of each body to its total."""
+        updated: Totals = {}
+        for fold, total in totals.items():
+            if fold.running_max:
+                # Until a value counts, the maximum is -inf, and subtracting that would give NaN.
+                now = updated.get(fold.running_max) or self.lower(fold.running_max, scope)
+                if not is_const(total, 0):
+                    now = where(apply("eq", now, -inf), 0.0, now)
+                    total = total * apply("exp", totals[fold.running_max] - now)
+                scope.scope_for(RunningMax(fold.running_max)).done[RunningMax(fold.running_max)] = now
+            real = self.real_lanes(fold.over, scope)
+            if terms := self.tiling.pattern.products.get(fold):
+                for term in terms:
+                    total = self.multiply(fold, term, total, real, scope)
+            else:
+                tile = _masked(self.lower(fold.body, scope), real, identity(fold.op, fold.kind))
+                tile = tile if deferred else self.across_lanes(fold, tile, scope)
+                total = tile if total is identity(fold.op, fold.kind) else apply(COMBINE[fold.op], total, tile)
+            updated[fold] = total
+        return updated
+
+    def spread(self, tile: Expr, variables: Sequence[Axis]) -> Expr:
+        """The tile with a lane for each of `variables`, even where folding has shown that it does not vary."""
+        for variable in variables:
+            if variable in self.lanes and self.lanes[variable] not in tile.free:
+                # Built as it stands, since folding would drop the lane again.
+                tile = Apply("where", (Apply("le", (as_expr(0), self.lanes[variable])), tile, zero(tile.kind)))
+        return tile
+
+    def across_lanes(self, fold: Fold, tile: Expr, scope: LoopScope) -> Expr:
+        if self.lanes.keys().isdisjoint(fold.over):
+            return tile
+        tile = self.spread(tile, fold.over)
+        result = self.value(self.names.get(fold, "total"), fold.kind, self.variables_of(tile) - set(fold.over))
+        scope.statements.append(LaneReduce(result, fold.op, tile))
+        return result
+
+    def multiply(self, fold: Fold, term: Contraction, total: Expr, real: Expr, scope: LoopScope) -> Expr:
+        nothing = zero(fold.kind)
+        left, right = (
+            self.spread(_masked(self.lower(side, scope), real, nothing), (own, term.k))
+            for side, own in ((term.left, term.m), (term.right, term.n))
+        )
+        scale, condition = self.lower(term.scale, scope), self.lower(term.condition, scope)
+        direct = is_const(scale, 1) and condition is TRUE
+        result = self.value(self.names.get(fold, "product"), fold.kind, frozenset((term.m, term.n)))
+        dtype = self.summary.operand_type(fold, term)
+        scope.statements.append(MatMul(result, left, right, self.lanes[term.k], total if direct else nothing, dtype))
+        return result if direct else total + where(condition, result * promote(scale, fold.kind), nothing)
+
+
+def _masked(tile: Expr, condition: Expr, otherwise: Expr) -> Expr:
+    needed = [part for part in conjuncts(condition) if not (is_const(otherwise, 0) and vanishes(tile, part))]
+    return where(all_of(needed), tile, otherwise)
+
+
+def _has_fold(expr: Expr) -> bool:
+    return any(isinstance(part, Fold) for part in subexpressions(expr))

@@ -1,0 +1,1 @@
+"""A nest is one kernel before tiling: its stores, with everything that is not in memory inlined."""

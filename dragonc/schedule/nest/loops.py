@@ -1,0 +1,55 @@
+"""Decides which reductions of a kernel share a loop."""
+
+from dataclasses import dataclass, field
+
+from dragonc.ir.nodes import Axis, Expr
+from dragonc.ir.traverse import postorder, subexpressions
+from dragonc.schedule.nest.masks import loop_conditions
+from dragonc.schedule.nest.nodes import Fetch, Fold, Nest, RunningMax, ScanState
+
+
+@dataclass(eq=False)
+class SharedLoop:
+    """Folds over the same variables, in the same enclosing loops, with operands in common. Maxima come first."""
+
+    over: tuple[Axis, ...]
+    enclosing: frozenset[Axis]
+    after_scan: bool
+    folds: list[Fold] = field(default_factory=list)
+    operands: set[Expr] = field(default_factory=set)
+    needs: set["SharedLoop"] = field(default_factory=set)
+    conditions: list[Expr] = field(default_factory=list)
+
+
+def share_loops(nest: Nest) -> dict[Fold, SharedLoop]:
+    nodes = subexpressions(*nest.goals)
+    looped = {v for node in nodes if isinstance(node, Fold) for v in node.over if v not in nest.whole}
+    looped |= {nest.serial} if nest.serial else set()
+    loop_of: dict[Fold, SharedLoop] = {}
+    for fold in nodes:
+        if isinstance(fold, Fold):
+            parts = postorder([fold.body], lambda part: () if isinstance(part, RunningMax) else part.operands)
+            operands = {p for p in parts if isinstance(p, Fetch | Fold) and not p.free.isdisjoint(fold.over)}
+            needs = {loop_of[part] for part in parts if isinstance(part, Fold)}
+            after_scan = any(isinstance(part, ScanState) and part.serial is None for part in parts)
+            loop = SharedLoop(fold.over, fold.free & looped, after_scan)
+            waits_for = set(postorder(needs, lambda other: list(other.needs)))
+            peers = (
+                [loop_of[fold.running_max]]
+                if fold.running_max
+                else [p for p in loop_of.values() if p.operands & operands]
+            )
+            loop_of[fold] = loop = next((p for p in peers if _same_place(p, loop) and p not in waits_for), loop)
+            if fold.running_max and fold.running_max not in loop.folds:
+                loop.folds.append(fold.running_max)
+                needs |= loop_of[fold.running_max].needs
+            loop.folds.append(fold)
+            loop.operands |= operands
+            loop.needs |= needs
+    for loop in loop_of.values():
+        loop.conditions = loop_conditions(loop.folds)
+    return loop_of
+
+
+def _same_place(a: SharedLoop, b: SharedLoop) -> bool:
+    return (a.over, a.enclosing, a.after_scan) == (b.over, b.enclosing, b.after_scan)

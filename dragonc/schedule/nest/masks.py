@@ -1,0 +1,162 @@
+"""Where an expression is known to vanish, and the parts of a loop that this lets a kernel skip."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache, lru_cache, reduce
+from math import inf
+from operator import mul
+from random import Random
+from typing import Any, NamedTuple
+
+from dragonc.ir.nodes import Apply, Axis, Compute, Expr, Read, Tensor
+from dragonc.ir.recursion import any_depth
+from dragonc.ir.scalars import TRUE, all_of, apply, as_expr, conjuncts, is_const, linear_form
+from dragonc.ir.traverse import subexpressions, substitute
+from dragonc.ir.types import Kind
+from dragonc.kernel_ir.kernel import Load
+from dragonc.schedule.nest.nodes import Fetch, Fold
+
+_KEEPS_ZERO = ("neg", "abs", "relu", "to_float", "f32", "f16", "bf16")
+# Unknown integers are clamped to this before a bound is computed from them, so that the bound cannot wrap.
+_FAR = 2**29
+_SAMPLES = 512
+# The tiles that the edge of a mask runs through.
+_EDGE_SHARE = 0.06
+
+
+def _common(groups: Iterable[list[Expr]]) -> list[Expr]:
+    return reduce(lambda a, b: [condition for condition in a if condition in b], groups)
+
+
+def support(root: Expr) -> list[Expr]:
+    """Conditions that all hold wherever the expression is not 0, given finite factors."""
+
+    @cache
+    @any_depth
+    def of(expr: Expr) -> list[Expr]:
+        match expr:
+            case Apply("where", (condition, picked, otherwise)) if is_const(otherwise, 0):
+                return conjuncts(condition) + of(picked)
+            case Apply("where", (condition, picked, otherwise)) if is_const(picked, 0):
+                return conjuncts(apply("not", condition)) + of(otherwise)
+            case Apply("to_int", (condition,)):
+                return conjuncts(condition)
+            case Apply("mul", (a, b)):
+                return list(dict.fromkeys(of(a) + of(b)))
+            case Apply("add" | "sub", operands):
+                return _common(map(of, operands))
+            case Apply(op, (operand, *_)) if op in _KEEPS_ZERO or op == "div":
+                return of(operand)
+            case Fetch(support=known):
+                return conjuncts(known)
+            case Fold("sum", over, body):
+                return [condition for condition in of(body) if condition.free.isdisjoint(over)]
+        return []
+
+    return of(root)
+
+
+@any_depth
+def selection(expr: Expr, otherwise: float) -> list[Expr]:
+    """Conditions outside which the expression is exactly `otherwise`, whatever else it holds."""
+    match expr:
+        case Apply("where", (condition, picked, other)) if is_const(other, otherwise):
+            return conjuncts(condition) + selection(picked, otherwise)
+        case Apply("where", (condition, other, picked)) if is_const(other, otherwise):
+            return conjuncts(apply("not", condition)) + selection(picked, otherwise)
+    return []
+
+
+def stored_support(tensor: Tensor, indices: tuple[Expr, ...]) -> Expr:
+    """The mask on positions that a stored tensor was written under."""
+    if not isinstance(tensor, Compute) or not (conditions := selection(tensor.body, 0)):
+        return TRUE
+    positional = [c for c in conditions if not any(isinstance(part, Read) for part in subexpressions(c))]
+    return substitute(all_of(positional), dict(zip(tensor.axes, indices, strict=True)))
+
+
+def loop_conditions(folds: Iterable[Fold]) -> list[Expr]:
+    """Conditions outside which none of the folds' totals changes."""
+
+    def of(fold: Fold) -> list[Expr]:
+        return support(fold.body) if fold.op == "sum" else selection(fold.body, -inf if fold.op == "max" else inf)
+
+    return _common(map(of, folds))
+
+
+@any_depth
+def vanishes(expr: Expr, condition: Expr) -> bool:
+    """Whether a tile is exactly 0 wherever `condition` is false."""
+    match expr:
+        case Load(mask=mask):
+            return condition in conjuncts(mask)
+        case Apply("where", (test, picked, otherwise)) if is_const(otherwise, 0):
+            return condition in conjuncts(test) or vanishes(picked, condition)
+        case Apply("mul", (Load(), Load()) as operands):
+            return all(vanishes(operand, condition) for operand in operands)
+        case Apply(op, (operand,)) if op in _KEEPS_ZERO:
+            return vanishes(operand, condition)
+    return False
+
+
+class Inequality(NamedTuple):
+    """`condition` says that `constant` plus the sum of the scaled `terms` is at least 0."""
+
+    condition: Expr
+    terms: dict[Expr, int]
+    constant: int
+
+    def extremes(self, span: Callable[[Expr], tuple[Expr, Expr]], skip: Axis | None = None) -> tuple[Expr, Expr]:
+        """The least and greatest value of that sum without `skip`, given those of each term."""
+        low = high = as_expr(self.constant)
+        for term, coefficient in self.terms.items():
+            if term is not skip:
+                ends = span(term)
+                if term.bounds.low is None or term.bounds.high is None:
+                    ends = (apply("clamp", ends[0], -_FAR, _FAR), apply("clamp", ends[1], -_FAR, _FAR))
+                if coefficient > 0:
+                    low, high = low + ends[0] * coefficient, high + ends[1] * coefficient
+                else:
+                    low, high = low - ends[1] * -coefficient, high - ends[0] * -coefficient
+        return low, high
+
+
+def inequalities(conditions: Iterable[Expr], is_uniform: Callable[[Expr], bool]) -> list[Inequality]:
+    """Those conditions that are affine in variables and in terms that are the same across a tile."""
+    found = []
+    for condition in dict.fromkeys(conditions):
+        if isinstance(condition, Apply) and condition.op in ("lt", "le") and condition.args[0].kind is Kind.INT:
+            left, right = condition.args
+            terms, constant = linear_form(Apply("sub", (right, left)))
+            cannot_wrap = all(None not in side.bounds or side in terms for side in condition.args)
+            # Clamping keeps an unknown integer's order with small ones only.
+            large = sum(None in term.bounds for term in terms) + (abs(constant) > _FAR // 2)
+            if cannot_wrap and large < 2 and all(isinstance(term, Axis) or is_uniform(term) for term in terms):
+                found.append(Inequality(condition, terms, constant - (condition.op == "lt")))
+    return found
+
+
+def limits_on(variable: Axis, candidates: Iterable[Inequality]) -> list[Inequality]:
+    """Those that give `variable` a lower or an upper limit."""
+    return [
+        inequality
+        for inequality in candidates
+        if abs(inequality.terms.get(variable, 0)) == 1
+        and not any(variable in term.free for term in inequality.terms if term is not variable)
+    ]
+
+
+def unmasked_share(limits: Sequence[Inequality], extent: Mapping[Any, int]) -> float:
+    """Roughly how many of a loop's tiles are left by those limits that tie its variable to others."""
+    ties = [limit for limit in limits if len(limit.terms) > 1]
+    variables = list(dict.fromkeys(term for limit in ties for term in limit.terms))
+    rows = tuple((limit.constant, *(limit.terms.get(v, 0) for v in variables)) for limit in ties)
+    return _share(rows, tuple(extent[variable] for variable in variables)) if ties else 1.0
+
+
+@lru_cache(1024)
+def _share(rows: tuple[tuple[int, ...], ...], extents: tuple[int, ...]) -> float:
+    draw = Random(0).randrange
+    points = [(1, *map(draw, extents)) for _ in range(_SAMPLES)]
+    inside = sum(all(sum(map(mul, row, point)) >= 0 for row in rows) for point in points) / _SAMPLES
+    # Rounding to eighths gives all triangles the same share.
+    return min(round(inside * 8) / 8 + _EDGE_SHARE, 1.0)

@@ -1,0 +1,68 @@
+"""Lets a sum of exp(x - max x) share one pass with its maximum."""
+
+from functools import cache
+from math import inf
+
+from dragonc.ir.nodes import Apply, Expr
+from dragonc.ir.recursion import any_depth
+from dragonc.ir.scalars import apply, conjuncts, is_const
+from dragonc.ir.traverse import subexpressions, substitute
+from dragonc.schedule.nest.masks import support
+from dragonc.schedule.nest.nodes import Fold, RunningMax
+
+
+def made_online(fold: Fold) -> Fold:
+    if fold.op == "sum" and len(fold.over) == 1:
+        for part in subexpressions(fold.body):
+            match part:
+                case Apply("exp", (Apply("sub", (value, Fold("max", fold.over) as running_max)),)):
+                    if _is_maximum_of(running_max, value, support(fold.body)) and _is_proportional(
+                        fold.body, part, running_max
+                    ):
+                        return Fold(
+                            "sum",
+                            fold.over,
+                            substitute(fold.body, {running_max: RunningMax(running_max)}),
+                            fold.allows_16bit,
+                            running_max,
+                        )
+    return fold
+
+
+def _is_maximum_of(running_max: Fold, value: Expr, counts: list[Expr]) -> bool:
+    """If so, the running maximum is never below a value for which `counts` hold, and exp cannot overflow."""
+    body = running_max.body
+    while body is not value and isinstance(body, Apply) and body.op == "where":
+        condition, body, other = body.args
+        if is_const(body, -inf):
+            condition, body = apply("not", condition), other
+        if not all(part in counts for part in conjuncts(condition)):
+            return False
+    return body is value
+
+
+def _is_proportional(body: Expr, weight: Expr, running_max: Fold) -> bool:
+    """Whether `body` is `weight` times something that does not depend on `running_max`."""
+
+    @cache
+    @any_depth
+    def degree(expr: Expr) -> int | None:
+        if expr is weight or expr is running_max:
+            return 1 if expr is weight else None
+        degrees = [degree(operand) for operand in expr.operands]
+        if all(entry == 0 for entry in degrees):
+            return 0
+        match expr, degrees:
+            case (
+                (Apply("mul"), [0, 1] | [1, 0])
+                | (Apply("div"), [1, 0])
+                | (Apply("neg"), [1])
+                | (Apply("add" | "sub"), [1, 1])
+                | (Apply("where"), [0, 1, 1])
+            ):
+                return 1
+            case (Apply("where", (_, _, other)), [0, 1, 0]) | (Apply("where", (_, other, _)), [0, 0, 1]):
+                return 1 if is_const(other, 0) else None
+        return None
+
+    return degree(body) == 1

@@ -1,0 +1,127 @@
+"""Finds the matrix products in a sum."""
+
+from collections.abc import Callable, Iterator, Set
+from dataclasses import dataclass, replace
+from itertools import combinations
+
+from dragonc.ir.nodes import Apply, Axis, Const, Expr
+from dragonc.ir.scalars import all_of, apply, as_expr, conjuncts, guarded, is_const, product_of, promote
+from dragonc.ir.tensors import in_bounds
+from dragonc.ir.types import DType, Kind
+from dragonc.schedule.nest.nodes import Fetch, Fold
+
+# Shared subexpressions can expand exponentially. A sum that is longer than this is added up element by element.
+_MOST_TERMS, _MOST_FACTORS = 32, 32
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """`scale[m, n]` times the sum over k of `left[m, k] * right[k, n]`, and 0 unless `condition[m, n]`."""
+
+    m: Axis
+    n: Axis
+    k: Axis
+    left: Expr
+    right: Expr
+    scale: Expr
+    condition: Expr
+
+    def transposed(self) -> "Contraction":
+        return replace(self, m=self.n, n=self.m, left=self.right, right=self.left)
+
+
+def contractions(fold: Fold, tiled: Set[Axis], order: Callable[[Axis], int]) -> list[Contraction] | None:
+    """The fold's terms as matrix products, if all of them are when just `tiled` have more than one lane."""
+    reduced = [variable for variable in fold.over if variable in tiled]
+    kept = sorted(fold.free & tiled, key=order)
+    if fold.op != "sum" or len(reduced) != 1 or len(kept) != 2:
+        return None
+    return _split_sum(fold.body, kept[0], kept[1], reduced[0])
+
+
+def product_shapes(fold: Fold, order: Callable[[Axis], int]) -> Iterator[tuple[Axis, Axis, Axis]]:
+    """Each choice of (m, n, k) that makes the fold a sum of matrix products."""
+    if fold.op == "sum":
+        for k in fold.over:
+            for m, n in combinations(sorted(fold.free, key=order), 2):
+                if _split_sum(fold.body, m, n, k):
+                    yield m, n, k
+
+
+def _split_sum(body: Expr, m: Axis, n: Axis, k: Axis, room: int = _MOST_TERMS) -> list[Contraction] | None:
+    if room < 1:
+        return None
+    match body:
+        case Apply("add" | "sub" as op, (a, b)) if {m, n, k} <= body.free:
+            terms = (a, b if op == "add" else -b)
+        case Apply("where", (condition, Apply("add" | "sub" as op, (a, b)), other)) if (
+            is_const(other, 0) and {m, n, k} <= a.free & b.free
+        ):
+            terms = (guarded(condition, a), guarded(condition, b if op == "add" else -b))
+        case _:
+            single = _split_product(body, m, n, k)
+            return [single] if single else None
+    first = _split_sum(terms[0], m, n, k, room - 1)
+    second = first and _split_sum(terms[1], m, n, k, room - len(first))
+    return first + second if first and second else None
+
+
+def _split_product(term: Expr, m: Axis, n: Axis, k: Axis) -> Contraction | None:
+    factors: list[Expr] = []
+    guards: list[Expr] = []
+    pending, is_float = [term], term.kind is Kind.FLOAT
+    while pending:
+        if len(factors) > _MOST_FACTORS:
+            return None
+        part = pending.pop()
+        match part:
+            case Apply("mul", (a, b)) if {k} in (a.free & {m, n, k}, b.free & {m, n, k}) and a is not b and is_float:
+                pending += [b, a]  # A factor along k alone may go to either side.
+            case _ if not (m in part.free and n in part.free and k in part.free):
+                factors.append(part)
+            case Apply("mul", (a, b)) if a is not b:
+                pending += [b, a]
+            case Apply("div", (a, b)) if not {m, n, k} <= b.free:
+                pending += [1.0 / b, a]
+            case Apply("neg", (a,)):
+                pending += [promote(Const(-1), a.kind), a]
+            case Apply("where", (condition, a, b)) if is_const(a, 0) or is_const(b, 0):
+                guards += conjuncts(condition if is_const(b, 0) else apply("not", condition))
+                pending.append(a if is_const(b, 0) else b)
+            case _:
+                return None
+    if any({m, n, k} <= guard.free for guard in guards):
+        return None
+    return _assign_sides(factors, guards, (m, n, k), term.kind)
+
+
+def _guarded(conditions: list[Expr], side: Expr) -> Expr:
+    """A load is 0 outside its tensor already, and without a guard it goes straight to the instruction."""
+    implied = conjuncts(in_bounds(side.indices, side.tensor.shape)) if isinstance(side, Fetch) else []
+    return guarded(all_of(condition for condition in conditions if condition not in implied), side)
+
+
+def _assign_sides(
+    factors: list[Expr], guards: list[Expr], axes: tuple[Axis, Axis, Axis], kind: Kind
+) -> Contraction | None:
+    m, n, k = axes
+    sides = [[f for f in factors if {own, k} <= f.free] for own in (m, n)]
+    masks = [[g for g in guards if k in g.free and other not in g.free] for other in (n, m)]
+    outside: list[Expr] = []
+    for factor in factors:
+        if factor in sides[0] or factor in sides[1]:
+            continue
+        # A side that is computed anyway takes the factor for free. Constants wait, or f16 could underflow.
+        fitting = [side for side, other in zip(sides, (n, m), strict=True) if other not in factor.free]
+        computed = [side for side in fitting if len(side) != 1 or not isinstance(side[0], Fetch)]
+        if k in factor.free or (computed and kind is Kind.FLOAT and factor.free):
+            (computed or fitting)[0].append(factor)
+        else:
+            outside.append(factor)
+    left, right = (_guarded(mask, promote(product_of(side), kind)) for side, mask in zip(sides, masks, strict=True))
+    if not ({m, k} <= left.free and {n, k} <= right.free):
+        return None
+    if kind is Kind.INT and not all(side.bounds.within(*DType.I8.limits) for side in (left, right)):
+        return None
+    condition = all_of(guard for guard in guards if k not in guard.free)
+    return Contraction(m, n, k, left, right, product_of(outside) if outside else as_expr(1), condition)

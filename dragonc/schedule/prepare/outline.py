@@ -1,0 +1,120 @@
+"""Gives a tensor of its own to each subexpression that may be worth storing, since only tensors can be stored."""
+
+from collections.abc import Sequence
+
+from dragonc.ir.nodes import Apply, Axis, Compute, Expr, Input, Node, Note, Read, Reduce, Tensor
+from dragonc.ir.primitives import FLOAT_FUNCTIONS
+from dragonc.ir.recursion import any_depth
+from dragonc.ir.scalars import all_of, conjuncts, guarded, is_const, product_of
+from dragonc.ir.tensors import in_bounds, outline
+from dragonc.ir.traverse import postorder, subexpressions, substitute, transform
+from dragonc.ir.types import Kind
+
+_COSTLY = {*FLOAT_FUNCTIONS, "pow", "mix"}
+# More parts than this could not all be inlined again, and pricing each would take the square of their number.
+_MOST_PARTS = 32
+
+
+def outline_candidates(roots: Sequence[Tensor]) -> list[Tensor]:
+    def rule(node: Node) -> Node | None:
+        if not isinstance(node, Compute | Reduce) or node.loops:
+            return None
+        scope = node.axes + node.over if isinstance(node, Reduce) else node.axes
+        node = node.with_children([_outline_parts(node.body, scope), *node.children[1:]])
+        return _outline_operands(node, scope) if isinstance(node, Reduce) else node
+
+    return transform(roots, rule)
+
+
+@any_depth
+def _outline_parts(body: Expr, scope: tuple[Axis, ...]) -> Expr:
+    """A table is costly work over fewer axes than its tensor. A mask is a byte that stands in for wider or costly
+    values. A term is one side of a sum, which stands in for several tensors."""
+    costly: set[Expr] = set()
+    computed: dict[Expr, frozenset[Tensor]] = {}
+    terms: set[Expr] = set()
+    for part in subexpressions(body):
+        computed[part] = frozenset[Tensor]().union(*(computed[operand] for operand in part.operands))
+        if isinstance(part, Read) and not isinstance(part.tensor, Input) and part.free == body.free:
+            computed[part] |= {part.tensor}
+        if isinstance(part, Apply) and (part.op in _COSTLY or not costly.isdisjoint(part.args)):
+            costly.add(part)
+        if isinstance(part, Apply) and part.op == "add" and all(computed[arg] for arg in part.args):
+            terms.update(arg for arg in part.args if len(computed[arg]) > 2)
+
+    def name(part: Expr) -> str | None:
+        if part is body or not isinstance(part, Apply):
+            return None
+        if part in costly and part.kind is Kind.FLOAT and 0 < len(part.free) < len(body.free):
+            return "table"
+        if part.kind is Kind.BOOL and body.kind is not Kind.BOOL and len(part.free) > 1:
+            return "mask" if part in costly or computed[part] else None
+        return "term" if part in terms else None
+
+    parts = postorder([body], lambda part: () if name(part) else part.operands)
+    # Without source lines, equal parts of different statements are one tensor.
+    notes = {part: Note(name_hint) for part in parts if (name_hint := name(part))}
+    if len(notes) > _MOST_PARTS:
+        return body
+    outlined = {part: outline(_outline_parts(part, scope), _layout(part, scope), note) for part, note in notes.items()}
+    return substitute(body, outlined)
+
+
+def _layout(expr: Expr, scope: tuple[Axis, ...]) -> tuple[Axis, ...]:
+    """The axes of `expr` in the order of its widest read, so that storing it transposes nothing."""
+    indices = [part.indices for part in subexpressions(expr) if isinstance(part, Read)]
+    widest = max(indices, key=lambda at: len(frozenset().union(*(index.free for index in at))), default=())
+    ordered = [axis for index in widest for axis in scope if axis in index.free]
+    return tuple(dict.fromkeys([*(axis for axis in scope if axis not in ordered), *ordered]))
+
+
+def _factors(tensor: Reduce) -> tuple[list[Expr], list[Expr]]:
+    """The body as (factors, guards), opened only as far as needed to separate the axes."""
+    factors: list[Expr] = []
+    guards: list[Expr] = []
+    pending = [tensor.body]
+    while pending:
+        match part := pending.pop():
+            case Apply("mul", (a, b)) if part.free == tensor.body.free and a is not b:
+                pending += [b, a]
+            case Apply("where", (condition, a, b)) if part.free == tensor.body.free and is_const(b, 0):
+                guards += conjuncts(condition)
+                pending.append(a)
+            case _:
+                factors.append(part)
+    return factors, guards
+
+
+def operand_factors(tensor: Tensor) -> list[list[Expr]]:
+    """The factors of each of the two operands, if the tensor is a matrix product."""
+    if not isinstance(tensor, Reduce) or tensor.op != "sum":
+        return []
+    groups: list[list[Expr]] = []
+    for factor in sorted(_factors(tensor)[0], key=lambda factor: -len(factor.free)):
+        group = next((group for group in groups if factor.free <= group[0].free), None)
+        if group is None:
+            groups.append([factor])
+        else:
+            group.append(factor)
+    is_product = len(groups) == 2 and not (groups[0][0].free & groups[1][0].free).isdisjoint(tensor.over)
+    return groups if is_product else []
+
+
+def _outline_operands(tensor: Reduce, scope: tuple[Axis, ...]) -> Reduce:
+    groups = operand_factors(tensor)
+    if not groups:
+        return tensor
+    guards = _factors(tensor)[1]
+    operands: list[Expr] = []
+    absorbed: list[Expr] = []
+    for group, other in zip(groups, reversed(groups), strict=True):
+        own = [guard for guard in guards if guard.free <= group[0].free and not guard.free <= other[0].free]
+        if isinstance(first := group[0], Read) and len(group) == 1:  # It is 0 outside its tensor without a guard.
+            own = [guard for guard in own if guard not in conjuncts(in_bounds(first.indices, first.tensor.shape))]
+        operand = guarded(all_of(own), product_of(group))
+        absorbed += own
+        if not isinstance(operand, Read):
+            operand = outline(operand, _layout(operand, scope), tensor.note.renamed("operand"))
+        operands.append(operand)
+    body = guarded(all_of(guard for guard in guards if guard not in absorbed), product_of(operands))
+    return tensor.with_children([body, *tensor.children[1:]])

@@ -1,0 +1,94 @@
+"""Offers a matrix product copies of its operands and result, where they lie badly for a matrix instruction.
+
+The copies are ordinary tensors, so the fusion search stores one only if that pays.
+"""
+
+from collections.abc import Sequence, Set
+from typing import TypeVar
+
+from dragonc.ir.nodes import Apply, Axis, Compute, Expr, Input, Read, Reduce, Tensor
+from dragonc.ir.scalars import TRUE, linear_form, zero
+from dragonc.ir.tensors import axes_of, note_of
+from dragonc.ir.traverse import substitute
+from dragonc.ir.types import Kind
+from dragonc.schedule.graph import Graph
+from dragonc.schedule.prepare.outline import operand_factors
+from dragonc.schedule.prepare.storage import StorageFormats
+
+T = TypeVar("T")
+
+# A shorter axis fills no side of a matrix instruction. A tile that starts at a multiple of this is aligned.
+_SIDE = 16
+
+
+def offer_layouts(roots: Sequence[Tensor], graph: Graph, storage: StorageFormats) -> None:
+    for tensor in graph.computed(roots):
+        if isinstance(tensor, Reduce) and not tensor.loops and (groups := operand_factors(tensor)):
+            definition = _MatrixProduct(tensor, groups[0][0], groups[1][0], storage).rearranged()
+            if definition is not tensor:
+                graph.definitions[tensor] = definition
+
+
+class _MatrixProduct:
+    def __init__(self, tensor: Reduce, left: Expr, right: Expr, storage: StorageFormats) -> None:
+        self.tensor, self.operands, self.storage = tensor, (left, right), storage
+        self.summed = left.free & right.free & set(tensor.over)
+        self.own = (left.free ^ right.free) - set(tensor.over)
+
+    def rearranged(self) -> Tensor:
+        tensor, reads = self.tensor, [operand for operand in self.operands if isinstance(operand, Read)]
+        copies: dict[Expr, Expr] = {read: copy for read in reads if (copy := self.copied(read))}
+        body = substitute(tensor.body, copies) if copies else tensor.body
+        last = self.best_position(tensor.axes, self.own)
+        if last is None or not self.has_sides() or self.best_position(tensor.axes[-1:], self.own) is not None:
+            return Reduce(tensor.op, tensor.axes, tensor.over, body, tensor.note)
+        axes = _with_last(tensor.axes, last)
+        turned = Reduce(tensor.op, axes, tensor.over, body, tensor.note.renamed(f"{tensor.label}_transposed"))
+        self.storage.adopt_copy(turned, tensor, rounded=tensor in self.storage.rounded)
+        return Compute(tensor.axes, Read(turned, axes), tensor.note, False)
+
+    def has_sides(self) -> bool:
+        """Whether both operands have an axis of their own to fill a side with."""
+        return all(self.best_position(list(operand.free), self.own) is not None for operand in self.operands)
+
+    def copied(self, read: Read) -> Expr | None:
+        # The instruction for bytes cannot transpose them, so their summed axis must lie last.
+        is_int = self.tensor.kind is Kind.INT
+        if not (is_int or self.has_sides()):
+            return None
+        choices = [self.summed] if is_int else [self.summed, self.own]
+        if any(self.best_position(read.indices[-1:], axes) is not None for axes in choices):
+            return self.copy(read, len(read.indices) - 1, "padded") if self.has_unaligned_rows(read.tensor) else None
+        positions = (self.best_position(read.indices, axes) for axes in choices)
+        return next((self.copy(read, last, "transposed") for last in positions if last is not None), None)
+
+    def copy(self, read: Read, last: int, suffix: str) -> Read:
+        source, axes = read.tensor, axes_of(read.tensor)
+        # Built as it stands, since the constructors would see through a plain copy.
+        element = Apply("where", (TRUE, Read(source, axes), zero(source.kind)))
+        copy = Compute(_with_last(axes, last), element, note_of(source).renamed(f"{source.label}_{suffix}"), False)
+        self.storage.adopt_copy(copy, source, rounded=self.storage.allows_16bit(self.tensor))
+        return Read(copy, _with_last(read.indices, last))
+
+    def has_unaligned_rows(self, source: Tensor) -> bool:
+        """Scratch is padded, and a size left to run time is taken to be a round one."""
+        length = source.shape[-1]
+        if not (isinstance(source, Input) and isinstance(length, int) and len(source.shape) > 1):
+            return False
+        return length * source.dtype.bits % (8 * self.storage.target.row_alignment) != 0
+
+    def best_position(self, indices: Sequence[Expr], wanted: Set[Axis]) -> int | None:
+        """That of the longest of `wanted` along which an index steps from an aligned start. Ties go to the last."""
+        found = []
+        for position, index in enumerate(indices):
+            terms, constant = linear_form(index)
+            unaligned = [term for term, step in terms.items() if step % _SIDE]
+            match unaligned:
+                case [Axis() as axis] if axis in wanted and terms[axis] == 1 and constant % _SIDE == 0:
+                    found.append((self.storage.sizes.estimate(axis.size), position))
+        length, position = max(found, default=(0, 0))
+        return position if length >= _SIDE else None
+
+
+def _with_last(items: Sequence[T], position: int) -> tuple[T, ...]:
+    return (*items[:position], *items[position + 1 :], items[position])

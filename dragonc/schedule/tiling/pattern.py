@@ -1,0 +1,129 @@
+"""What a kernel does once it is known which of its variables have more than one lane, but not how many."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from dragonc.ir.nodes import Axis, Tensor
+from dragonc.ir.program import SizeFacts
+from dragonc.ir.recursion import any_depth
+from dragonc.ir.traverse import postorder, subexpressions
+from dragonc.ir.types import DType, Kind
+from dragonc.kernel_ir.kernel import Buffer
+from dragonc.kernel_ir.target import Target
+from dragonc.schedule.nest.loops import SharedLoop, share_loops
+from dragonc.schedule.nest.nodes import Fetch, Fold, Nest, Renamed, ScanState, Swapped
+from dragonc.schedule.nest.products import Contraction, contractions
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What every kernel of one program is tiled against. `buffer` describes where a tensor is or would be stored."""
+
+    target: Target
+    sizes: SizeFacts
+    precision: DType
+    buffer: Callable[[Tensor], Buffer]
+
+
+class NestSummary:
+    """The facts about a nest that no tiling changes."""
+
+    def __init__(self, nest: Nest, setting: Setting) -> None:
+        self.nest, self.setting = nest, setting
+        self.nodes = subexpressions(*nest.goals)
+        self.folds = [node for node in self.nodes if isinstance(node, Fold)]
+        self.fetches = [node for node in self.nodes if isinstance(node, Fetch)]
+        self.swapped = [node.variable for node in self.nodes if isinstance(node, Swapped)]
+        reduced = [variable for fold in reversed(self.folds) for variable in fold.over]
+        # The last axis of a result is contiguous, so it makes the columns of a tile.
+        ordered = [*nest.grid[:-1], *reduced, *nest.whole, *nest.grid[-1:]]
+        self.variables = list(dict.fromkeys(reversed(ordered)))[::-1]
+        self.rank = {variable: position for position, variable in enumerate(self.variables)}
+        if nest.serial:
+            self.rank[nest.serial] = -1
+        self.extent = {variable: max(setting.sizes.estimate(variable.size), 1) for variable in self.rank}
+        # Ahead of time the sizes are a guess, and a fine search of tiles is not worth its time.
+        self.knows_sizes = setting.sizes.knows(*(variable.size for variable in self.variables))
+
+    @cached_property
+    def loop_of(self) -> dict[Fold, SharedLoop]:
+        return share_loops(self.nest)
+
+    def ordered(self, variables: Iterable[Axis]) -> tuple[Axis, ...]:
+        return tuple(sorted(variables, key=self.rank.__getitem__))
+
+    def operand_type(self, fold: Fold, contraction: Contraction) -> DType:
+        if fold.kind is Kind.INT:
+            return DType.I8
+        if fold.allows_16bit:
+            return self.setting.precision
+        sides = (contraction.left, contraction.right)
+        stored = {self.setting.buffer(side.tensor).dtype if isinstance(side, Fetch) else DType.F32 for side in sides}
+        return stored.pop() if len(stored) == 1 else DType.F32
+
+
+Precedence = list[tuple[Axis, Axis]]
+
+
+class Pattern:
+    """`lanes` orders the tiled variables so that a product's result can feed the next without a transpose.
+
+    With `flipped`, the outermost product is computed transposed. `transposes` says that no such order exists.
+    """
+
+    def __init__(self, summary: NestSummary, tiled: frozenset[Axis], flipped: bool) -> None:
+        self.summary, self.tiled = summary, tiled
+        found = {fold: contractions(fold, tiled, summary.rank.__getitem__) for fold in reversed(summary.folds)}
+        terms = [term for products in found.values() for term in products or ()]
+        options = [[_precedence(way, tiled) for way in (term, term.transposed())] for term in terms]
+        if options:
+            options[0] = [options[0][flipped]]
+        required = _consistent_choice(options, [])
+        self.transposes = required is None
+        self.lanes = _in_order(summary.ordered(tiled), required or [])
+        position_of = self.lanes.index
+        self.products: dict[Fold, list[Contraction]] = {
+            fold: [term if position_of(term.m) < position_of(term.n) else term.transposed() for term in products]
+            for fold, products in found.items()
+            if products
+        }
+
+
+def _precedence(term: Contraction, tiled: frozenset[Axis]) -> Precedence:
+    """The order of lanes in which this product's result, and the results that it reads, need no transpose."""
+    pairs = [(term.m, term.n)]
+    for operand, lanes in ((term.left, (term.m, term.k)), (term.right, (term.k, term.n))):
+        for part in postorder([operand], lambda part: () if isinstance(part, Fold | Renamed) else part.operands):
+            if isinstance(part, Fold | ScanState | Renamed) and len(part.free & tiled) > 1:
+                pairs.append(lanes)
+                if isinstance(part, Renamed):
+                    was = dict(zip(part.new, part.old, strict=True))
+                    pairs.append((was[lanes[0]], was[lanes[1]]))
+    return pairs
+
+
+@any_depth
+def _consistent_choice(options: list[list[Precedence]], chosen: Precedence) -> Precedence | None:
+    if not options:
+        return chosen
+    for pairs in options[0]:
+        combined = list(dict.fromkeys(chosen + pairs))
+        if _in_order(tuple(dict.fromkeys(lane for pair in combined for lane in pair)), combined):
+            if (result := _consistent_choice(options[1:], combined)) is not None:
+                return result
+            if len(combined) == len(chosen):
+                break
+    return None
+
+
+def _in_order(variables: tuple[Axis, ...], required: Precedence) -> tuple[Axis, ...]:
+    """As near the given order as `required` allows. Empty if that has a cycle."""
+    left, placed = list(variables), []
+    while left:
+        ready = next((v for v in left if not any(second is v and first in left for first, second in required)), None)
+        if ready is None:
+            return ()
+        left.remove(ready)
+        placed.append(ready)
+    return tuple(placed)

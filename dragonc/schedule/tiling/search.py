@@ -1,0 +1,213 @@
+"""Chooses how many lanes each variable of a kernel gets."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import permutations
+from math import prod
+
+from dragonc.ir.nodes import Axis
+from dragonc.ir.scalars import linear_form
+from dragonc.kernel_ir.target import Price, Work
+from dragonc.schedule.nest.products import product_shapes
+from dragonc.schedule.tiling.pattern import NestSummary, Pattern
+from dragonc.schedule.tiling.workload import Workload
+
+_LONGEST_PRODUCT_SIDE = 256
+_LONGEST_SIDE = 8192
+# Below this, padding a side up to a matrix instruction wastes more than the instruction gains.
+_SHORTEST_PRODUCT_SIDE = 4
+
+Blocks = dict[Axis, int]
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """`blocks` holds the variables that have more than one lane."""
+
+    pattern: Pattern
+    blocks: Blocks
+    flipped: bool
+    work: Work
+    price: Price
+
+
+def power_of_two_above(value: int) -> int:
+    return 1 << max(value - 1, 0).bit_length()
+
+
+class TileSearch:
+    """A descent from a few likely tilings, doubling and halving sides."""
+
+    def __init__(self, summary: NestSummary) -> None:
+        self.summary = summary
+        self.tried: dict[tuple[frozenset[tuple[Axis, int]], bool], Tiling | None] = {}
+        self._workloads: dict[tuple[frozenset[Axis], bool], Workload] = {}
+        nest, sizes = summary.nest, summary.setting.sizes
+        self.least: Blocks = dict.fromkeys(summary.swapped, 2)
+        self.most: Blocks = {v: min(power_of_two_above(summary.extent[v]), _LONGEST_SIDE) for v in summary.variables}
+        self.possible = nest.serial not in self.least
+        for variable in nest.whole:
+            size = sizes.upper_bound(variable.size)
+            self.possible &= size is not None
+            # An axis that may be empty needs lanes, which can be masked.
+            self.least[variable] = self.most[variable] = power_of_two_above(max(size or 1, 1 + (variable.size != 1)))
+        for write in nest.writes:
+            if write.accumulate:  # A lane that nothing depends on would be added once, not once for each position.
+                used = write.value.free.union(*(index.free for index in write.indices))
+                self.most.update({variable: 1 for variable in write.spans if variable not in used})
+
+    def best(self, thorough: bool) -> Tiling | None:
+        if not self.possible:
+            return None
+        starts = [
+            tiling for blocks, flipped in self._product_seeds() if (tiling := self._shrunk_to_fit(blocks, flipped))
+        ]
+        if thorough or not any(tiling.work.products and min(tiling.blocks.values()) >= 32 for tiling in starts):
+            starts += [tiling for blocks in self._plain_seeds() if (tiling := self._shrunk_to_fit(blocks, False))]
+        starts.sort(key=_seconds)
+        if not (thorough or self.summary.knows_sizes):
+            return starts[0] if starts else None
+        wide = thorough and (self.summary.knows_sizes or len(self.summary.variables) < 6)
+        return min((self._descend(start, wide) for start in starts[: 3 if wide else 1]), key=_seconds, default=None)
+
+    def ranked(self) -> list[Tiling]:
+        return sorted(filter(None, self.tried.values()), key=_seconds)
+
+    def evaluate(self, blocks: Blocks, flipped: bool) -> Tiling | None:
+        blocks = {
+            v: size for v, block in (self.least | blocks).items() if (size := max(block, self.least.get(v, 1))) > 1
+        }
+        workload = self._workload(frozenset(blocks), flipped)
+        target = self.summary.setting.target
+        for _, term, dtype, *_ in workload.multiplications:
+            side, depth = target.least_product[dtype]
+            for variable, least in ((term.m, side), (term.n, side), (term.k, depth)):
+                longest = max(_LONGEST_PRODUCT_SIDE, self.least.get(variable, 1))
+                blocks[variable] = min(max(blocks[variable], least), longest)
+        self._match_renamed(blocks)
+        key = (frozenset(blocks.items()), flipped)
+        if key not in self.tried:
+            work = workload.work(blocks)
+            price = target.price(work)
+            self.tried[key] = price and Tiling(workload.pattern, blocks, flipped, work, price)
+        return self.tried[key]
+
+    def _match_renamed(self, blocks: Blocks) -> None:
+        """Whole variables of one size may stand for each other, so they get the same padding."""
+        whole = [variable for variable in self.summary.nest.whole if variable in blocks]
+        for variable in whole:
+            blocks[variable] = max(blocks[other] for other in whole if other.size == variable.size)
+
+    def _workload(self, tiled: frozenset[Axis], flipped: bool) -> Workload:
+        if (tiled, flipped) not in self._workloads:
+            self._workloads[tiled, flipped] = Workload(Pattern(self.summary, tiled, flipped))
+        return self._workloads[tiled, flipped]
+
+    def _shrunk_to_fit(self, blocks: Blocks, flipped: bool) -> Tiling | None:
+        blocks = {variable: min(block, self.most[variable]) for variable, block in blocks.items()}
+        while not (tiling := self.evaluate(blocks, flipped)):
+            reducible = [v for v in blocks if blocks[v] > self.least.get(v, 1)]
+            if not reducible:
+                return None
+            blocks[max(reducible, key=blocks.__getitem__)] //= 2
+        return tiling
+
+    def _descend(self, tiling: Tiling, thorough: bool) -> Tiling:
+        # Nothing is to be gained on a kernel that is mostly its launch.
+        while thorough or _seconds(tiling) > 1.5 * self.summary.setting.target.launch_seconds:
+            options = (self.evaluate(blocks, flipped) for blocks, flipped in self._moves(tiling, thorough))
+            best = min(filter(None, options), key=_seconds, default=tiling)
+            if _seconds(best) >= _seconds(tiling) * (0.999 if thorough else 0.97):
+                return tiling
+            tiling = best
+        return tiling
+
+    def _moves(self, tiling: Tiling, thorough: bool) -> Iterator[tuple[Blocks, bool]]:
+        blocks, flipped = tiling.blocks, tiling.flipped
+        growing = [v for v in blocks if blocks[v] < self.most[v]]
+        shrinking = [v for v in blocks if blocks[v] > max(self.least.get(v, 1), 1 if thorough else 2)]
+        for variable in growing:
+            yield blocks | {variable: blocks[variable] * 2}, flipped
+        for variable in shrinking:
+            yield blocks | {variable: blocks[variable] // 2}, flipped
+        if not thorough:
+            return
+        for up, down in permutations(blocks, 2):
+            if up in growing and down in shrinking:
+                yield blocks | {up: blocks[up] * 2, down: blocks[down] // 2}, flipped
+        if tiling.pattern.products:
+            yield blocks, not flipped
+        elif len(blocks) < 4:
+            for variable in self.summary.variables:
+                if variable not in blocks and self.most[variable] > 1:
+                    yield blocks | {variable: min(4, self.most[variable])}, flipped
+
+    # --- Where to start
+
+    def _product_seeds(self) -> Iterator[tuple[Blocks, bool]]:
+        summary = self.summary
+        shapes = [
+            [shape for shape in product_shapes(fold, summary.rank.__getitem__) if all(map(self._suits_product, shape))]
+            for fold in sorted(reversed(summary.folds), key=lambda f: -prod(summary.extent[v] for v in f.body.free))
+        ]
+        shapes = [options for options in shapes if options]
+        for first in sorted(shapes[0], key=lambda shape: self._merit(shape, {}), reverse=True)[:2] if shapes else ():
+            blocks = dict.fromkeys(first, 64)
+            for options in shapes[1:]:
+                blocks |= dict.fromkeys(max(options, key=lambda shape: self._merit(shape, blocks)), 64)
+            for variable in self._contiguous_variables:
+                if variable not in blocks and self._stays_flat(blocks | {variable: 64}):
+                    blocks[variable] = 64
+            yield blocks, False
+            yield blocks, True
+
+    def _plain_seeds(self) -> Iterator[Blocks]:
+        grid = [variable for variable in reversed(self.summary.nest.grid) if self.most[variable] > 1]
+        leading = list(dict.fromkeys(self._contiguous_variables + grid))
+        yield dict(zip(leading, (1024,), strict=False))
+        yield dict(zip(leading, (64, 16), strict=False))
+        # A row that is reduced and then used again is loaded once if one tile spans it each time.
+        alike = [variable for variable in leading if variable.size == leading[0].size]
+        if len(alike) > 1 and self.summary.folds:
+            rows = [variable for variable in leading if variable not in alike][:1]
+            width = self.most[alike[0]]
+            yield dict.fromkeys(alike, width) | dict.fromkeys(rows, max(1024 // width, 1))
+        # A sum down long columns.
+        down = max((v for v in self.summary.variables if v not in leading), key=self.most.__getitem__, default=None)
+        if down and len(leading) == 1 and self.most[down] >= 64 and down not in self.summary.nest.whole:
+            yield {leading[0]: 16, down: 128}
+        if len(leading) > 2:
+            yield dict(zip(leading, (32, 8, 8), strict=False))
+
+    def _suits_product(self, variable: Axis) -> bool:
+        return variable is not self.summary.nest.serial and self.summary.extent[variable] >= _SHORTEST_PRODUCT_SIDE
+
+    def _merit(self, shape: tuple[Axis, ...], tiled: Blocks) -> tuple[int, int, int]:
+        shared = sum(variable in tiled or variable in self.summary.nest.whole for variable in shape)
+        volume = prod(min(self.summary.extent[variable], 64) for variable in shape)
+        return shared, volume, sum(self.summary.rank[variable] for variable in shape)
+
+    def _stays_flat(self, blocks: Blocks) -> bool:
+        return all(len(fetch.free & blocks.keys()) <= 2 for fetch in self.summary.fetches) and all(
+            len(write.value.free & blocks.keys()) <= 2 for write in self.summary.nest.writes
+        )
+
+    @cached_property
+    def _contiguous_variables(self) -> list[Axis]:
+        """The variables that run along memory, those of the largest tensors first."""
+        summary = self.summary
+        accesses = [(f.tensor, f.indices) for f in summary.fetches] + [
+            (w.tensor, w.indices) for w in summary.nest.writes
+        ]
+        found = []
+        for tensor, indices in sorted(accesses, key=lambda access: -summary.setting.sizes.elements(access[0].shape)):
+            strides = summary.setting.buffer(tensor).strides
+            for index, stride in zip(reversed(indices), reversed(strides), strict=False):
+                terms = sorted(linear_form(index)[0].items(), key=lambda term: abs(term[1]))
+                found += [v for v, _ in terms if stride == 1 and isinstance(v, Axis) and self.most.get(v, 1) > 1]
+        return list(dict.fromkeys(found))
+
+
+def _seconds(tiling: Tiling) -> float:
+    return tiling.price.seconds
