@@ -82,7 +82,8 @@ def test_traced_calls_are_checked():
     op = OPS["heads"]
     traced = torch.compile(lambda q, k: op(q, k), dynamic=True, backend="aot_eager")
     assert traced(torch.ones(6), torch.ones(3)).shape == (6,)
-    with pytest.raises(dragonc.DragonError, match=BROKEN):
+    # torch 2.11 wraps every error that tracing meets in one of its own.
+    with pytest.raises(dragonc.DragonError if torch.__version__ >= "2.13" else RuntimeError, match=BROKEN):
         traced(torch.ones(6), torch.ones(4))
 
 

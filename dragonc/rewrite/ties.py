@@ -24,8 +24,9 @@ def share_compared_values(roots: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _shared(node: Node) -> Expr | None:
-    if isinstance(node, Apply) and node.op == "sub" and node.kind is Kind.FLOAT:
-        return _pairwise_difference(*node.args)
+    match node:
+        case Apply("sub", (a, b)) | Apply("add", (a, Apply("neg", (b,))) | (Apply("neg", (b,)), a)):
+            return _pairwise_difference(a, b) if node.kind is Kind.FLOAT else None
     if not (isinstance(node, Apply) and node.op in COMPARISONS and node.args[0].kind is Kind.FLOAT):
         return None
     a, b = node.args

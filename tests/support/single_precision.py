@@ -7,7 +7,10 @@ from unittest.mock import patch
 import numpy as np
 
 from dragonc.interpreter import primitives, reductions
+from dragonc.interpreter.expressions import Frame
+from dragonc.ir.nodes import Apply, Compute, Read
 from dragonc.ir.primitives import FLOAT_FUNCTIONS
+from dragonc.ir.traverse import subexpressions
 from dragonc.ir.types import Kind
 
 # A compiled result may be this many times as far off, or else off by this share of its largest element.
@@ -27,25 +30,45 @@ class _ShuffledSum:
         return np.cumsum(self.rng.permutation(terms, axis=-1), axis=-1, dtype=dtype)[..., -1]
 
 
+def _is_named_product(expr):
+    body = expr.tensor.body if isinstance(expr, Read) and isinstance(expr.tensor, Compute) else None
+    return isinstance(body, Apply) and body.op in ("mul", "div")
+
+
+def _fusible(node):
+    """The compiler keeps the differences between a tensor's own entries exact."""
+    is_sum = isinstance(node, Apply) and node.op in ("add", "sub") and node.kind is Kind.FLOAT
+    is_pairwise = is_sum and len({part.tensor for part in subexpressions(node) if isinstance(part, Read)}) == 1
+    return [is_sum and not is_pairwise and _is_named_product(operand) for operand in node.operands]
+
+
 @contextmanager
 def in_f32(seed):
     """Makes the interpreter round to f32: up or down at random, so that no run is accurate by luck.
 
-    An exact operation stays exact. A function's argument is off by one rounding, and odd seeds flush subnormals.
+    An exact operation stays exact. A function's argument is off by one rounding, and so is a named product that a GPU
+    may fuse with the addition that reads it. Odd seeds flush subnormals.
     """
-    rng = np.random.default_rng(seed)
+    rng, evaluate = np.random.default_rng(seed), Frame._node
 
     def jittered(x):
         return x * (1 + rng.uniform(-1, 1, np.shape(x)) * 2.0**-24)
 
+    def flushed(x):
+        return np.where(np.abs(x) < _TINY, np.zeros_like(x), x) if seed % 2 else x
+
+    def with_fused_products(frame, node, grid, operands):
+        operands = [jittered(x) if fuses else x for x, fuses in zip(operands, _fusible(node), strict=True)]
+        return evaluate(frame, node, grid, operands)
+
     def rounding(name, rule):
         def rounded(*operands):
-            wide = [x.astype(np.float64) if x.dtype.kind == "f" else x for x in operands]
+            wide = [flushed(x).astype(np.float64) if x.dtype.kind == "f" else x for x in operands]
             exact = np.asarray(rule(*(map(jittered, wide) if name in (*FLOAT_FUNCTIONS, "pow") else wide)))
             if exact.dtype.kind != "f":
                 return exact
             narrow = np.where(exact.astype(np.float32) == exact, exact, jittered(exact)).astype(np.float32)
-            return np.where(np.abs(narrow) < _TINY, np.float32(0), narrow) if seed % 2 else narrow
+            return flushed(narrow)
 
         return rounded
 
@@ -53,6 +76,7 @@ def in_f32(seed):
         patch.dict(primitives.RULES, {name: rounding(name, rule) for name, rule in primitives.RULES.items()}),
         patch.dict(primitives.ELEMENT, {Kind.FLOAT: np.float32}),
         patch.dict(reductions._COMBINE, sum=_ShuffledSum(rng)),
+        patch.object(Frame, "_node", with_fused_products),
         patch.object(reductions, "FEW_POINTS", math.inf),
     ):
         yield
