@@ -1,0 +1,41 @@
+"""What a scan in the IR stands for, and the rates by which a target prices the forms that a recurrence can take."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+
+class ScanKind(Enum):
+    AS_WRITTEN = auto()  # The rewrites have not yet chosen its form.
+    SEQUENTIAL = auto()
+    ACROSS_CHUNKS = auto()  # Each step is a chunk of the source's steps.
+    WITHIN_CHUNK = auto()  # A short scan that runs in all chunks side by side.
+    CHECKPOINTED = auto()
+
+
+@dataclass(frozen=True)
+class ScanForm:
+    """`kind` decides how passes treat a scan. `text` is for `explain`, and says why."""
+
+    kind: ScanKind
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+AS_WRITTEN = ScanForm(ScanKind.AS_WRITTEN, "sequential")
+
+
+@dataclass(frozen=True)
+class ScanRates:
+    """Rates are for the whole device and per second. Products and arithmetic count multiply-adds."""
+
+    narrow_products: float  # With 16-bit operands.
+    wide_products: float
+    arithmetic: float
+    memory_bytes: float
+    launch_seconds: float
+    step_seconds: float  # The latency of one element-wise step,
+    summing_step_seconds: float  # and of one that holds a sum.
+    processors: int
+    widest_key: int  # The longest summed axis of a state that one program holds in registers.
