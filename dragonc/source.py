@@ -1,12 +1,5 @@
-"""Ops that version 0.1.0 pickled name these classes by this path. They only hold the fields for `op._restore`."""
+"""Ops that version 0.1.0 pickled name these classes by this path."""
 
-from typing import Any
+from dragonc.driver.source import Derivative, Source
 
-
-class Derivative:
-    wrt: tuple[tuple[str, str], ...]
-
-
-class Source:
-    definition: Any
-    derivatives: tuple[Derivative, ...]
+__all__ = ["Derivative", "Source"]
