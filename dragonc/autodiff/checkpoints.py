@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 from dragonc.ir.nodes import Final, Scan, Stack, Tensor
 from dragonc.ir.program import SizeFacts
+from dragonc.ir.scan_forms import ScanForm, ScanKind
 from dragonc.ir.segments import segment
 from dragonc.ir.tensors import axes_of, compute, note_of, read
 
@@ -20,7 +21,7 @@ _STATES_PER_TENSOR = 4
 def segment_length(scan: Scan, results: Results, largest_argument: int, sizes: SizeFacts) -> int | None:
     """A power of two near the root of the number of steps, or None where every state should be kept."""
     steps = sizes.estimate(scan.loop.length)
-    if scan.form.startswith("chunked") or scan.loops or steps <= _FEW_STEPS:
+    if scan.form.kind is ScanKind.ACROSS_CHUNKS or scan.loops or steps <= _FEW_STEPS:
         return None
     largest = max(steps, largest_argument, *(sizes.elements(result.shape) for result in results))
     if steps * sum(sizes.elements(carry.shape) for carry in scan.carries) <= _STATES_PER_TENSOR * largest:
@@ -31,7 +32,7 @@ def segment_length(scan: Scan, results: Results, largest_argument: int, sizes: S
 def segmented(scan: Scan, results: Results, length: int) -> Results:
     """The same cotangents, for the results of a scan over segments."""
     stacks = [result for result in results if isinstance(result, Stack)]
-    form = f"checkpointed: one state is kept for every {length} steps"
+    form = ScanForm(ScanKind.CHECKPOINTED, f"checkpointed: one state is kept for every {length} steps")
     outer, outer_stacks = segment(scan, length, [stack.value for stack in stacks], form)
     moved: dict[Final | Stack, Tensor] = {
         Final(outer, result.position): results[result] for result in results if isinstance(result, Final)

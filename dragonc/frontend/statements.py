@@ -16,6 +16,7 @@ from dragonc.frontend.storing import check_fits, conform, convert
 from dragonc.ir.dims import Shape
 from dragonc.ir.nodes import Axis, Carry, Compute, Expr, Final, Loop, Note, Read, Scan, Stack, Step, Tensor
 from dragonc.ir.program import Output, Program
+from dragonc.ir.scan_forms import AS_WRITTEN
 from dragonc.ir.signature import Definition
 from dragonc.ir.tensors import axes_of, carry_like, compute, fresh_axes, read
 from dragonc.ir.traverse import postorder
@@ -191,7 +192,7 @@ class _Body:
         last = {name: self.names.pop(name) for name in targets}
         updates = tuple(value for name, value in last.items() if name in carries and isinstance(value, Tensor))
         note = _note(node.counter, node)
-        scan = Scan(loop, node.reverse, tuple(carries.values()), tuple(inits.values()), updates, note, "sequential")
+        scan = Scan(loop, node.reverse, tuple(carries.values()), tuple(inits.values()), updates, note, AS_WRITTEN)
         for name, value in last.items():
             if name in carries:
                 self.names[name] = Final(scan, carries[name].slot)

@@ -17,6 +17,7 @@ from weakref import WeakValueDictionary
 from dragonc.ir.bounds import UNBOUNDED, Bounds, hull, primitive_bounds
 from dragonc.ir.dims import Dim, Shape
 from dragonc.ir.primitives import PRIMITIVES
+from dragonc.ir.scan_forms import ScanForm
 from dragonc.ir.types import DType, Kind
 
 
@@ -377,7 +378,6 @@ class Scan(Node):
     """Each of `carries` starts as its entry of `inits` and becomes its entry of `updates` after every step.
 
     Its results are the tensors `Final` and `Stack`. Scans nest in the IR, though not in the language.
-    `form` tells `explain` what the scan stands for, and why.
     """
 
     loop: Loop
@@ -386,7 +386,7 @@ class Scan(Node):
     inits: tuple[Tensor, ...]
     updates: tuple[Tensor, ...]
     note: Note
-    form: str
+    form: ScanForm
 
     def __post_init__(self) -> None:
         super().__post_init__()

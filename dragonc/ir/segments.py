@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dragonc.ir.dims import ceil_div
 from dragonc.ir.nodes import Carry, Final, Loop, Node, Scan, Stack, Step, Tensor
 from dragonc.ir.scalars import apply, where, zero
+from dragonc.ir.scan_forms import ScanForm
 from dragonc.ir.tensors import axes_of, compute, note_of, read
 from dragonc.ir.traverse import replace_in_body
 
 
-def segment(scan: Scan, length: int, stacked: Sequence[Tensor], form: str) -> tuple[Scan, list[Stack]]:
+def segment(scan: Scan, length: int, stacked: Sequence[Tensor], form: ScanForm) -> tuple[Scan, list[Stack]]:
     """The outer scan, which has the same Finals, and each of `stacked` by (segment, step within it).
 
     It is valid for any number of steps: those past the end change no carry and stack zeros.

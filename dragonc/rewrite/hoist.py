@@ -20,6 +20,7 @@ from dataclasses import dataclass, replace
 from dragonc.ir.nodes import Apply, Axis, Compute, Const, Expr, Node, Note, Read, Reduce, Stack, Tensor
 from dragonc.ir.program import SizeFacts
 from dragonc.ir.scalars import all_of, apply, guarded, is_const, product_of, promote, where
+from dragonc.ir.scan_forms import ScanKind
 from dragonc.ir.tensors import compute, in_bounds, outline, read, reduction
 from dragonc.ir.traverse import substitute, transform
 from dragonc.ir.types import I32_MAX, DType, Kind
@@ -110,7 +111,8 @@ def _may_all_leave(factors: list[_Factor], inner: Expr, over: Sequence[Axis], pr
 
 
 def _is_chunked_state(expr: Expr) -> bool:
-    return isinstance(expr, Read) and isinstance(expr.tensor, Stack) and expr.tensor.scan.form.startswith("chunked")
+    tensor = expr.tensor if isinstance(expr, Read) else None
+    return isinstance(tensor, Stack) and tensor.scan.form.kind is ScanKind.ACROSS_CHUNKS
 
 
 def _is_worthwhile(

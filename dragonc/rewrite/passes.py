@@ -74,7 +74,7 @@ def scan_forms(program: Program, sizes: SizeFacts, options: Options) -> list[tup
     """Return the form that each scan of an unrewritten program takes. One whose carries go apart has several."""
     chooser = _chooser(program, sizes, options)
     _run([*_clean_up(merge_equal_tensors), chooser.apply], program)
-    return chooser.chosen
+    return [(note, form.text) for note, form in chooser.chosen]
 
 
 def _chooser(program: Program, sizes: SizeFacts, options: Options) -> FormChooser:

@@ -6,6 +6,7 @@ import torch
 
 from dragonc.ir.nodes import Apply, Reduce, Scan, Scatter, Stack
 from dragonc.ir.program import SizeFacts
+from dragonc.ir.scan_forms import ScanForm, ScanKind
 from dragonc.ir.traverse import transform
 from tests.support.gradients import check_by_differences, gradient_of, nodes_of, program_of, random_arrays, run_gradient
 
@@ -58,7 +59,7 @@ def test_scans_that_keep_every_state(name, direction):
 @pytest.mark.parametrize("name", LARGE_STATES)
 def test_checkpointed_scans_hold_at_any_length(name, direction):
     program, typical = memory(LARGE_STATES[name], direction), {"T": 20, "N": 32, "D": 32}
-    assert any(scan.form.startswith("checkpointed") for scan in nodes_of(gradient_of(program, typical), Scan))
+    assert any(scan.form.kind is ScanKind.CHECKPOINTED for scan in nodes_of(gradient_of(program, typical), Scan))
     for length in (0, 1, 4, 9):
         check_by_differences(program, {"T": length, "N": 2, "D": 3}, order=1, typical=typical)
 
@@ -100,11 +101,15 @@ def test_weights_get_one_contraction_after_the_scan():
 
 def test_a_chunked_scan_has_a_chunked_adjoint_with_no_checkpoints():
     def chunked(node):
-        return Scan(*node.__reduce__()[1][:-1], "chunked: 64 steps") if isinstance(node, Scan) else None
+        return (
+            Scan(*node.__reduce__()[1][:-1], ScanForm(ScanKind.ACROSS_CHUNKS, "chunked"))
+            if isinstance(node, Scan)
+            else None
+        )
 
     program = memory("s[n, d] = a[t] * s[n, d] + k[t, n] * v[t, d]")
     gradient = gradient_of(program.with_roots(transform(program.roots, chunked)))
-    assert [(scan.form[:7], scan.reverse) for scan in sorted(nodes_of(gradient, Scan), key=lambda s: s.reverse)] == [
+    assert [(scan.form.text, scan.reverse) for scan in sorted(nodes_of(gradient, Scan), key=lambda s: s.reverse)] == [
         ("chunked", False),
         ("chunked", True),
     ]

@@ -7,6 +7,7 @@ from dragonc.ir.nodes import Apply, Axis, Compute, Const, Final, Input, Loop, No
 from dragonc.ir.printer import format_program
 from dragonc.ir.program import Output, Program
 from dragonc.ir.scalars import apply, guarded
+from dragonc.ir.scan_forms import AS_WRITTEN
 from dragonc.ir.scatters import as_scatter
 from dragonc.ir.scopes import Scopes
 from dragonc.ir.tensors import carry_like, compute, filled, read, unfold
@@ -21,7 +22,7 @@ loop = Loop.fresh("t", N)
 start = filled((N,), 0.0, Note("start"))
 state = carry_like(start, loop, 0, "state")
 update = compute([i], read(state, [i]) + read(x, [Step(loop), i]), Note("next"))
-scan = Scan(loop, False, (state,), (start,), (update,), Note(), "sequential")
+scan = Scan(loop, False, (state,), (start,), (update,), Note(), AS_WRITTEN)
 
 
 def program_of(tensor, dtype=DType.F32):
@@ -100,7 +101,7 @@ def test_the_printer_is_close_to_the_source():
         (Input("z", (), DType.F32, None), "not an input"),
         (update, "inside of a scan"),
         (filled((N,), 1, Note()), "not of the kind"),
-        (Final(Scan(loop, False, (state,), (start,), (x,), Note(), ""), 0), "changes its shape"),
+        (Final(Scan(loop, False, (state,), (start,), (x,), Note(), AS_WRITTEN), 0), "changes its shape"),
     ],
 )
 def test_the_verifier_names_each_fault(tensor, fault):

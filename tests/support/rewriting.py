@@ -63,7 +63,7 @@ def sums(program):
 
 
 def forms(program):
-    return [scan.form for scan in nodes_of(program, Scan)]
+    return [scan.form.text for scan in nodes_of(program, Scan)]
 
 
 def _random_array(node, sizes, generator):

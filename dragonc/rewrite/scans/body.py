@@ -4,19 +4,18 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from dragonc.ir.nodes import Carry, Final, Loop, Node, Scan, Stack, Tensor
+from dragonc.ir.scan_forms import ScanForm, ScanKind
 from dragonc.ir.traverse import all_nodes, postorder, rebuild
 
 Result: TypeAlias = Final | Stack
 ScanRule: TypeAlias = Callable[[Scan, list[Result]], Sequence[Tensor]]
-
-_AS_WRITTEN = "sequential"
 
 
 def rewrite_scans(roots: Sequence[Tensor], rule: ScanRule) -> list[Tensor]:
     """Replaces all the results of each scan together. It leaves settled scans, and the compiler's own, alone."""
     results: dict[Node, list[Result]] = {}
     for node in all_nodes(roots):
-        if isinstance(node, Final | Stack) and node.scan.form == _AS_WRITTEN:
+        if isinstance(node, Final | Stack) and node.scan.form.kind is ScanKind.AS_WRITTEN:
             results.setdefault(node.scan, []).append(node)
     if not results:
         return list(roots)
@@ -48,7 +47,7 @@ def stacked_values(results: Iterable[Result]) -> list[Tensor]:
     return [result.value for result in results if isinstance(result, Stack)]
 
 
-def restricted(scan: Scan, carries: Sequence[Carry], form: str) -> Scan:
+def restricted(scan: Scan, carries: Sequence[Carry], form: ScanForm) -> Scan:
     """The scan with only these of its carries."""
     kept = [position for position, carry in enumerate(scan.carries) if carry in carries]
     inits, updates = (tuple(group[position] for position in kept) for group in (scan.inits, scan.updates))

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 
 from dragonc.ir.nodes import Axis, Const, Expr, Note, Reduce, Tensor
 from dragonc.ir.scalars import TRUE, apply, guarded, product_of, promote, sum_of
+from dragonc.ir.scan_forms import ScanForm, ScanKind
 from dragonc.ir.tensors import compute, fresh_axes, outline, read, reduction
 from dragonc.ir.traverse import substitute
 from dragonc.ir.types import Kind
@@ -60,10 +61,13 @@ def solve_by_sweeps(recurrence: Recurrence, chunks: Chunks) -> Solution:
     if recurrence.decays:
         kept_axes = tuple(axis for axis in scope if axis is chunks.c or axis in recurrence.decay.free)
         states.append(State(f"{name}_kept", kept_axes, _ONE, decayed))
-    local = chunks.sweep(f"{name}_local", chunks.i, states, "each chunk on its own")
+    local = chunks.sweep(f"{name}_local", chunks.i, states, ScanForm(ScanKind.WITHIN_CHUNK, "each chunk on its own"))
     across = _across_chunks(recurrence, chunks, local.at_end(1) if recurrence.decays else _ONE, local.at_end(0))
     true = chunks.sweep(
-        f"{name}_step", chunks.i, [State(name, scope, across.at_step(0), advanced)], "all chunks at once"
+        f"{name}_step",
+        chunks.i,
+        [State(name, scope, across.at_step(0), advanced)],
+        ScanForm(ScanKind.WITHIN_CHUNK, "all chunks at once"),
     )
     history = compute((chunks.t, *axes), chunks.at_time(true.at_step(0)), chunks.note(name))
     return Solution(compute(axes, across.at_end(0), chunks.note(name)), {recurrence.history: history})

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from dragonc.ir.dims import Dim, ceil_div
 from dragonc.ir.nodes import Axis, Const, Expr, Final, Loop, Note, Read, Scan, Stack, Step, Tensor
 from dragonc.ir.scalars import TRUE, all_of, apply, as_expr, promote, where
+from dragonc.ir.scan_forms import ScanForm, ScanKind
 from dragonc.ir.tensors import carry_like, compute, fresh_axes, note_of, read, reduction
 from dragonc.ir.traverse import substitute
 from dragonc.ir.types import Kind
@@ -57,7 +58,7 @@ class Chunks:
         wishes = [Axis("chunk", ceil_div(t.size, length or 1), 0), Axis("i", steps, 0), Axis("j", steps, 0)]
         self.c, self.i, self.j = fresh_axes(wishes, [t, *taken])
         self.outer = (self.c,) if length else ()
-        self.form = f"chunked, {length} steps a chunk" if length else "quadratic"
+        self.form = ScanForm(ScanKind.ACROSS_CHUNKS, f"chunked, {length} steps a chunk" if length else "quadratic")
         steps_of_updates = [node for node in nodes_in(scan.loop, scan.updates) if isinstance(node, Tensor)]
         self._lines = tuple(sorted({*scan.note.lines, *(line for t in steps_of_updates for line in note_of(t).lines)}))
         self._decay_sweeps: dict[Expr, tuple[Sweep, Sweep]] = {}
@@ -107,7 +108,7 @@ class Chunks:
         )
         return Unbroken(apply("lt", last, 0), apply("le", i, first), apply("lt", i, first), apply("le", last, j))
 
-    def sweep(self, name: str, along: Axis, states: Sequence[State], form: str) -> Sweep:
+    def sweep(self, name: str, along: Axis, states: Sequence[State], form: ScanForm) -> Sweep:
         # Reusing the serial number gives the same nodes each time the same scan is rewritten.
         loop = Loop(name, along.size, self.scan.loop.serial)
         inits = tuple(compute(state.axes, state.init, self.note(state.name)) for state in states)
@@ -136,6 +137,7 @@ class Chunks:
                 State(f"{name}_kept", axes, Const(1.0), decayed),
                 State(f"{name}_decay", (*axes, self.j), Const(0.0), restarted),
             ]
-            kept, since = (self.sweep(f"{s.name}_step", self.i, [s], "the decays within a chunk") for s in states)
+            form = ScanForm(ScanKind.WITHIN_CHUNK, "the decays within a chunk")
+            kept, since = (self.sweep(f"{s.name}_step", self.i, [s], form) for s in states)
             self._decay_sweeps[decay] = kept, since
         return self._decay_sweeps[decay]

@@ -8,6 +8,7 @@ from dragonc.ir.lifting import Lifting
 from dragonc.ir.nodes import Axis, Carry, Final, Note, Scan, Stack, Tensor
 from dragonc.ir.program import SizeFacts
 from dragonc.ir.scalars import fresh_axis
+from dragonc.ir.scan_forms import ScanForm, ScanKind
 from dragonc.ir.scopes import Scopes
 from dragonc.ir.tensors import axes_of
 from dragonc.ir.types import DType
@@ -20,7 +21,7 @@ from dragonc.rewrite.scans.recurrence import NotAffine, Recurrence, recognise, s
 from dragonc.rewrite.scans.sequential import keep_sequential
 
 # Besides the user's choices, tests ask for "quadratic" or for a chunk length.
-ScanForm: TypeAlias = str | int
+Requested: TypeAlias = str | int
 
 _CHUNK_OF_FORM = {"chunked": DEFAULT_CHUNK, "quadratic": None}
 # A carry that stays sequential beside a chunked one is stored at every step, so it must be this much smaller.
@@ -31,8 +32,8 @@ _SMALL_CARRY_RATIO = 4
 class FormChooser:
     sizes: SizeFacts
     precision: DType
-    requested: ScanForm
-    chosen: list[tuple[Note, str]] = field(default_factory=list)
+    requested: Requested
+    chosen: list[tuple[Note, ScanForm]] = field(default_factory=list)
 
     def apply(self, roots: Sequence[Tensor]) -> list[Tensor]:
         return rewrite_scans(roots, self._rewritten)
@@ -41,7 +42,7 @@ class FormChooser:
         body = _UnrolledBody(scan, results)
         solved, reason = self._solvable_carries(body)
         rest = [carry for carry in scan.carries if carry not in solved]
-        sequential = f"sequential: {reason}"
+        sequential = ScanForm(ScanKind.SEQUENTIAL, f"sequential: {reason}")
         if not solved or not self._are_small(rest, list(solved)):
             self.chosen.append((scan.note, sequential))
             return keep_sequential(scan, results, sequential, self.sizes)
@@ -113,7 +114,7 @@ class _UnrolledBody:
         unrolled = [self.unrolled[user] for user in users]
         return recognise(self.history[carry], update, init, self.t, unrolled, wants_final, claimed)
 
-    def solve(self, solved: dict[Carry, tuple[Recurrence, Form]], rest: Scan) -> tuple[list[Tensor], list[str]]:
+    def solve(self, solved: dict[Carry, tuple[Recurrence, Form]], rest: Scan) -> tuple[list[Tensor], list[ScanForm]]:
         """The scan's results, and the forms they took."""
         targets: dict[Tensor, Tensor] = {self.history[carry]: Stack(rest, carry) for carry in rest.carries}
         taken = [axis for recurrence, _ in solved.values() for axis in _axes_in(recurrence)]

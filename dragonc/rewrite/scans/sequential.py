@@ -6,6 +6,7 @@ Numerical condition: none. Each sum keeps its terms.
 from dragonc.ir.lifting import Lifting
 from dragonc.ir.nodes import Carry, Final, Node, Reduce, Scan, Stack, Step, Tensor
 from dragonc.ir.program import SizeFacts
+from dragonc.ir.scan_forms import ScanForm
 from dragonc.ir.scopes import Scopes
 from dragonc.ir.tensors import compute, read
 from dragonc.rewrite.products import flatten, points
@@ -15,7 +16,7 @@ from dragonc.rewrite.scans.body import Result, nodes_in, stacked_values
 _SHORTEST_BATCHED_SUM = 16
 
 
-def keep_sequential(scan: Scan, results: list[Result], form: str, sizes: SizeFacts) -> list[Tensor]:
+def keep_sequential(scan: Scan, results: list[Result], form: ScanForm, sizes: SizeFacts) -> list[Tensor]:
     loop = scan.loop
     body = [*scan.updates, *stacked_values(results)]
     carried: set[Node] = set()

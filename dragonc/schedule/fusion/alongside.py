@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dragonc.ir.dims import ceil_div
 from dragonc.ir.nodes import Axis, Carry, Compute, Final, Loop, Read, Reduce, Scan, Step, Tensor
 from dragonc.ir.scalars import apply, fresh_axis, identity, in_range, where
+from dragonc.ir.scan_forms import ScanForm, ScanKind
 from dragonc.ir.tensors import filled, shape_of
 from dragonc.ir.traverse import substitute
 from dragonc.schedule.fusion.group import Group, lone_root, merged_roots
@@ -104,5 +105,6 @@ def _in_chunks(tensor: Reduce, along: Axis, length: int) -> tuple[Final, Reduce]
     so_far = Carry(loop, 0, shape_of(axes), tensor.kind, note.name)
     updated = Compute(axes, apply(COMBINE[tensor.op], Read(so_far, axes), term), note, False)
     start = filled(so_far.shape, nothing, note)
-    partial = Final(Scan(loop, False, (so_far,), (start,), (updated,), note, f"reduced in chunks of {length}"), 0)
+    form = ScanForm(ScanKind.WITHIN_CHUNK, f"reduced in chunks of {length}")
+    partial = Final(Scan(loop, False, (so_far,), (start,), (updated,), note, form), 0)
     return partial, Reduce(tensor.op, tensor.axes, spread, Read(partial, axes), tensor.note)
