@@ -1,8 +1,9 @@
-"""Fits the constants to the timings, and writes them into the compiler's calibration.py."""
+"""Fits the constants to the timings, and writes them into the compiler's calibration.json."""
 
+import json
 import pickle
-import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from statistics import fmean
 from unittest.mock import patch
@@ -15,35 +16,31 @@ from dragonc.backends.triton.cost import calibration, cards
 from dragonc.backends.triton.cost.resources import SharedMemory, registers
 from examples.calibration.measure import Timing
 
-_OF_REGISTERS = ("BASE_REGISTERS", "REGISTERS")
-_OF_SHORTAGES = ("SPILL", "SPILL_ONSET", "SQUEEZE", "SQUEEZE_ONSET")
-# The samples say little about these, or only through steps that have no slope.
-_KEPT = ("REGISTER_DOUBT", "SMALL_PRODUCT", "RANK", "SPILLED_WORD")
+_OF_SHORTAGES = (".spill", ".spill_onset", ".squeeze", ".squeeze_onset")
 # Beside an error in the logarithm of a time: the weight of a constant's change, and of a wrong choice.
 _CHANGE_WEIGHT, _CHOICE_WEIGHT = 0.2, 2.5
 # Tilings whose prices differ by less than this share are taken as equally likely to be chosen.
 _BLUR = 0.025
 _FEW_SPILLS = 12
 
+Constants = dict[str, float]
 Predict = Callable[[Timing], float]
 
 
-def _assign(names: Iterable[str], values: Iterable[float]) -> None:
-    rest = map(float, values)
-    for name in names:
-        old = getattr(calibration, name)
-        setattr(calibration, name, tuple(next(rest) for _ in old) if isinstance(old, tuple) else next(rest))
+def _in_force(values: Constants) -> AbstractContextManager[object]:
+    return patch.object(calibration, "CONSTANTS", calibration.Calibration.of(values))
 
 
-def _fit(names: Sequence[str], errors: Callable[[], np.ndarray]) -> None:
-    start = np.hstack([getattr(calibration, name) for name in names])
+def _refined(values: Constants, names: Sequence[str], errors: Callable[[], np.ndarray]) -> Constants:
+    """Return `values` with those of `names` changed to lessen the errors. What the samples say nothing of stays."""
+    start = np.array([values[name] for name in names])
 
     def residuals(change: np.ndarray) -> np.ndarray:
-        _assign(names, start * np.exp(change))
-        return np.hstack([errors(), _CHANGE_WEIGHT * change])
+        with _in_force(values | dict(zip(names, (start * np.exp(change)).tolist(), strict=True))):
+            return np.hstack([errors(), _CHANGE_WEIGHT * change])
 
     best = least_squares(residuals, np.zeros(len(start)), loss="soft_l1", f_scale=0.3, max_nfev=12).x
-    _assign(names, (float(f"{value:.3g}") for value in start * np.exp(best)))
+    return values | {name: float(f"{value:.3g}") for name, value in zip(names, start * np.exp(best), strict=True)}
 
 
 def _seconds_as_planned(timing: Timing) -> float:
@@ -79,17 +76,20 @@ def _summary(samples: list[list[Timing]]) -> str:
     )
 
 
-def _fit_in_stages(samples: list[list[Timing]]) -> None:
+def _fit_in_stages(samples: list[list[Timing]], values: Constants, free: Collection[str]) -> Constants:
+    of_registers = [name for name in free if name.startswith("registers.")]
+    of_plans = [name for name in free if name not in of_registers]
+    of_time = [name for name in of_plans if not name.endswith(_OF_SHORTAGES)]
     unlimited = [t for sample in samples for t in sample if t.work.products and not t.price.most_registers]
-    _fit(_OF_REGISTERS, lambda: np.array([*map(_register_error, unlimited)]))
-    others = _KEPT + _OF_REGISTERS + _OF_SHORTAGES
-    of_time = [name for name in vars(calibration) if name.isupper() and name not in others]
     unspilled = [kept for sample in samples if (kept := [t for t in sample if t.spills <= _FEW_SPILLS])]
-    _fit(of_time, lambda: np.hstack([_time_errors(sample, _seconds_as_compiled) for sample in unspilled]))
-    _fit([*of_time, *_OF_SHORTAGES], lambda: np.hstack([_time_errors(s, _seconds_as_planned) for s in samples]))
+    values = _refined(values, of_registers, lambda: np.array([*map(_register_error, unlimited)]))
+    values = _refined(values, of_time, lambda: np.hstack([_time_errors(s, _seconds_as_compiled) for s in unspilled]))
+    return _refined(values, of_plans, lambda: np.hstack([_time_errors(s, _seconds_as_planned) for s in samples]))
 
 
-def fit(paths: Sequence[Path]) -> None:
+def fit(paths: Sequence[Path], file: Path = calibration.FILE) -> None:
+    """Start from the constants in `file`, and write it again. The held ones are in force throughout, and stay."""
+    fitted, held = calibration.read_tables(file)
     every: list[list[Timing]] = [sample for path in paths for sample in pickle.loads(path.read_bytes())]
     samples = [timed for sample in every if (timed := [t for t in sample if t.seconds])]
     for timing in (timing for sample in samples for timing in sample if not timing.price.uses_tma):
@@ -100,9 +100,11 @@ def fit(paths: Sequence[Path]) -> None:
         patch.object(cards, "_WORST_SHORTAGE", np.inf),
         patch.object(SharedMemory, "bytes_for", lambda *call: min(needed(*call), H100.shared_bytes)),
     ):
-        print("before:", _summary(samples), flush=True)
-        _fit_in_stages(samples)
-        print("after:", _summary(samples))
-    source = Path(calibration.__file__)
-    assignment = re.compile(r"^([A-Z_]+) = .*", re.MULTILINE)
-    source.write_text(assignment.sub(lambda line: f"{line[1]} = {getattr(calibration, line[1])}", source.read_text()))
+        with _in_force(fitted | held):
+            print("before:", _summary(samples), flush=True)
+        values = _fit_in_stages(samples, fitted | held, fitted)
+        with _in_force(values):
+            print("after:", _summary(samples))
+    tables = {"fitted": {name: values[name] for name in fitted}, "held": held}
+    file.write_text(json.dumps(tables, indent=2, sort_keys=True) + "\n")
+    print(f"{file}: {len(fitted)} constants were fitted, and {len(held)} held")

@@ -68,5 +68,5 @@ def decode(key: str) -> tuple[Runtime, Request, list[str]]:
 @cache
 def compiler_digest() -> str:
     """Another version of the compiler may save other tensors for the backward pass."""
-    files = sorted(Path(dragonc.__file__).parent.rglob("*.py"))
+    files = sorted(file for pattern in ("*.py", "*.json") for file in Path(dragonc.__file__).parent.rglob(pattern))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from types import MappingProxyType
 
-from dragonc.backends.triton.cost import calibration as fitted
+from dragonc.backends.triton.cost import calibration
 from dragonc.backends.triton.cost.resources import SharedMemory, registers, tensor_columns, uses_warp_groups
 from dragonc.backends.triton.cost.timing import UNROLLS, Demand, Hardware
 from dragonc.errors import TargetError
@@ -89,7 +89,8 @@ class Card(Hardware):
     def seconds_as_compiled(self, work: Work, price: Price, registers: int, spills: int, shared_bytes: int) -> float:
         resident = max(min(self.room_for(price.threads, shared_bytes), most_resident(price.threads, registers)), 1)
         demand = Demand(self, work if price.uses_tma else by_pointers(work), price.threads // self.warp)
-        return demand.seconds(max(price.stages, price.unroll), resident) * (1 + fitted.SPILLED_WORD * spills)
+        spilling = 1 + calibration.CONSTANTS.any_kernel.spilled_word * spills
+        return demand.seconds(max(price.stages, price.unroll), resident) * spilling
 
     def room_for(self, threads: int, shared_bytes: int) -> int:
         """How many such programs fit one processor, registers apart. Each takes a kibibyte more than it asks for."""
@@ -106,13 +107,12 @@ class Card(Hardware):
             return []
         if grouped and self.tensor_columns and tensor_columns(work) > self.tensor_columns:
             return []
-        has_products = bool(work.products)
         demand, memory = Demand(self, work, warps), SharedMemory(work, grouped, self.is_amd, self.loads_fragments)
-        spilling = 1 + fitted.SPILL[has_products] * max(wanted / most - fitted.SPILL_ONSET[has_products], 0)
+        spilling = 1 + demand.costs.spill * max(wanted / most - demand.costs.spill_onset, 0)
         loads = sum([access.elements for access in work.accesses if access.in_loop and not access.is_store])
         may_limit = any(uses_warp_groups(product, grouped) for product in work.products)
         least = max(wanted / _WORST_SHORTAGE, (work.held + work.widest_temporary) / threads + _BESIDE_ACCUMULATORS)
-        prices = []
+        prices, doubt = [], calibration.CONSTANTS.registers.doubt
         for stages in _stage_counts(work, grouped, streaming=loads > 0):
             shared = memory.bytes_for(stages)
             ahead = 0 if work.products else loads * (stages - 1) / threads
@@ -120,11 +120,11 @@ class Card(Hardware):
                 continue
             settings = (threads, stages, 1, tma) if work.products else (threads, 1, stages, tma)
             room = self.room_for(threads, shared)
-            resident = min(most_resident(threads, min((wanted + ahead) * fitted.REGISTER_DOUBT, most)), room)
+            resident = min(most_resident(threads, min((wanted + ahead) * doubt, most)), room)
             prices.append(Price(demand.seconds(stages, resident) * spilling, *settings))
             limit = _REGISTERS_PER_PROCESSOR // (threads * (resident + 1)) // 8 * 8
             if may_limit and resident < room and least <= limit:
-                squeezing = 1 + fitted.SQUEEZE * max(wanted / limit - fitted.SQUEEZE_ONSET, 0)
+                squeezing = 1 + demand.matrix.squeeze * max(wanted / limit - demand.matrix.squeeze_onset, 0)
                 prices.append(Price(demand.seconds(stages, resident + 1) * squeezing, *settings, limit))
         return prices
 

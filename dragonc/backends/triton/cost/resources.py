@@ -2,9 +2,8 @@
 
 from collections import defaultdict
 from math import ceil, sqrt
-from operator import mul
 
-from dragonc.backends.triton.cost import calibration as fitted
+from dragonc.backends.triton.cost import calibration
 from dragonc.ir.types import DType
 from dragonc.kernel_ir.target import Loops, Product, Work
 
@@ -30,22 +29,24 @@ def registers(work: Work, threads: int, has_warp_groups: bool, by_fragments: boo
         return 20 + (work.held + 1.7 * work.largest_tile) / threads
     plain = [a for a in work.accesses if not a.feeds_product and not a.is_store]
     late_stores = [a.elements for a in work.accesses if a.is_store and not a.in_loop]
-    elements = (
-        work.held,
-        work.temporaries if work.iterations else work.widest_temporary,
-        work.widest_temporary,
-        work.largest_tile,
-        sum([p.m * p.k * (not p.loaded[0]) + p.k * p.n * (not p.loaded[1]) for p in work.products]),
-        sum([a.elements * a.element_bytes for a in work.accesses if a.in_loop and not a.is_tma]),
-        sum([a.elements for a in plain if a.in_loop]),
-        sum([a.elements for a in plain if not a.in_loop]),
-        sum([a.elements for a in plain if not a.is_tma]),
-        sum(late_stores) - max(late_stores, default=0),
-        work.swapped,
-        min(work.late_operations, _DEEPEST * work.largest_tile),
-        min((work.operations - work.late_operations) / max(work.iterations, 1), _DEEPEST * work.largest_tile),
+    computed = sum([p.m * p.k * (not p.loaded[0]) + p.k * p.n * (not p.loaded[1]) for p in work.products])
+    stepped = [a.elements * a.element_bytes for a in work.accesses if a.in_loop and not a.is_tma]
+    deepest, each = _DEEPEST * work.largest_tile, calibration.CONSTANTS.registers
+    tiles = (
+        each.held * work.held
+        + each.temporaries * (work.temporaries if work.iterations else work.widest_temporary)
+        + each.widest_temporary * work.widest_temporary
+        + each.largest_tile * work.largest_tile
+        + each.computed_operands * computed
+        + each.pointer_bytes * sum(stepped)
+        + each.loaded_in_loops * sum([a.elements for a in plain if a.in_loop])
+        + each.loaded_outside_loops * sum([a.elements for a in plain if not a.in_loop])
+        + each.loaded_by_pointers * sum([a.elements for a in plain if not a.is_tma])
+        + each.stored * (sum(late_stores) - max(late_stores, default=0))
+        + each.swapped * work.swapped
+        + each.operations_outside_loops * min(work.late_operations, deepest)
+        + each.operations_in_loops * min((work.operations - work.late_operations) / max(work.iterations, 1), deepest)
     )
-    tiles: float = sum(map(mul, fitted.REGISTERS, elements))
     # Other products than those of warp groups hold their operands in registers too.
     fragments = 0.0
     for p in work.products:
@@ -54,7 +55,7 @@ def registers(work: Work, threads: int, has_warp_groups: bool, by_fragments: boo
         elif not uses_warp_groups(p, has_warp_groups):
             tiles += p.k * sqrt(p.m * p.n * threads) * (1 if p.dtype is DType.F32 else 0.15)
     tiles += fragments
-    return fitted.BASE_REGISTERS[any(a.in_loop and not a.is_tma for a in work.accesses)] + tiles / threads
+    return (each.base_with_pointers if stepped else each.base) + tiles / threads
 
 
 def tensor_columns(work: Work) -> int:
