@@ -46,8 +46,8 @@ def collect(tensor: Tensor, flows: Sequence[Flow], sizes: SizeFacts) -> Cotangen
     everything = conjuncts(any_of(guards or [TRUE]))
     inherited = [part for part in everything if part not in local and _protects(part, tensor)][:_MOST_INHERITED]
     guard = all_of([*(part for part in everything if part in local or part in inherited), *local])
-    lines = dict.fromkeys(line for note in (own, *(flow.note for flow in flows)) for line in note.lines)
-    return Cotangent(compute(axes, total, gradient_note(Note(own.name, tuple(lines)))), axes, guard, all_of(inherited))
+    note = gradient_note(Note.joined(own.name, [own, *(flow.note for flow in flows)]))
+    return Cotangent(compute(axes, total, note), axes, guard, all_of(inherited))
 
 
 def _without_idle_conditions(flow: Flow) -> Flow:

@@ -37,7 +37,7 @@ def matrix_operands(body: Expr, over: Sequence[Axis]) -> list[Read]:
 
 def same_statement(a: Note, b: Note) -> bool:
     """Whether two tensors may have been written in one statement, within which every condition is passed on."""
-    return not a.lines or not b.lines or not set(a.lines).isdisjoint(b.lines)
+    return not a.statements or not b.statements or not set(a.statements).isdisjoint(b.statements)
 
 
 def somewhere(condition: Expr, over: Sequence[Axis], scope: Sequence[Axis], note: Note) -> Expr:

@@ -67,8 +67,8 @@ def pull_through_scan(walk: ReverseWalk, results: Results, is_active: Predicate)
         return adjoint.by_recomputing(set())
     if length := segment_length(adjoint.scan, results, walk.largest_argument, walk.sizes):
         # A reduction that is written in the body but is the same at every step lies outside it. Guards must reach it.
-        lines = {line for tensor in adjoint.body for line in note_of(tensor).lines}
-        return _ScanAdjoint(walk, segmented(adjoint.scan, results, length), is_active).by_recomputing(lines)
+        own = {statement for tensor in adjoint.body for statement in note_of(tensor).statements}
+        return _ScanAdjoint(walk, segmented(adjoint.scan, results, length), is_active).by_recomputing(own)
     return adjoint.by_lifting()
 
 
@@ -103,8 +103,10 @@ class _ScanAdjoint:
         flows = self.walk.pull(seeds, inside.__contains__, lambda t: t in outside and self.is_active(t))
         return self._to_inits(backward) + flows
 
-    def by_recomputing(self, lines: set[tuple[str, int]]) -> list[Flow]:
-        flows = self._pull_step(lambda t: isinstance(t, Reduce) and not lines.isdisjoint(t.note.lines), self.is_active)
+    def by_recomputing(self, own: set[tuple[str, int]]) -> list[Flow]:
+        flows = self._pull_step(
+            lambda t: isinstance(t, Reduce) and not own.isdisjoint(t.note.statements), self.is_active
+        )
         exports = _exports([flow for flow in flows if self.scan.loop not in flow.read.tensor.loops])
         moving = [export for export in exports if self.scan.loop in export.target.loops]
         fixed = [export for export in exports if export not in moving]

@@ -36,7 +36,8 @@ def declare(op: syntax.OpDeclaration, scope: Scope) -> Signature:
     results = tuple(_result(node, in_types) for node in op.results)
     for node, parameter in zip(op.parameters, parameters, strict=True):
         if not parameter.is_const:
-            scope.names[node.name] = _as_seen_by_body(parameter, Note(node.name, ((node.at.file, node.at.line),)))
+            note = Note(node.name, ((node.at.file, node.at.line),), ((op.name, 0),))
+            scope.names[node.name] = _as_seen_by_body(parameter, note)
     return Signature(op.name, parameters, results)
 
 

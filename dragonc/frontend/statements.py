@@ -1,6 +1,6 @@
 """Checks an op's body and lowers it, statement by statement."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from dragonc.frontend import syntax
@@ -30,8 +30,14 @@ def lower_op(op: syntax.OpDeclaration, scope: Scope) -> Definition:
     return _Body(op, scope).lower()
 
 
-def _note(name: str, node: syntax.SyntaxNode) -> Note:
-    return Note(name, ((node.at.file, node.at.line),))
+def _parts(statements: Sequence[syntax.Statement]) -> Iterator[tuple[syntax.SyntaxNode, ...]]:
+    """Yield, for each statement in turn, those of its nodes that give a tensor its note."""
+    for statement in statements:
+        if isinstance(statement, syntax.Assignment):
+            yield (*statement.targets, statement.value)
+        elif isinstance(statement, syntax.ScanStatement):
+            yield (statement,)
+            yield from _parts(statement.body)
 
 
 def _targets(statements: Sequence[syntax.Statement]) -> list[syntax.AssignmentTarget]:
@@ -47,6 +53,7 @@ class _Body:
         self.given = frozenset(self.names)
         self.results = {result.name: result for result in self.signature.results}
         self.read_free: set[Expr] = set()
+        self._numbers = {node: number for number, nodes in enumerate(_parts(op.body), 1) for node in nodes}
         for target in reversed(_targets(op.body)):
             scope.absent[target.name] = f"it gets its value on line {target.at.line}; define it before it is read"
 
@@ -62,6 +69,9 @@ class _Body:
         signature = replace(self.signature, requirements=requirements, conditions=conditions)
         inputs = tuple(parameter.input for parameter in signature.parameters if not parameter.is_const)
         return Definition(signature, Program(inputs, tuple(map(self._output, self.op.results))))
+
+    def _note(self, name: str, node: syntax.SyntaxNode) -> Note:
+        return Note(name, ((node.at.file, node.at.line),), ((self.op.name, self._numbers[node]),))
 
     def _output(self, node: syntax.ParameterDeclaration) -> Output:
         tensor, result = self.names.get(node.name), self.results[node.name]
@@ -114,7 +124,7 @@ class _Body:
         if len(targets) != len(names):
             message = f"`{call.name}` has {counted(len(names), 'result')}, but the left side names {len(targets)}"
             raise SourceError(targets[0].at, message, f"write `{', '.join(names)} = {call.name}(...)`")
-        tensors = inline_call(call, callee, replace(self.scope, note=_note(targets[0].name, call)))
+        tensors = inline_call(call, callee, replace(self.scope, note=self._note(targets[0].name, call)))
         for target, tensor in zip(targets, tensors, strict=True):
             if result := self.results.get(target.name):
                 self._check_shape(target, tensor.shape, result.shape, "is declared with")
@@ -143,7 +153,7 @@ class _Body:
             check_rank(target, shape, len(target.binders))
             pairs = zip(target.binders, shape, strict=True)
             declared = {binder.name: RangeEvidence(size, f"`{target.name}`", binder.at) for binder, size in pairs}
-        inner = bind_indices(binders, value, replace(scope, note=_note(target.name, target)), declared)
+        inner = bind_indices(binders, value, replace(scope, note=self._note(target.name, target)), declared)
         body = lower_expression(value, inner)
         if dtype := self._type_of(target.name):
             first_value = f"start it as {('', 'an integer, such as `0`', 'a float, such as `0.0`')[body.kind]}"
@@ -169,7 +179,7 @@ class _Body:
 
     def _define(self, target: syntax.AssignmentTarget, tensor: Tensor) -> None:
         if result := self.results.get(target.name):
-            tensor = conform(tensor, result.shape, result.dtype, _note(target.name, target))
+            tensor = conform(tensor, result.shape, result.dtype, self._note(target.name, target))
         self.names[target.name] = tensor
 
     # --- Scans
@@ -191,13 +201,13 @@ class _Body:
             self._step(statement.targets[0], statement.value, loop)
         last = {name: self.names.pop(name) for name in targets}
         updates = tuple(value for name, value in last.items() if name in carries and isinstance(value, Tensor))
-        note = _note(node.counter, node)
+        note = self._note(node.counter, node)
         scan = Scan(loop, node.reverse, tuple(carries.values()), tuple(inits.values()), updates, note, AS_WRITTEN)
         for name, value in last.items():
             if name in carries:
                 self.names[name] = Final(scan, carries[name].slot)
             elif isinstance(value, Stacked):
-                self._define(targets[name], _stack(scan, value, _note(name, targets[name])))
+                self._define(targets[name], _stack(scan, value, self._note(name, targets[name])))
             else:
                 self.scope.absent[name] = f"it lived for one step of the scan on line {node.at.line}; {_keep(loop)}"
 
@@ -228,7 +238,7 @@ class _Body:
         if earlier is not None:
             shape = (earlier.value if isinstance(earlier, Stacked) else earlier).shape
             self._check_shape(target, tensor.shape, shape, "keeps")
-            tensor = conform(tensor, shape, COMPUTE_DTYPE[tensor.kind], _note(target.name, target))
+            tensor = conform(tensor, shape, COMPUTE_DTYPE[tensor.kind], self._note(target.name, target))
         self.names[target.name] = tensor if axis is None else Stacked(tensor, axis, loop)
 
 

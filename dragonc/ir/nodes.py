@@ -23,13 +23,25 @@ from dragonc.ir.types import DType, Kind
 
 @dataclass(frozen=True)
 class Note:
-    """What a tensor is called in the source, and the (file, line) pairs it came from. It carries no meaning."""
+    """Where a tensor came from. Its `name` and its (file, line) pairs are only for people.
+
+    `statements` are (op, number) pairs, where 0 stands for the op's parameters. They decide how far the condition of a
+    `where` protects a gradient. A tensor with none is taken to belong to every statement.
+    """
 
     name: str = "value"
     lines: tuple[tuple[str, int], ...] = ()
+    statements: tuple[tuple[str, int], ...] = ()
+
+    @staticmethod
+    def joined(name: str, notes: Sequence[Note]) -> Note:
+        """Return the note of a tensor that stands for parts of all of these."""
+        lines = {line for note in notes for line in note.lines}
+        statements = {statement for note in notes for statement in note.statements}
+        return Note(name, tuple(sorted(lines)), tuple(sorted(statements)))
 
     def renamed(self, name: str) -> Note:
-        return Note(name, self.lines)
+        return Note(name, self.lines, self.statements)
 
 
 @dataclass_transform(eq_default=False)

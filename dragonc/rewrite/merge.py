@@ -50,8 +50,8 @@ class Numbering:
         return self._tensors[tensor]
 
 
-def merge_equal_tensors(roots: Sequence[Tensor], join_lines: bool = False) -> list[Tensor]:
-    """With `join_lines`, the one that stays gets the source lines of all: they decide how far a guard protects it."""
+def merge_equal_tensors(roots: Sequence[Tensor], join_notes: bool = False) -> list[Tensor]:
+    """With `join_notes`, the one that stays gets the statements of all: they decide how far a guard protects it."""
     numbering = Numbering()
     classes: dict[int, list[Tensor]] = {}
     for tensor in all_tensors(roots):
@@ -60,12 +60,12 @@ def merge_equal_tensors(roots: Sequence[Tensor], join_lines: bool = False) -> li
     for members in classes.values():
         # The shortest name wins, not the first, so that a forward tensor stays itself in the backward program.
         best = min(members, key=lambda member: (len(member.label), member.label))
-        if join_lines and len(members) > 1 and isinstance(best, Compute | Reduce | Scatter):
-            best = _with_lines(best, {line for member in members for line in note_of(member).lines})
+        if join_notes and len(members) > 1 and isinstance(best, Compute | Reduce | Scatter):
+            best = _with_note(best, Note.joined(best.label, [note_of(member) for member in members]))
         chosen |= {member: best for member in members if member is not best}
     return redirect(roots, chosen) if chosen else list(roots)
 
 
-def _with_lines(tensor: Compute | Reduce | Scatter, lines: set[tuple[str, int]]) -> Tensor:
-    fields: dict[str, Any] = vars(tensor) | {"note": Note(tensor.label, tuple(sorted(lines)))}
+def _with_note(tensor: Compute | Reduce | Scatter, note: Note) -> Tensor:
+    fields: dict[str, Any] = vars(tensor) | {"note": note}
     return type(tensor)(*(fields[name] for name in tensor.__match_args__))

@@ -56,7 +56,7 @@ def _run(passes: Sequence[Pass], program: Program) -> Program:
 def before_derivative(program: Program, sizes: SizeFacts, options: Options) -> Program:
     """Return the same values and gradients, in the form that gives the cheapest backward pass."""
     forms = _chooser(program, sizes, options).apply
-    merge = partial(merge_equal_tensors, join_lines=True)
+    merge = partial(merge_equal_tensors, join_notes=True)
     algebra = [detach_shifts, forms, *_algebra(merge, sizes, program.precision)] if options.rewrite else [forms]
     return _run([*_clean_up(merge), *algebra], program)
 

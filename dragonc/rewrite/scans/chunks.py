@@ -60,11 +60,11 @@ class Chunks:
         self.outer = (self.c,) if length else ()
         self.form = ScanForm(ScanKind.ACROSS_CHUNKS, f"chunked, {length} steps a chunk" if length else "quadratic")
         steps_of_updates = [node for node in nodes_in(scan.loop, scan.updates) if isinstance(node, Tensor)]
-        self._lines = tuple(sorted({*scan.note.lines, *(line for t in steps_of_updates for line in note_of(t).lines)}))
+        self._note = Note.joined(scan.note.name, [scan.note, *map(note_of, steps_of_updates)])
         self._decay_sweeps: dict[Expr, tuple[Sweep, Sweep]] = {}
 
     def note(self, name: str) -> Note:
-        return Note(name, self._lines)
+        return self._note.renamed(name)
 
     def time(self, step: Expr) -> Expr:
         return self.c * self.length + step if self.length else step
