@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dragonc.autodiff.flows import Flow, axes_in, gradient_note, summed
-from dragonc.autodiff.guards import is_mask, masked, matrix_operands, same_statement, somewhere, travels
+from dragonc.autodiff.guards import is_mask, same_statement, somewhere, travels
 from dragonc.autodiff.inversion import Inverse, invert
+from dragonc.ir.analysis.products import matrix_operands
+from dragonc.ir.analysis.zeros import masked
 from dragonc.ir.nodes import Apply, Axis, Compute, Const, Expr, Note, Read, Reduce, Scatter, Tensor
 from dragonc.ir.program import SizeFacts
 from dragonc.ir.scalars import TRUE, all_of, any_of, conjuncts, is_const

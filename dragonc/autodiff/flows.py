@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from dragonc.autodiff.guards import masked
 from dragonc.autodiff.rules import PICKED, RULES, differentiable_operands
+from dragonc.ir.analysis.zeros import masked
 from dragonc.ir.nodes import Apply, Axis, Const, Expr, Note, Read, Tensor
 from dragonc.ir.scalars import FALSE, TRUE, all_of, any_of, apply, common_part, conjuncts, guarded, is_const, sum_of
 from dragonc.ir.tensors import axes_of, note_of, outline, read, reduction

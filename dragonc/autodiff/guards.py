@@ -3,18 +3,12 @@
 from collections.abc import Sequence
 
 from dragonc.ir.nodes import Apply, Axis, Expr, Note, Read
-from dragonc.ir.scalars import TRUE, all_of, any_of, apply, as_expr, conjuncts, guarded, linear_form
-from dragonc.ir.tensors import in_bounds, reduction
+from dragonc.ir.scalars import TRUE, any_of, apply, as_expr, linear_form
+from dragonc.ir.tensors import reduction
 from dragonc.ir.traverse import subexpressions, substitute
 
 _LARGEST_MASK = 16
 _LARGEST_TRAVELLING_CONDITION = 64
-
-
-def masked(guard: Expr, value: Expr) -> Expr:
-    """`value` under `guard`, less the conditions that a read applies by itself."""
-    implied = conjuncts(in_bounds(value.indices, value.tensor.shape)) if isinstance(value, Read) else []
-    return guarded(all_of(part for part in conjuncts(guard) if part not in implied), value)
 
 
 def is_mask(condition: Expr) -> bool:
@@ -27,12 +21,6 @@ def is_mask(condition: Expr) -> bool:
 def travels(condition: Expr) -> bool:
     """Return whether it is short enough to be repeated in the gradients of other statements."""
     return len(subexpressions(condition)) <= _LARGEST_TRAVELLING_CONDITION
-
-
-def matrix_operands(body: Expr, over: Sequence[Axis]) -> list[Read]:
-    """Return the reads that vary along `over`, if two of them span a matrix product's rows and columns apart."""
-    varying = [node for node in subexpressions(body) if isinstance(node, Read) and not node.free.isdisjoint(over)]
-    return varying if varying and not any(body.free <= node.free for node in varying) else []
 
 
 def same_statement(a: Note, b: Note) -> bool:

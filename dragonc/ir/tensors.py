@@ -1,6 +1,7 @@
 """Constructors for tensors, and the moves between an open expression and a closed tensor."""
 
 from collections.abc import Iterable, Sequence
+from typing import TypeGuard
 
 from dragonc.ir.dims import Shape
 from dragonc.ir.nodes import Axis, Carry, Compute, Const, Expr, Final, Loop, Note, Read, Reduce, Scatter, Stack, Tensor
@@ -79,6 +80,10 @@ def read(tensor: Tensor, indices: Sequence[Operand]) -> Expr:
         return zero(tensor.kind)
     node = Read(tensor, at)
     return unfold(node) if _is_view(tensor) else node
+
+
+def is_inlinable(expr: Expr) -> TypeGuard[Read]:
+    return isinstance(expr, Read) and isinstance(expr.tensor, Compute) and not expr.tensor.keep
 
 
 def unfold(node: Read) -> Expr:

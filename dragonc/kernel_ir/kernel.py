@@ -13,9 +13,11 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, TypeAlias
 
+from dragonc.ir.analysis.zeros import ZeroRule, zero_rule
 from dragonc.ir.bounds import Bounds, hull
 from dragonc.ir.dims import Dim, Shape
 from dragonc.ir.nodes import Axis, Expr, Node
+from dragonc.ir.scalars import conjuncts
 from dragonc.ir.types import DType, Kind
 
 
@@ -61,6 +63,11 @@ class Load(Expr):
 
     def with_children(self, children: Sequence[Any]) -> Node:
         return Load(self.buffer, tuple(children[:-1]), children[-1])
+
+
+@zero_rule.register
+def _rule_of_load(expr: Load) -> ZeroRule:
+    return ZeroRule(checks=conjuncts(expr.mask))
 
 
 class TileValue(Expr):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from dragonc.ir.analysis.products import is_matrix_product
 from dragonc.ir.nodes import Axis, Expr, Node, Reduce, Tensor
 from dragonc.ir.program import SizeFacts
 from dragonc.ir.scalars import promote, sum_of
@@ -9,7 +10,7 @@ from dragonc.ir.tensors import compute, reduction
 from dragonc.ir.traverse import transform
 from dragonc.ir.types import DType
 from dragonc.rewrite.hoist import hoisted_sum
-from dragonc.rewrite.products import ProductChain, addends, flatten, is_float_sum, is_matrix_product, is_sum, points
+from dragonc.rewrite.products import ProductChain, addends, flatten, is_float_sum, is_sum, points
 
 
 def split_sums(roots: Sequence[Tensor], sizes: SizeFacts) -> list[Tensor]:

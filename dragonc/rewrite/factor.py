@@ -11,23 +11,16 @@ from collections.abc import Sequence
 from itertools import combinations
 from typing import Any
 
+from dragonc.ir.analysis.products import is_matrix_product
+from dragonc.ir.analysis.zeros import without_implied
 from dragonc.ir.nodes import Apply, Compute, Expr, Node, Read, Reduce, Tensor
 from dragonc.ir.program import SizeFacts
 from dragonc.ir.scalars import all_of, sum_of
-from dragonc.ir.tensors import compute, read, reduction, unfold
+from dragonc.ir.tensors import compute, is_inlinable, read, reduction, unfold
 from dragonc.ir.traverse import all_nodes, reads, rebuild, subexpressions, substitute
 from dragonc.rewrite.guards import is_positional
 from dragonc.rewrite.merge import Numbering
-from dragonc.rewrite.padding import without_implied
-from dragonc.rewrite.products import (
-    ProductChain,
-    flatten,
-    is_float_sum,
-    is_inlinable,
-    is_matrix_product,
-    points,
-    reads_within,
-)
+from dragonc.rewrite.products import ProductChain, flatten, is_float_sum, points, reads_within
 
 _MOST_ADDENDS = 16
 _DEEPEST_SYMMETRY = 4

@@ -7,15 +7,16 @@ product already, so the error stays far below one step of the code. `x[i] - cent
 
 from collections.abc import Sequence
 
+from dragonc.ir.analysis.products import is_matrix_product
 from dragonc.ir.dims import ceil_div
 from dragonc.ir.nodes import Apply, Axis, Const, Expr, Node, Read, Reduce, Tensor
 from dragonc.ir.program import SizeFacts
 from dragonc.ir.scalars import apply, promote, sum_of
-from dragonc.ir.tensors import compute, fresh_axes, reduction, unfold
+from dragonc.ir.tensors import compute, fresh_axes, is_inlinable, reduction, unfold
 from dragonc.ir.traverse import subexpressions, substitute, transform
 from dragonc.ir.types import Kind
 from dragonc.rewrite.magnitudes import is_small_integer, stays_in_range
-from dragonc.rewrite.products import ProductChain, expand, flatten, is_float_sum, is_inlinable, is_matrix_product
+from dragonc.rewrite.products import ProductChain, expand, flatten, is_float_sum
 
 _SMALLEST_GROUP = 8
 _MOST_TERMS = 4

@@ -17,25 +17,17 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from dragonc.ir.analysis.products import is_matrix_product
 from dragonc.ir.nodes import Apply, Axis, Compute, Const, Expr, Node, Note, Read, Reduce, Stack, Tensor
 from dragonc.ir.program import SizeFacts
 from dragonc.ir.scalars import all_of, apply, guarded, is_const, product_of, promote, where
 from dragonc.ir.scan_forms import ScanKind
-from dragonc.ir.tensors import compute, in_bounds, outline, read, reduction
+from dragonc.ir.tensors import compute, in_bounds, is_inlinable, outline, read, reduction
 from dragonc.ir.traverse import substitute, transform
 from dragonc.ir.types import I32_MAX, DType, Kind
 from dragonc.rewrite.guards import holds_somewhere
 from dragonc.rewrite.magnitudes import has_one_scale, has_unit_scale, is_mild
-from dragonc.rewrite.products import (
-    SEARCH_BUDGET,
-    flatten,
-    free_in,
-    is_inlinable,
-    is_matrix_product,
-    is_sum,
-    points,
-    reads_within,
-)
+from dragonc.rewrite.products import SEARCH_BUDGET, flatten, free_in, is_sum, points, reads_within
 
 # Each Compute that gives up a factor leaves a second tensor behind, so a chain of them is not followed far.
 _DEEPEST_FACTOR = 3

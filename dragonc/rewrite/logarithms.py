@@ -8,9 +8,8 @@ from collections.abc import Sequence
 
 from dragonc.ir.nodes import Apply, Const, Expr, Node, Tensor
 from dragonc.ir.scalars import apply
-from dragonc.ir.tensors import unfold
+from dragonc.ir.tensors import is_inlinable, unfold
 from dragonc.ir.traverse import transform
-from dragonc.rewrite.products import is_inlinable
 
 _DEEPEST_NAME = 4
 

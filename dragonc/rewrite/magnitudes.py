@@ -4,10 +4,10 @@ In `(a / largest) * b` the divisor may be all that keeps the product in range, s
 """
 
 from dragonc.ir.nodes import Apply, Const, Expr, Read, Reduce, Size
-from dragonc.ir.tensors import unfold
+from dragonc.ir.tensors import is_inlinable, unfold
 from dragonc.ir.traverse import subexpressions
 from dragonc.ir.types import Kind
-from dragonc.rewrite.products import ProductChain, flatten, is_inlinable, reads_within
+from dragonc.rewrite.products import ProductChain, flatten, reads_within
 
 _LARGEST_MILD_CONSTANT = 2.0**16
 _MILD_OPERATIONS = ("to_float", "sqrt", "rsqrt", "neg", "mul", "div", "maximum")

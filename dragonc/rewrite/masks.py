@@ -9,11 +9,11 @@ from collections.abc import Sequence
 
 from dragonc.ir.nodes import Apply, Const, Expr, Node, Read, Reduce, Size, Tensor
 from dragonc.ir.scalars import TRUE, all_of, apply, guarded, where
-from dragonc.ir.tensors import unfold
+from dragonc.ir.tensors import is_inlinable, unfold
 from dragonc.ir.traverse import transform
 from dragonc.ir.types import Kind
 from dragonc.rewrite.guards import holds_somewhere, is_positional
-from dragonc.rewrite.products import as_condition, is_inlinable
+from dragonc.rewrite.products import as_condition
 
 _MINUS_INFINITY = Const(-math.inf)
 _DEEPEST_MASK = 8

@@ -4,16 +4,15 @@ Numerical condition: none. A check goes only if every factor that varies with it
 infinity outside the range never meets a 0.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from dragonc.ir.nodes import Apply, Const, Expr, Node, Read, Reduce, Tensor
+from dragonc.ir.analysis.products import is_matrix_product
+from dragonc.ir.analysis.zeros import vanishes, without_implied
+from dragonc.ir.nodes import Apply, Const, Expr, Node, Reduce, Tensor
 from dragonc.ir.program import SizeFacts
-from dragonc.ir.scalars import all_of, as_dim, conjuncts, guarded, promote
-from dragonc.ir.tensors import in_bounds, unfold
+from dragonc.ir.scalars import all_of, as_dim, promote
 from dragonc.ir.traverse import transform
-from dragonc.rewrite.products import flatten, is_inlinable, is_matrix_product, is_sum
-
-_DEEPEST_ZERO = 6
+from dragonc.rewrite.products import flatten, is_sum
 
 
 def drop_range_checks(roots: Sequence[Tensor], sizes: SizeFacts) -> list[Tensor]:
@@ -28,34 +27,16 @@ def drop_range_checks(roots: Sequence[Tensor], sizes: SizeFacts) -> list[Tensor]
     return transform(roots, rule)
 
 
-def without_implied(condition: Expr, value: Expr, may_drop: Callable[[Expr], bool] = lambda _: True) -> Expr:
-    """`where(condition, value, 0)`, less the parts of the condition outside which the value is 0 already."""
-    return guarded(all_of(c for c in conjuncts(condition) if not (may_drop(c) and _vanishes(value, c))), value)
-
-
 def _is_range_check(condition: Expr) -> bool:
     """Other guards stay where they are written, since they bound loops."""
     return isinstance(condition, Apply) and condition.op == "lt" and as_dim(condition.args[1]) is not None
-
-
-def _vanishes(expr: Expr, unless: Expr, depth: int = _DEEPEST_ZERO) -> bool:
-    if not depth or not unless.free <= expr.free:
-        return False
-    match expr:
-        case Read(tensor, indices) if unless in conjuncts(in_bounds(indices, tensor.shape)):
-            return True
-        case Apply("where", (condition, value, Const(0))):
-            return unless in conjuncts(condition) or _vanishes(value, unless, depth - 1)
-        case Apply("neg" | "add" | "sub" | "mul", args):
-            return all(_vanishes(arg, unless, depth - 1) for arg in args)
-    return is_inlinable(expr) and _vanishes(unfold(expr), unless, depth - 1)
 
 
 def _with_checked_operands(total: Reduce, sizes: SizeFacts) -> Reduce | None:
     """A check that one operand makes itself moves from the product to the other operands that span it."""
     product = flatten(total.body)
     checks = (c for c in product.guards if _is_range_check(c) and not c.free.isdisjoint(total.over))
-    moved = [c for c in checks if any(_vanishes(f, c) for f in product.factors)]
+    moved = [c for c in checks if any(vanishes(f, c) for f in product.factors)]
     if not moved or product.divisors or not is_matrix_product(product.parts, total.axes, total.over, sizes):
         return None
     checked = product.changed(

@@ -2,34 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import combinations
 from typing import TypeAlias, TypeGuard
 
 from dragonc.ir.nodes import Apply, Axis, Compute, Const, Expr, Node, Read, Reduce
 from dragonc.ir.program import SizeFacts
 from dragonc.ir.scalars import all_of, apply, conjuncts, guarded, is_const
-from dragonc.ir.tensors import shape_of, unfold
+from dragonc.ir.tensors import is_inlinable, shape_of, unfold
 from dragonc.ir.traverse import subexpressions, substitute
 from dragonc.ir.types import Kind
 
 # Shared subexpressions can expand exponentially, so every search for a pattern stops after this many nodes.
 SEARCH_BUDGET = 96
 _MOST_TERMS = 12
-# The least side of a product that is worth a matrix instruction.
-_MATRIX_SIDE = 16
 
 Change: TypeAlias = Callable[[Expr], Expr | None]
 
 
 def _unchanged(part: Expr) -> Expr:
     return part
-
-
-def is_inlinable(expr: Expr) -> TypeGuard[Read]:
-    return isinstance(expr, Read) and isinstance(expr.tensor, Compute) and not expr.tensor.keep
 
 
 def is_sum(node: Node) -> TypeGuard[Reduce]:
@@ -64,7 +57,7 @@ class Divisor:
 class ProductChain:
     """The links of `chain` applied from left to right where every guard holds, and 0 elsewhere.
 
-    A link that is a Product stands in brackets. They are kept because `(a / m) * (b / n)` can be in range
+    A link that is a ProductChain stands in brackets. They are kept because `(a / m) * (b / n)` can be in range
     where `a * b / m / n` is not.
     """
 
@@ -225,10 +218,3 @@ def as_condition(expr: Expr) -> Expr | None:
             case _:
                 break
     return None
-
-
-def is_matrix_product(parts: Sequence[Expr], axes: Sequence[Axis], over: Collection[Axis], sizes: SizeFacts) -> bool:
-    """Whether a sum of this product over `over` has rows and columns among `axes` that no one part has both of."""
-    varying = [part.free for part in parts if not part.free.isdisjoint(over)]
-    sides = [axis for axis in axes if sizes.estimate(axis.size) >= _MATRIX_SIDE and any(axis in f for f in varying)]
-    return any(not any(m in free and n in free for free in varying) for m, n in combinations(sides, 2))

@@ -9,11 +9,11 @@ from dataclasses import replace
 
 from dragonc.ir.nodes import Apply, Axis, Compute, Expr, Node, Scatter, Tensor
 from dragonc.ir.scalars import conjuncts, in_range, promote
-from dragonc.ir.tensors import compute, reduction, unfold
+from dragonc.ir.tensors import compute, is_inlinable, reduction, unfold
 from dragonc.ir.traverse import subexpressions, substitute, transform
 from dragonc.ir.types import Kind
 from dragonc.rewrite.guards import solve_for
-from dragonc.rewrite.products import ProductChain, as_condition, flatten, is_inlinable, is_sum, reads_within
+from dragonc.rewrite.products import ProductChain, as_condition, flatten, is_sum, reads_within
 
 
 def solve_equalities(roots: Sequence[Tensor]) -> list[Tensor]:

@@ -10,10 +10,9 @@ from functools import lru_cache
 from dragonc.ir.dims import Poly
 from dragonc.ir.nodes import Apply, Axis, Compute, Const, Expr, Node, Read, Reduce, Scatter, Tensor
 from dragonc.ir.scalars import TRUE, all_of, apply, identity, is_const, product_of, promote, where, zero
-from dragonc.ir.tensors import compute, filled, outline, reduction, unfold
+from dragonc.ir.tensors import compute, filled, is_inlinable, outline, reduction, unfold
 from dragonc.ir.traverse import subexpressions, substitute, transform
 from dragonc.ir.types import Kind
-from dragonc.rewrite.products import is_inlinable
 
 _LARGEST_INLINED_POSITION = 24
 

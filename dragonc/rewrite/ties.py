@@ -11,10 +11,9 @@ from collections.abc import Sequence
 from dragonc.ir.nodes import Apply, Axis, Compute, Expr, Input, Node, Read, Reduce, Tensor
 from dragonc.ir.primitives import COMPARISONS
 from dragonc.ir.scalars import apply
-from dragonc.ir.tensors import compute, read, unfold
+from dragonc.ir.tensors import compute, is_inlinable, read, unfold
 from dragonc.ir.traverse import subexpressions, substitute, transform
 from dragonc.ir.types import Kind
-from dragonc.rewrite.products import is_inlinable
 
 _DEEPEST_NAME = 3
 

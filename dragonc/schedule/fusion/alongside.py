@@ -6,6 +6,7 @@ Each program steps through a chunk of rows and leaves one row of partial results
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+from dragonc.ir.analysis.products import operand_factors
 from dragonc.ir.dims import ceil_div
 from dragonc.ir.nodes import Axis, Carry, Compute, Final, Loop, Read, Reduce, Scan, Step, Tensor
 from dragonc.ir.scalars import apply, fresh_axis, identity, in_range, where
@@ -16,7 +17,6 @@ from dragonc.schedule.fusion.group import Group, lone_root, merged_roots
 from dragonc.schedule.fusion.partition import Partition
 from dragonc.schedule.lower.reductions import COMBINE
 from dragonc.schedule.nest.inline import ChunkedAxis, Root
-from dragonc.schedule.prepare.outline import operand_factors
 
 _CHUNK_LENGTHS = (16, 32, 64, 128)
 # Fewer terms take less time to read again than the second kernel takes to launch.

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from itertools import combinations
 
+from dragonc.ir.analysis.products import operand_factors
 from dragonc.ir.nodes import Compute, Read, Reduce, Scatter, Tensor
 from dragonc.schedule.fusion.alongside import reduce_alongside
 from dragonc.schedule.fusion.group import Group, lone_root, merged_roots
 from dragonc.schedule.fusion.partition import Partition, Snapshot
 from dragonc.schedule.fusion.splitting import split_reduction
 from dragonc.schedule.nest.inline import Root
-from dragonc.schedule.prepare.outline import operand_factors
 
 # Seconds to write a byte and read it again.
 _ROUND_TRIP = 0.65e-12

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import inf, prod
 
+from dragonc.ir.analysis.zeros import selection, vanishes
 from dragonc.ir.bounds import Bounds
 from dragonc.ir.dims import product
 from dragonc.ir.nodes import Apply, Axis, Expr
@@ -14,7 +15,7 @@ from dragonc.ir.types import I32_MAX, Kind
 from dragonc.kernel_ir.kernel import Carried, For, LaneReduce, MatMul, Statement, TileValue
 from dragonc.schedule.lower.expressions import ExpressionLowering, LoopScope
 from dragonc.schedule.nest.loops import SharedLoop
-from dragonc.schedule.nest.masks import Inequality, inequalities, limits_on, selection, vanishes
+from dragonc.schedule.nest.masks import Inequality, inequalities, limits_on
 from dragonc.schedule.nest.nodes import Fetch, Fold, RunningMax
 from dragonc.schedule.nest.products import Contraction
 

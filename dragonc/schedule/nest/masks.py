@@ -1,69 +1,28 @@
-"""Where an expression is known to vanish, and the parts of a loop that this lets a kernel skip."""
+"""Finds the parts of a loop that a mask lets a kernel skip.
+
+before: for s in 0..T: total += where(s <= t, x[s], 0)
+after:  for s in 0..t + 1: total += where(s <= t, x[s], 0)
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache, lru_cache, reduce
+from functools import lru_cache
 from math import inf
 from operator import mul
 from random import Random
 from typing import Any, NamedTuple
 
+from dragonc.ir.analysis.zeros import common_conditions, selection, support
 from dragonc.ir.nodes import Apply, Axis, Compute, Expr, Read, Tensor
-from dragonc.ir.recursion import any_depth
-from dragonc.ir.scalars import TRUE, all_of, apply, as_expr, conjuncts, is_const, linear_form
+from dragonc.ir.scalars import TRUE, all_of, apply, as_expr, linear_form
 from dragonc.ir.traverse import subexpressions, substitute
 from dragonc.ir.types import Kind
-from dragonc.kernel_ir.kernel import Load
-from dragonc.schedule.nest.nodes import Fetch, Fold
+from dragonc.schedule.nest.nodes import Fold
 
-_KEEPS_ZERO = ("neg", "abs", "relu", "to_float", "f32", "f16", "bf16")
 # Unknown integers are clamped to this before a bound is computed from them, so that the bound cannot wrap.
 _FAR = 2**29
 _SAMPLES = 512
 # The tiles that the edge of a mask runs through.
 _EDGE_SHARE = 0.06
-
-
-def _common(groups: Iterable[list[Expr]]) -> list[Expr]:
-    return reduce(lambda a, b: [condition for condition in a if condition in b], groups)
-
-
-def support(root: Expr) -> list[Expr]:
-    """Conditions that all hold wherever the expression is not 0, given finite factors."""
-
-    @cache
-    @any_depth
-    def of(expr: Expr) -> list[Expr]:
-        match expr:
-            case Apply("where", (condition, picked, otherwise)) if is_const(otherwise, 0):
-                return conjuncts(condition) + of(picked)
-            case Apply("where", (condition, picked, otherwise)) if is_const(picked, 0):
-                return conjuncts(apply("not", condition)) + of(otherwise)
-            case Apply("to_int", (condition,)):
-                return conjuncts(condition)
-            case Apply("mul", (a, b)):
-                return list(dict.fromkeys(of(a) + of(b)))
-            case Apply("add" | "sub", operands):
-                return _common(map(of, operands))
-            case Apply(op, (operand, *_)) if op in _KEEPS_ZERO or op == "div":
-                return of(operand)
-            case Fetch(support=known):
-                return conjuncts(known)
-            case Fold("sum", over, body):
-                return [condition for condition in of(body) if condition.free.isdisjoint(over)]
-        return []
-
-    return of(root)
-
-
-@any_depth
-def selection(expr: Expr, otherwise: float) -> list[Expr]:
-    """Conditions outside which the expression is exactly `otherwise`, whatever else it holds."""
-    match expr:
-        case Apply("where", (condition, picked, other)) if is_const(other, otherwise):
-            return conjuncts(condition) + selection(picked, otherwise)
-        case Apply("where", (condition, other, picked)) if is_const(other, otherwise):
-            return conjuncts(apply("not", condition)) + selection(picked, otherwise)
-    return []
 
 
 def stored_support(tensor: Tensor, indices: tuple[Expr, ...]) -> Expr:
@@ -80,22 +39,7 @@ def loop_conditions(folds: Iterable[Fold]) -> list[Expr]:
     def of(fold: Fold) -> list[Expr]:
         return support(fold.body) if fold.op == "sum" else selection(fold.body, -inf if fold.op == "max" else inf)
 
-    return _common(map(of, folds))
-
-
-@any_depth
-def vanishes(expr: Expr, condition: Expr) -> bool:
-    """Whether a tile is exactly 0 wherever `condition` is false."""
-    match expr:
-        case Load(mask=mask):
-            return condition in conjuncts(mask)
-        case Apply("where", (test, picked, otherwise)) if is_const(otherwise, 0):
-            return condition in conjuncts(test) or vanishes(picked, condition)
-        case Apply("mul", (Load(), Load()) as operands):
-            return all(vanishes(operand, condition) for operand in operands)
-        case Apply(op, (operand,)) if op in _KEEPS_ZERO:
-            return vanishes(operand, condition)
-    return False
+    return common_conditions(map(of, folds))
 
 
 class Inequality(NamedTuple):

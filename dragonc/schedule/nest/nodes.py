@@ -6,8 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from dragonc.ir.analysis.zeros import ZeroRule, zero_rule
 from dragonc.ir.bounds import Bounds, hull
 from dragonc.ir.nodes import Axis, Carry, Expr, Node, Scan, Tensor
+from dragonc.ir.scalars import conjuncts
+from dragonc.ir.tensors import in_bounds
 from dragonc.ir.types import Kind
 
 
@@ -59,6 +62,16 @@ class Fold(Expr):
 
     def with_children(self, children: Sequence[Any]) -> Node:
         return Fold(self.op, self.over, children[0], self.allows_16bit, self.running_max)
+
+
+@zero_rule.register
+def _rule_of_fetch(expr: Fetch) -> ZeroRule:
+    return ZeroRule(conditions=conjuncts(expr.support), checks=conjuncts(in_bounds(expr.indices, expr.tensor.shape)))
+
+
+@zero_rule.register
+def _rule_of_fold(expr: Fold) -> ZeroRule:
+    return ZeroRule(operands=[expr.body] if expr.op == "sum" else [])
 
 
 class RunningMax(Expr):

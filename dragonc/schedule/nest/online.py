@@ -3,11 +3,11 @@
 from functools import cache
 from math import inf
 
+from dragonc.ir.analysis.zeros import support
 from dragonc.ir.nodes import Apply, Expr
 from dragonc.ir.recursion import any_depth
 from dragonc.ir.scalars import apply, conjuncts, is_const
 from dragonc.ir.traverse import subexpressions, substitute
-from dragonc.schedule.nest.masks import support
 from dragonc.schedule.nest.nodes import Fold, RunningMax
 
 
@@ -16,16 +16,10 @@ def made_online(fold: Fold) -> Fold:
         for part in subexpressions(fold.body):
             match part:
                 case Apply("exp", (Apply("sub", (value, Fold("max", fold.over) as running_max)),)):
-                    if _is_maximum_of(running_max, value, support(fold.body)) and _is_proportional(
-                        fold.body, part, running_max
-                    ):
-                        return Fold(
-                            "sum",
-                            fold.over,
-                            substitute(fold.body, {running_max: RunningMax(running_max)}),
-                            fold.allows_16bit,
-                            running_max,
-                        )
+                    is_maximum = _is_maximum_of(running_max, value, support(fold.body))
+                    if is_maximum and _is_proportional(fold.body, part, running_max):
+                        body = substitute(fold.body, {running_max: RunningMax(running_max)})
+                        return Fold("sum", fold.over, body, fold.allows_16bit, running_max)
     return fold
 
 

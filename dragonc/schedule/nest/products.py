@@ -1,17 +1,22 @@
-"""Finds the matrix products in a sum."""
+"""Turns a sum into matrix instructions, and chooses where each scale and guard is applied.
+
+before: sum[k](where(k <= m, a[m, k] * b[k, n], 0) * 0.5)
+after:  0.5 * matmul(where(k <= m, a[m, k], 0), b[k, n])
+"""
 
 from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass, replace
 from itertools import combinations
 
-from dragonc.ir.nodes import Apply, Axis, Const, Expr
-from dragonc.ir.scalars import all_of, apply, as_expr, conjuncts, guarded, is_const, product_of, promote
-from dragonc.ir.tensors import in_bounds
+from dragonc.ir.analysis.products import matrix_factors
+from dragonc.ir.analysis.zeros import masked
+from dragonc.ir.nodes import Apply, Axis, Expr
+from dragonc.ir.scalars import all_of, as_expr, guarded, is_const, product_of, promote
 from dragonc.ir.types import DType, Kind
 from dragonc.schedule.nest.nodes import Fetch, Fold
 
 # Shared subexpressions can expand exponentially. A sum that is longer than this is added up element by element.
-_MOST_TERMS, _MOST_FACTORS = 32, 32
+_MOST_TERMS = 32
 
 
 @dataclass(frozen=True)
@@ -59,46 +64,12 @@ def _split_sum(body: Expr, m: Axis, n: Axis, k: Axis, room: int = _MOST_TERMS) -
         ):
             terms = (guarded(condition, a), guarded(condition, b if op == "add" else -b))
         case _:
-            single = _split_product(body, m, n, k)
+            found = matrix_factors(body, m, n, k)
+            single = found and _assign_sides(found.factors, found.guards, (m, n, k), body.kind)
             return [single] if single else None
     first = _split_sum(terms[0], m, n, k, room - 1)
     second = first and _split_sum(terms[1], m, n, k, room - len(first))
     return first + second if first and second else None
-
-
-def _split_product(term: Expr, m: Axis, n: Axis, k: Axis) -> Contraction | None:
-    factors: list[Expr] = []
-    guards: list[Expr] = []
-    pending, is_float = [term], term.kind is Kind.FLOAT
-    while pending:
-        if len(factors) > _MOST_FACTORS:
-            return None
-        part = pending.pop()
-        match part:
-            case Apply("mul", (a, b)) if {k} in (a.free & {m, n, k}, b.free & {m, n, k}) and a is not b and is_float:
-                pending += [b, a]  # A factor along k alone may go to either side.
-            case _ if not (m in part.free and n in part.free and k in part.free):
-                factors.append(part)
-            case Apply("mul", (a, b)) if a is not b:
-                pending += [b, a]
-            case Apply("div", (a, b)) if not {m, n, k} <= b.free:
-                pending += [1.0 / b, a]
-            case Apply("neg", (a,)):
-                pending += [promote(Const(-1), a.kind), a]
-            case Apply("where", (condition, a, b)) if is_const(a, 0) or is_const(b, 0):
-                guards += conjuncts(condition if is_const(b, 0) else apply("not", condition))
-                pending.append(a if is_const(b, 0) else b)
-            case _:
-                return None
-    if any({m, n, k} <= guard.free for guard in guards):
-        return None
-    return _assign_sides(factors, guards, (m, n, k), term.kind)
-
-
-def _guarded(conditions: list[Expr], side: Expr) -> Expr:
-    """A load is 0 outside its tensor already, and without a guard it goes straight to the instruction."""
-    implied = conjuncts(in_bounds(side.indices, side.tensor.shape)) if isinstance(side, Fetch) else []
-    return guarded(all_of(condition for condition in conditions if condition not in implied), side)
 
 
 def _assign_sides(
@@ -118,7 +89,9 @@ def _assign_sides(
             (computed or fitting)[0].append(factor)
         else:
             outside.append(factor)
-    left, right = (_guarded(mask, promote(product_of(side), kind)) for side, mask in zip(sides, masks, strict=True))
+    left, right = (
+        masked(all_of(mask), promote(product_of(side), kind)) for side, mask in zip(sides, masks, strict=True)
+    )
     if not ({m, k} <= left.free and {n, k} <= right.free):
         return None
     if kind is Kind.INT and not all(side.bounds.within(*DType.I8.limits) for side in (left, right)):

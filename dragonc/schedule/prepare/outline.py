@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
+from dragonc.ir.analysis.products import operands_of
+from dragonc.ir.analysis.zeros import zero_rule
 from dragonc.ir.nodes import Apply, Axis, Compute, Expr, Input, Node, Note, Read, Reduce, Tensor
 from dragonc.ir.primitives import FLOAT_FUNCTIONS
 from dragonc.ir.recursion import any_depth
-from dragonc.ir.scalars import all_of, conjuncts, guarded, is_const, product_of
-from dragonc.ir.tensors import in_bounds, outline
+from dragonc.ir.scalars import all_of, guarded, product_of
+from dragonc.ir.tensors import outline
 from dragonc.ir.traverse import postorder, subexpressions, substitute, transform
 from dragonc.ir.types import Kind
 
@@ -68,49 +70,16 @@ def _layout(expr: Expr, scope: tuple[Axis, ...]) -> tuple[Axis, ...]:
     return tuple(dict.fromkeys([*(axis for axis in scope if axis not in ordered), *ordered]))
 
 
-def _factors(tensor: Reduce) -> tuple[list[Expr], list[Expr]]:
-    """The body as (factors, guards), opened only as far as needed to separate the axes."""
-    factors: list[Expr] = []
-    guards: list[Expr] = []
-    pending = [tensor.body]
-    while pending:
-        match part := pending.pop():
-            case Apply("mul", (a, b)) if part.free == tensor.body.free and a is not b:
-                pending += [b, a]
-            case Apply("where", (condition, a, b)) if part.free == tensor.body.free and is_const(b, 0):
-                guards += conjuncts(condition)
-                pending.append(a)
-            case _:
-                factors.append(part)
-    return factors, guards
-
-
-def operand_factors(tensor: Tensor) -> list[list[Expr]]:
-    """The factors of each of the two operands, if the tensor is a matrix product."""
-    if not isinstance(tensor, Reduce) or tensor.op != "sum":
-        return []
-    groups: list[list[Expr]] = []
-    for factor in sorted(_factors(tensor)[0], key=lambda factor: -len(factor.free)):
-        group = next((group for group in groups if factor.free <= group[0].free), None)
-        if group is None:
-            groups.append([factor])
-        else:
-            group.append(factor)
-    is_product = len(groups) == 2 and not (groups[0][0].free & groups[1][0].free).isdisjoint(tensor.over)
-    return groups if is_product else []
-
-
 def _outline_operands(tensor: Reduce, scope: tuple[Axis, ...]) -> Reduce:
-    groups = operand_factors(tensor)
-    if not groups:
+    if not (product := operands_of(tensor)):
         return tensor
-    guards = _factors(tensor)[1]
+    groups, guards = product
     operands: list[Expr] = []
     absorbed: list[Expr] = []
     for group, other in zip(groups, reversed(groups), strict=True):
         own = [guard for guard in guards if guard.free <= group[0].free and not guard.free <= other[0].free]
-        if isinstance(first := group[0], Read) and len(group) == 1:  # It is 0 outside its tensor without a guard.
-            own = [guard for guard in own if guard not in conjuncts(in_bounds(first.indices, first.tensor.shape))]
+        if len(group) == 1:  # A read is 0 outside its tensor without a guard.
+            own = [guard for guard in own if guard not in zero_rule(group[0]).checks]
         operand = guarded(all_of(own), product_of(group))
         absorbed += own
         if not isinstance(operand, Read):

@@ -6,13 +6,13 @@ The copies are ordinary tensors, so the fusion search stores one only if that pa
 from collections.abc import Sequence, Set
 from typing import TypeVar
 
+from dragonc.ir.analysis.products import operand_factors
 from dragonc.ir.nodes import Apply, Axis, Compute, Expr, Input, Read, Reduce, Tensor
 from dragonc.ir.scalars import TRUE, linear_form, zero
 from dragonc.ir.tensors import axes_of, note_of
 from dragonc.ir.traverse import substitute
 from dragonc.ir.types import Kind
 from dragonc.schedule.graph import Graph
-from dragonc.schedule.prepare.outline import operand_factors
 from dragonc.schedule.prepare.storage import StorageFormats
 
 T = TypeVar("T")

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from dragonc.ir.analysis.products import operand_factors
 from dragonc.ir.dims import Dim, Shape, ceil_div, product
 from dragonc.ir.nodes import Apply, Compute, Expr, Input, Read, Reduce, Scatter, Stack, Tensor
 from dragonc.ir.primitives import CASTS, COMPARISONS, ROUNDINGS
@@ -11,7 +12,6 @@ from dragonc.ir.traverse import all_tensors, reads, subexpressions
 from dragonc.ir.types import COMPUTE_DTYPE, DType, Kind
 from dragonc.kernel_ir.kernel import Buffer, Role
 from dragonc.kernel_ir.target import Target
-from dragonc.schedule.prepare.outline import operand_factors
 
 # These magnify the rounding of their operand: it is an angle, an exponent or the like.
 _MAGNIFYING = {"exp", "expm1", "sin", "cos", "pow", "div_exact", "floordiv", "mod", *ROUNDINGS}

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from math import ceil, prod
 from typing import Any, NamedTuple
 
+from dragonc.ir.analysis.zeros import selection
 from dragonc.ir.nodes import Apply, Axis, Expr, Tensor
 from dragonc.ir.recursion import any_depth
 from dragonc.ir.scalars import is_const, linear_form
@@ -14,7 +15,7 @@ from dragonc.kernel_ir.kernel import Role
 from dragonc.kernel_ir.target import Access, Loops, Product, Work
 from dragonc.kernel_ir.tma import runs_are_aligned, suits_tma, tma_axes
 from dragonc.schedule.nest.loops import SharedLoop
-from dragonc.schedule.nest.masks import inequalities, limits_on, selection, unmasked_share
+from dragonc.schedule.nest.masks import inequalities, limits_on, unmasked_share
 from dragonc.schedule.nest.nodes import Fetch, Fold, RunningMax, ScanState, Swapped
 from dragonc.schedule.nest.products import Contraction
 from dragonc.schedule.tiling.pattern import Pattern

@@ -1,0 +1,1 @@
+"""Facts about expressions that the rewrites, autodiff and the scheduler all need."""
