@@ -1,6 +1,5 @@
 """Calls on NumPy arrays, and the two targets that run on them: the interpreter and WGSL."""
 
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +14,8 @@ from dragonc.ir.types import I32_MAX, I32_MIN
 from dragonc.packing import pack, unpack
 from dragonc.runtime.binding import ArrayInfo, Description, bind, storage_name
 from dragonc.runtime.stages import Request, Runtime, Stage
-from dragonc.runtime.wgsl.array import DeviceArray
+from dragonc.runtime.values import plain_value
+from dragonc.runtime.wgsl.array import DeviceArray, to_device
 
 _ARRAYS = (np.ndarray, DeviceArray)
 
@@ -30,20 +30,6 @@ def call(runtime: Runtime, target: str | None, values: Sequence[Any]) -> Sequenc
 
 def describe(values: Sequence[Any]) -> tuple[Description, ...]:
     return tuple([ArrayInfo(v.shape, v.dtype.name) if isinstance(v, _ARRAYS) else type(v) for v in values])
-
-
-def plain_value(value: Any) -> Any:
-    """NumPy's scalars as Python's, and MLX's arrays as NumPy's, which share their memory."""
-    if isinstance(value, np.generic):
-        return value.item()
-    # No argument can be MLX's unless the caller has imported it.
-    mlx: Any = sys.modules.get("mlx.core")
-    return _from_mlx(mlx, value) if isinstance(value, getattr(mlx, "array", ())) else value
-
-
-def _from_mlx(mlx: Any, array: Any) -> np.ndarray:
-    # The buffer protocol has no code for bfloat16.
-    return np.asarray(array.view(mlx.uint16)).view("bfloat16") if array.dtype == mlx.bfloat16 else np.asarray(array)
 
 
 def run(stage: Stage, values: Sequence[Any], sizes: Mapping[str, int]) -> Sequence[Any]:
@@ -68,8 +54,6 @@ def _prepare(
 
 def _conformed(node: Input, value: Any) -> Any:
     if isinstance(value, DeviceArray) and value.dtype.name == "uint32" and node.packed_axis is None:
-        from dragonc.runtime.wgsl.launch import to_device
-
         return to_device(_conformed(node, value.numpy()))
     if not isinstance(value, np.ndarray):
         return value

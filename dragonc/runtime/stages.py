@@ -19,8 +19,8 @@ from dragonc.ir.types import DType
 from dragonc.kernel_ir.target import ArgumentLayouts
 from dragonc.runtime import targets
 from dragonc.runtime.binding import Binding, const_value, number_value
+from dragonc.runtime.determinism import options_in_force
 from dragonc.runtime.sizes import SizePolicy, facts_for, is_round
-from dragonc.runtime.torch.state import options_in_force
 
 T = TypeVar("T")
 

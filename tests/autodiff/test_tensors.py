@@ -1,8 +1,11 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from dragonc.ir.nodes import Apply, Compute, Read, Reduce
-from dragonc.ir.traverse import all_nodes, subexpressions
+from dragonc.ir.printer import format_program
+from dragonc.ir.traverse import all_nodes, subexpressions, transform
 from tests.support.gradients import check_by_differences, gradient_of, nodes_of, program_of, run_gradient
 
 MATRICES = "(x: float[M, N], w: float[N, M], s: float) -> (y: float[M])"
@@ -80,6 +83,19 @@ def test_a_costly_guard_stays_out_of_another_statements_contractions():
     gradient = gradient_of(program_of(ATTENTION, body), wrt=["q"])
     assert "mix" not in [node.op for node in subexpressions(gradient.roots[0].body) if isinstance(node, Apply)]
     assert "mix" in [node.op for node in nodes_of(gradient, Apply)]
+
+
+@pytest.mark.parametrize("lines", [(), (("elsewhere.dragon", 1),)])
+def test_source_lines_do_not_decide_a_gradient(lines):
+    def moved(node):
+        if isinstance(node, Compute | Reduce):
+            fields = vars(node) | {"note": replace(node.note, lines=lines)}
+            return type(node)(*(fields[name] for name in node.__match_args__))
+
+    body = "z[t, s] = sum[n](q[t, n] * k[s, n])\ny[t, d < D] = where(random(1, t, d) < 0.5, z[t, d], 0.0)"
+    program = program_of(ATTENTION, body)
+    on_one_line = program.with_roots(transform(program.roots, moved))
+    assert format_program(gradient_of(on_one_line)) == format_program(gradient_of(program))
 
 
 def test_cotangents_are_named_after_their_tensors():

@@ -13,12 +13,12 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from dragonc.errors import ArgumentError
-from dragonc.runtime.arrays import plain_value
 from dragonc.runtime.binding import ARRAY_TYPES
 from dragonc.runtime.stages import Runtime
 from dragonc.runtime.torch import keys as torch_keys
 from dragonc.runtime.torch import tensors
 from dragonc.runtime.torch.launcher import from_numpy, needs_dispatcher
+from dragonc.runtime.values import plain_value
 
 _TENSOR, _NUMBER, _ABSENT = "t", "n", "-"
 _NUMBER_TYPES = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)

@@ -14,10 +14,11 @@ from dragonc.errors import ArgumentError, TargetError
 from dragonc.ir.nodes import Input
 from dragonc.ir.types import I32_MAX, I32_MIN, DType, Kind
 from dragonc.runtime import targets
-from dragonc.runtime.arrays import describe, plain_value
+from dragonc.runtime.arrays import describe
 from dragonc.runtime.binding import ArrayInfo, bind, storage_name
 from dragonc.runtime.stages import Request, Runtime
 from dragonc.runtime.torch.launcher import Launcher, from_numpy, needs_dispatcher, to_numpy
+from dragonc.runtime.values import plain_value
 
 # A tensor's (shape, type, device, whether it needs a gradient), or the Python type of anything else.
 Described: TypeAlias = tuple[Sequence[int], torch.dtype, torch.device, bool] | type

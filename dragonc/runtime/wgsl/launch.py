@@ -14,16 +14,14 @@ import wgpu
 from dragonc.backends.wgsl.emit.manifest import LOOP_ALARM, Description, evaluate_size
 from dragonc.errors import ArgumentError, TargetError
 from dragonc.ir.dims import extent
-from dragonc.ir.types import I32_MAX, I32_MIN, STORAGE_NAMES, DType
+from dragonc.ir.types import STORAGE_NAMES, DType
 from dragonc.kernel_ir.kernel import Buffer, Role
 from dragonc.kernel_ir.plan import Plan
-from dragonc.runtime.arrays import plain_value
-from dragonc.runtime.wgsl.array import DeviceArray, as_array
+from dragonc.runtime.wgsl.array import DeviceArray, as_array, to_device
 from dragonc.runtime.wgsl.commands import Commands
 from dragonc.runtime.wgsl.device import WebGpuDevice, adapter_name, choose_device, current_device, usable_adapters
 
 _SIZES_KEPT = 64
-_STORABLE = ["uint32", *(name for dtype, name in STORAGE_NAMES.items() if dtype is not DType.F64)]
 _TIMED_SECONDS, _TIMED_REPEATS = 0.02, (1, 6, 36, 216, 1296)
 
 
@@ -35,23 +33,6 @@ def adapters() -> list[str]:
 def use_adapter(name: str) -> str:
     """Sends later calls to the first adapter whose name contains `name`, and returns its full name."""
     return choose_device(name).name
-
-
-def to_device(array: Any) -> DeviceArray:
-    """Copies an array to the device. A call that is given a DeviceArray returns DeviceArrays, without waiting."""
-    if isinstance(array, DeviceArray) and array._device is current_device():
-        return array
-    array = np.asarray(plain_value(array))
-    if array.dtype.name == "int64":
-        array = np.asarray(np.clip(array, I32_MIN, I32_MAX), np.int32)
-    if array.dtype.name not in _STORABLE:
-        raise ArgumentError(f"a DeviceArray cannot hold {array.dtype}; convert it to one of {', '.join(_STORABLE)}")
-    device = current_device()
-    with device.lock:
-        uploaded = DeviceArray(device, device.upload(array), array.shape, np.dtype(array.dtype.name))
-        # Uploads wait in host memory for the next submission.
-        device.submit(device.encoder())
-    return uploaded
 
 
 def _stored_shape(result: Buffer, sizes: Mapping[str, int]) -> tuple[int, ...]:
