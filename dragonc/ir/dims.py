@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
+from itertools import chain
 from math import prod
 from typing import TypeAlias
 
@@ -41,11 +42,17 @@ class Poly:
     def __hash__(self) -> int:
         return self._hash
 
+    @cached_property
+    def _symbols(self) -> tuple[str, ...]:
+        atoms = [atom for monomial, _ in self.terms for atom in monomial]
+        names = [[a] if isinstance(a, str) else symbols(a.numerator, a.denominator) for a in atoms]
+        return tuple(dict.fromkeys(chain.from_iterable(names)))
+
     def __add__(self, other: Dim) -> Dim:
-        return _from_terms([*self.terms, *_terms(other)])
+        return _added(self, other)
 
     def __mul__(self, other: Dim) -> Dim:
-        return _from_terms([(tuple(sorted(a + b, key=str)), c * d) for a, c in self.terms for b, d in _terms(other)])
+        return _multiplied(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -90,6 +97,16 @@ Shape: TypeAlias = tuple[Dim, ...]
 
 def _terms(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
     return dim.terms if isinstance(dim, Poly) else (((), dim),)
+
+
+@lru_cache(maxsize=2**12, typed=True)
+def _added(left: Poly, right: Dim) -> Dim:
+    return _from_terms([*left.terms, *_terms(right)])
+
+
+@lru_cache(maxsize=2**12, typed=True)
+def _multiplied(left: Poly, right: Dim) -> Dim:
+    return _from_terms([(tuple(sorted(a + b, key=str)), c * d) for a, c in left.terms for b, d in _terms(right)])
 
 
 def _atom_upper_bound(atom: Atom, limits: Mapping[str, int]) -> int | None:
@@ -185,14 +202,16 @@ def substitute_dim(dim: Dim, sizes: Mapping[str, Dim]) -> Dim:
 def evaluate_dim(dim: Dim, sizes: Mapping[str, int]) -> int:
     if isinstance(dim, int):
         return dim
-
-    def value(atom: Atom) -> int:
-        if isinstance(atom, str):
-            return sizes[atom]
-        denominator = evaluate_dim(atom.denominator, sizes)
-        return evaluate_dim(atom.numerator, sizes) // denominator if denominator else 0
-
-    return sum(coefficient * prod(map(value, monomial)) for monomial, coefficient in dim.terms)
+    total = 0
+    for monomial, term in dim.terms:
+        for atom in monomial:
+            if isinstance(atom, str):
+                term *= sizes[atom]
+            else:
+                denominator = evaluate_dim(atom.denominator, sizes)
+                term *= evaluate_dim(atom.numerator, sizes) // denominator if denominator else 0
+        total += term
+    return total
 
 
 def extent(dim: Dim, sizes: Mapping[str, int]) -> int:
@@ -202,12 +221,7 @@ def extent(dim: Dim, sizes: Mapping[str, int]) -> int:
 
 def symbols(*dims: Dim) -> list[str]:
     """The symbols that the sizes mention, in order of first use."""
-    found: list[str] = []
-    for dim in dims:
-        for monomial, _ in _terms(dim):
-            for atom in monomial:
-                found += [atom] if isinstance(atom, str) else symbols(atom.numerator, atom.denominator)
-    return list(dict.fromkeys(found))
+    return list({name: None for dim in dims if isinstance(dim, Poly) for name in dim._symbols})
 
 
 def never_negative(dim: Dim) -> bool:
@@ -223,7 +237,7 @@ def never_negative(dim: Dim) -> bool:
 
 def is_unwieldy(dim: Dim | None) -> bool:
     """Whether the size is too long to reason about. Nested quotients can double its length at every step."""
-    return dim is not None and _atom_count(dim) > MOST_ATOMS
+    return isinstance(dim, Poly) and _atom_count(dim) > MOST_ATOMS
 
 
 def _atom_count(dim: Dim) -> int:

@@ -86,8 +86,10 @@ def guarded(condition: Expr, value: Expr) -> Expr:
 
 
 def all_of(conditions: Iterable[Expr]) -> Expr:
-    unique = dict.fromkeys(part for condition in conditions for part in conjuncts(condition))
-    return reduce(lambda a, b: apply("and", a, b), unique, as_expr(TRUE))
+    total: Expr = TRUE
+    for part in {part: None for condition in conditions if condition is not TRUE for part in conjuncts(condition)}:
+        total = apply("and", total, part)
+    return total
 
 
 def conjuncts(condition: Expr) -> list[Expr]:
@@ -123,6 +125,7 @@ def product_of(factors: Iterable[Expr]) -> Expr:
     return reduce(operator.mul, factors, as_expr(1))
 
 
+@lru_cache(maxsize=2**12, typed=True)
 def in_range(index: Expr, size: Dim) -> Expr:
     """`0 <= index < size`, less whatever is provable."""
     return all_of([apply("le", 0, index), apply("lt", index, size)])
@@ -138,6 +141,14 @@ def random(*integers: Expr) -> Expr:
 
 def linear_form(expr: Expr) -> tuple[dict[Expr, int], int]:
     """An integer expression as (coefficient of each term, constant)."""
+    if isinstance(expr, Axis):
+        return {expr: 1}, 0
+    terms, constant = _linear_form(expr)
+    return dict(terms), constant
+
+
+@lru_cache(maxsize=2**12)
+def _linear_form(expr: Expr) -> tuple[dict[Expr, int], int]:
     terms: dict[Expr, int] = {}
     constant = 0
     pending = [(expr, 1)]

@@ -1,6 +1,6 @@
 """Memoised, iterative walks over the IR."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar, cast
 
@@ -16,16 +16,22 @@ def postorder(roots: Iterable[T], successors: Callable[[T], Sequence[T]]) -> lis
     """Everything reachable, once, with each item after its successors."""
     order: list[T] = []
     seen: set[T] = set()
-    pending = [(root, False) for root in reversed(list(roots))]
-    while pending:
-        item, expanded = pending.pop()
-        if expanded:
+    path: list[tuple[T, Iterator[T]]] = []
+    unvisited = iter(list(roots))
+    while True:
+        for item in unvisited:
+            if item not in seen:
+                seen.add(item)
+                if following := successors(item):
+                    path.append((item, unvisited))
+                    unvisited = iter(following)
+                    break
+                order.append(item)
+        else:
+            if not path:
+                return order
+            item, unvisited = path.pop()
             order.append(item)
-        elif item not in seen:
-            seen.add(item)
-            pending.append((item, True))
-            pending += [(successor, False) for successor in reversed(successors(item)) if successor not in seen]
-    return order
 
 
 def all_nodes(roots: Iterable[Node]) -> list[Node]:

@@ -17,6 +17,7 @@ from dragonc.kernel_ir.kernel import Buffer, Role
 from dragonc.kernel_ir.plan import Plan, PlanStep, Repeat
 from dragonc.kernel_ir.target import ArgumentLayouts, Target
 from dragonc.naming import Names
+from dragonc.schedule.collector import collector_paused
 from dragonc.schedule.fusion.group import Group
 from dragonc.schedule.fusion.partition import Partition
 from dragonc.schedule.fusion.search import improve
@@ -33,6 +34,7 @@ from dragonc.schedule.tiling.pattern import Setting
 Job = tuple[Tensor, Place]
 
 
+@collector_paused()
 def schedule(
     program: Program,
     name: str,

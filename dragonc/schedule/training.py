@@ -8,6 +8,7 @@ from dragonc.ir.program import Output, Program, SizeFacts
 from dragonc.ir.traverse import all_tensors, postorder, replace
 from dragonc.kernel_ir.target import ArgumentLayouts, Target
 from dragonc.naming import Names
+from dragonc.schedule.collector import collector_paused
 from dragonc.schedule.fusion.group import Group
 from dragonc.schedule.fusion.partition import Partition
 from dragonc.schedule.fusion.search import improve
@@ -18,6 +19,7 @@ _SMALL_SHARE = 8
 _LEAST_SECONDS_PER_BYTE = 0.3e-12
 
 
+@collector_paused()
 def split_for_training(
     forward: Program, backward: Program, target: Target, sizes: SizeFacts, options: Options
 ) -> tuple[Program, Program]:

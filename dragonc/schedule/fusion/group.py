@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from math import inf
 
 from dragonc.ir.nodes import Axis, Tensor
@@ -20,7 +21,16 @@ class Group:
     loads: tuple[Tensor, ...]
     inlines: tuple[Tensor, ...]
     searches: tuple[TileSearch, ...]
-    tiling: Tiling | None
+
+    @cached_property
+    def tiling(self) -> Tiling | None:
+        """It is searched for only on demand, since `least_seconds` rules many kernels out."""
+        tilings = filter(None, [search.best(thorough=False) for search in self.searches])
+        return min(tilings, key=lambda tiling: tiling.price.seconds, default=None)
+
+    @cached_property
+    def least_seconds(self) -> float:
+        return min([search.least_seconds() for search in self.searches], default=inf)
 
     @property
     def seconds(self) -> float:
@@ -29,7 +39,7 @@ class Group:
     @property
     def nest(self) -> Nest:
         assert self.tiling is not None
-        return self.tiling.pattern.summary.nest
+        return self.tiling.workloads.summary.nest
 
     def reads_from(self, other: "Group") -> bool:
         return any(root.tensor in self.loads for root in other.roots)

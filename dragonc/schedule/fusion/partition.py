@@ -132,9 +132,7 @@ class Partition:
         if (roots, loads) not in self.evaluated:
             inlining = Inlining(self.graph, set(loads), self.storage.allows_16bit, self.setting.target.swaps_pairs)
             searches = tuple(TileSearch(NestSummary(nest, self.setting)) for nest in build_nests(roots, inlining))
-            tilings = filter(None, (search.best(thorough=False) for search in searches))
-            best = min(tilings, key=lambda tiling: tiling.price.seconds, default=None)
-            self.evaluated[roots, loads] = Group(roots, loads, inlines, searches, best)
+            self.evaluated[roots, loads] = Group(roots, loads, inlines, searches)
         return self.evaluated[roots, loads]
 
     def bytes_of(self, tensor: Tensor) -> int:
@@ -142,6 +140,10 @@ class Partition:
 
     def cost(self, groups: Iterable[Group]) -> float:
         return sum(group.seconds + self._rent([root.tensor for root in group.roots]) for group in groups)
+
+    def least_cost(self, groups: Iterable[Group]) -> float:
+        """Return a lower bound on their cost, without searching for their tilings."""
+        return sum(group.least_seconds + self._rent([root.tensor for root in group.roots]) for group in groups)
 
     def _rent(self, tensors: Sequence[Tensor]) -> float:
         bulky = [tensor for tensor in tensors if self.setting.sizes.elements(tensor.shape) > self._bulky_elements]

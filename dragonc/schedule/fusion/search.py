@@ -98,7 +98,10 @@ class _FusionSearch:
             return False
         for roots in new_roots:
             new.append(partition.evaluate(roots))
-            if not partition.cost(new) < budget or _wait_for_each_other(new):
+            if not partition.least_cost(new) < budget or _wait_for_each_other(new):
+                return False
+        for searched in range(1, len(new) + 1):
+            if not partition.cost(new[:searched]) + partition.least_cost(new[searched:]) < budget:
                 return False
         partition.commit(old, new)
         return True
@@ -165,7 +168,10 @@ class _FusionSearch:
             partition.stored.add(partial)
             new = [partition.evaluate(lone_root(partial)), *(partition.evaluate(group.roots) for group in old)]
             partition.stored.remove(partial)
-            if (best and partition.cost(new) > best[0]) or _wait_for_each_other(new):
+            # More parts only add traffic, so none of them can pay if these cannot.
+            if partition.least_cost(new) >= margin * partition.cost(old) or _wait_for_each_other(new):
+                break
+            if best and partition.cost(new) > best[0]:
                 break
             best = (partition.cost(new), new, total)
         definitions[tensor] = definition
@@ -190,14 +196,14 @@ class _FusionSearch:
 
     def may_merge(self, a: Group, b: Group) -> bool:
         roots = [root.tensor for root in a.roots + b.roots]
-        if a.tiling is None or b.tiling is None or len(set(map(self.phase, roots))) > 1:
+        if len(set(map(self.phase, roots))) > 1:
             return False
         if len(roots) > _MOST_ROOTS or len({*a.inlines, *b.inlines}) > _MOST_MERGED_INLINES:
             return False
         shared_exactly = [t for t in (*a.loads, *b.loads) if t in roots and isinstance(t, Compute) and t.keep]
         if shared_exactly or any(isinstance(root, Scatter) for root in roots):
             return False
-        return not self.partition.is_anything_between(a, b)
+        return not self.partition.is_anything_between(a, b) and a.tiling is not None and b.tiling is not None
 
     # --- The wider search
 
@@ -242,7 +248,7 @@ class _FusionSearch:
             before, alone = partition.snapshot(), partition.evaluate(lone_root(tensor))
             readers = [group for group in partition.users(tensor) if group is not maker]
             if not (
-                readers and self.may_merge(maker, alone) and partition.upstream([maker, alone]).isdisjoint(readers)
+                readers and partition.upstream([maker, alone]).isdisjoint(readers) and self.may_merge(maker, alone)
             ):
                 continue
             partition.stored.add(tensor)

@@ -1,10 +1,14 @@
 """What a kernel does once it is known which of its variables have more than one lane, but not how many."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
+from itertools import filterfalse
+from math import inf, prod
 
-from dragonc.ir.nodes import Axis, Tensor
+from dragonc.ir.analysis.zeros import selection
+from dragonc.ir.nodes import Axis, Expr, Tensor
 from dragonc.ir.program import SizeFacts
 from dragonc.ir.recursion import any_depth
 from dragonc.ir.traverse import postorder, subexpressions
@@ -12,8 +16,9 @@ from dragonc.ir.types import DType, Kind
 from dragonc.kernel_ir.kernel import Buffer
 from dragonc.kernel_ir.target import Target
 from dragonc.schedule.nest.loops import SharedLoop, share_loops
+from dragonc.schedule.nest.masks import inequalities, limits_on, unmasked_share
 from dragonc.schedule.nest.nodes import Fetch, Fold, Nest, Renamed, ScanState, Swapped
-from dragonc.schedule.nest.products import Contraction, contractions
+from dragonc.schedule.nest.products import Contraction, contractions, product_shapes
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,39 @@ class NestSummary:
     def loop_of(self) -> dict[Fold, SharedLoop]:
         return share_loops(self.nest)
 
+    @cached_property
+    def shares(self) -> dict[SharedLoop, tuple[tuple[Axis, float], ...]]:
+        """The variables of each loop, each with the share of its iterations that masks leave."""
+        shares = {}
+        for loop in dict.fromkeys(self.loop_of.values()):
+            limits = inequalities(loop.conditions, lambda term: False)
+            shares[loop] = tuple([(v, unmasked_share(limits_on(v, limits), self.extent)) for v in loop.over])
+        return shares
+
+    @cached_property
+    def masked_grid(self) -> list[Expr]:
+        """The grid variables of a mask on the first result, if every result has a mask."""
+        masks = [inequalities(selection(write.value, 0), lambda term: False) for write in self.nest.writes]
+        return [term for term in masks[0][0].terms if term in self.nest.grid] if all(masks) else []
+
+    @cached_property
+    def memory_bytes(self) -> float:
+        """Each tensor once, or as much of it as the kernel's variables can reach."""
+        setting, reached = self.setting, defaultdict[Tensor, float](float)
+        for fetch in self.fetches:
+            reached[fetch.tensor] += prod([self.extent[variable] for variable in fetch.free])
+        written = {write.tensor: inf for write in self.nest.writes}
+        return sum(
+            min(count, setting.sizes.elements(tensor.shape)) * setting.buffer(tensor).dtype.bits / 8
+            for tensor, count in (*reached.items(), *written.items())
+        )
+
+    def product_shapes(self, fold: Fold) -> tuple[tuple[Axis, Axis, Axis], ...]:
+        return _product_shapes(fold, self.ordered(fold.free))
+
+    def contractions(self, fold: Fold, tiled: frozenset[Axis]) -> list[Contraction] | None:
+        return _contractions(fold, self.ordered(tiled & fold.free.union(fold.over)))
+
     def ordered(self, variables: Iterable[Axis]) -> tuple[Axis, ...]:
         return tuple(sorted(variables, key=self.rank.__getitem__))
 
@@ -63,6 +101,17 @@ class NestSummary:
         return stored.pop() if len(stored) == 1 else DType.F32
 
 
+# Many of the kernels that the fusion search weighs hold the same folds. `ordered` are variables by their rank.
+@lru_cache(maxsize=2**12)
+def _product_shapes(fold: Fold, ordered: tuple[Axis, ...]) -> tuple[tuple[Axis, Axis, Axis], ...]:
+    return tuple(product_shapes(fold, ordered.index))
+
+
+@lru_cache(maxsize=2**12)
+def _contractions(fold: Fold, ordered: tuple[Axis, ...]) -> list[Contraction] | None:
+    return contractions(fold, frozenset(ordered), ordered.index)
+
+
 Precedence = list[tuple[Axis, Axis]]
 
 
@@ -74,7 +123,7 @@ class Pattern:
 
     def __init__(self, summary: NestSummary, tiled: frozenset[Axis], flipped: bool) -> None:
         self.summary, self.tiled = summary, tiled
-        found = {fold: contractions(fold, tiled, summary.rank.__getitem__) for fold in reversed(summary.folds)}
+        found = {fold: summary.contractions(fold, tiled) for fold in reversed(summary.folds)}
         terms = [term for products in found.values() for term in products or ()]
         options = [[_precedence(way, tiled) for way in (term, term.transposed())] for term in terms]
         if options:
@@ -94,13 +143,19 @@ def _precedence(term: Contraction, tiled: frozenset[Axis]) -> Precedence:
     """The order of lanes in which this product's result, and the results that it reads, need no transpose."""
     pairs = [(term.m, term.n)]
     for operand, lanes in ((term.left, (term.m, term.k)), (term.right, (term.k, term.n))):
-        for part in postorder([operand], lambda part: () if isinstance(part, Fold | Renamed) else part.operands):
-            if isinstance(part, Fold | ScanState | Renamed) and len(part.free & tiled) > 1:
+        for part in _results_in(operand):
+            if len(part.free & tiled) > 1:
                 pairs.append(lanes)
                 if isinstance(part, Renamed):
                     was = dict(zip(part.new, part.old, strict=True))
                     pairs.append((was[lanes[0]], was[lanes[1]]))
     return pairs
+
+
+@lru_cache(maxsize=2**12)
+def _results_in(operand: Expr) -> list[Expr]:
+    parts = postorder([operand], lambda part: () if isinstance(part, Fold | Renamed) else part.operands)
+    return [part for part in parts if isinstance(part, Fold | ScanState | Renamed)]
 
 
 @any_depth
@@ -121,7 +176,8 @@ def _in_order(variables: tuple[Axis, ...], required: Precedence) -> tuple[Axis, 
     """As near the given order as `required` allows. Empty if that has a cycle."""
     left, placed = list(variables), []
     while left:
-        ready = next((v for v in left if not any(second is v and first in left for first, second in required)), None)
+        waiting = [second for first, second in required if first in left]
+        ready = next(filterfalse(waiting.__contains__, left), None)
         if ready is None:
             return ()
         left.remove(ready)

@@ -1,35 +1,77 @@
 """Chooses how many lanes each variable of a kernel gets."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import permutations
 from math import prod
+from typing import NamedTuple
 
 from dragonc.ir.nodes import Axis
 from dragonc.ir.scalars import linear_form
 from dragonc.kernel_ir.target import Price, Work
-from dragonc.schedule.nest.products import product_shapes
 from dragonc.schedule.tiling.pattern import NestSummary, Pattern
+from dragonc.schedule.tiling.structure import structure_of
 from dragonc.schedule.tiling.workload import Workload
 
 _LONGEST_PRODUCT_SIDE = 256
 _LONGEST_SIDE = 8192
 # Below this, padding a side up to a matrix instruction wastes more than the instruction gains.
 _SHORTEST_PRODUCT_SIDE = 4
+# The process keeps what the searches of this many nests found, a few kibibytes each.
+_REMEMBERED_NESTS = 2048
+# A kernel with products starts a little sooner than one without, so the bound on its time allows for that.
+_BOUND_MARGIN = 0.95
+_IDLE = Work(
+    programs=1, memory_bytes=0, products=[], accesses=[], operations=0, lane_reductions=0, iterations=0, serial_steps=0,
+    held=0, largest_tile=1, temporaries=0,
+)  # fmt: skip
 
 Blocks = dict[Axis, int]
 
 
+class _Workloads(dict[tuple[frozenset[Axis], bool], Workload]):
+    """Those of one nest, by the tiled variables and `flipped`. Each is made when it is first asked for."""
+
+    def __init__(self, summary: NestSummary) -> None:
+        self.summary = summary
+
+    def __missing__(self, key: tuple[frozenset[Axis], bool]) -> Workload:
+        self[key] = Workload(Pattern(self.summary, *key))
+        return self[key]
+
+
 @dataclass(frozen=True)
 class Tiling:
-    """`blocks` holds the variables that have more than one lane."""
+    """`blocks` holds the variables that have more than one lane. Few tilings are asked for more than their price."""
 
-    pattern: Pattern
+    workloads: _Workloads
     blocks: Blocks
     flipped: bool
-    work: Work
     price: Price
+
+    @property
+    def pattern(self) -> Pattern:
+        return self.workloads[frozenset(self.blocks), self.flipped].pattern
+
+    @property
+    def work(self) -> Work:
+        return self.workloads[frozenset(self.blocks), self.flipped].kept_work(self.blocks)
+
+
+class _Finding(NamedTuple):
+    """A tiling of any nest of one structure: its variables go by rank."""
+
+    blocks: tuple[tuple[int, int], ...]
+    flipped: bool
+    price: Price
+    is_best: bool
+
+
+@lru_cache(maxsize=_REMEMBERED_NESTS)
+def _findings(structure: Hashable) -> dict[bool, list[_Finding]]:
+    """The tilings that fit, of all that a quick and a thorough search tried. Threads that race store equal lists."""
+    return {}
 
 
 def power_of_two_above(value: int) -> int:
@@ -42,7 +84,7 @@ class TileSearch:
     def __init__(self, summary: NestSummary) -> None:
         self.summary = summary
         self.tried: dict[tuple[frozenset[tuple[Axis, int]], bool], Tiling | None] = {}
-        self._workloads: dict[tuple[frozenset[Axis], bool], Workload] = {}
+        self._workloads = _Workloads(summary)
         nest, sizes = summary.nest, summary.setting.sizes
         self.least: Blocks = dict.fromkeys(summary.swapped, 2)
         self.most: Blocks = {v: min(power_of_two_above(summary.extent[v]), _LONGEST_SIDE) for v in summary.variables}
@@ -58,12 +100,39 @@ class TileSearch:
                 self.most.update({variable: 1 for variable in write.spans if variable not in used})
 
     def best(self, thorough: bool) -> Tiling | None:
+        """A nest of the same structure as an earlier one takes over what that one's search found."""
         if not self.possible:
             return None
+        known, rank = _findings(structure_of(self.summary)), self.summary.rank
+        if thorough in known:
+            return self._adopt(known[thorough])
+        best = self._search(thorough)
+        known[thorough] = [
+            _Finding(tuple([(rank[v], block) for v, block in t.blocks.items()]), t.flipped, t.price, t is best)
+            for t in self.tried.values()
+            if t
+        ]
+        return best
+
+    def least_seconds(self) -> float:
+        """Return a time that no tiling beats: that of a launch with this memory traffic and no other work."""
+        traffic = _IDLE._replace(memory_bytes=self.summary.memory_bytes)
+        price = self.summary.setting.target.price(traffic)
+        return _BOUND_MARGIN * price.seconds if price else 0.0
+
+    def _adopt(self, findings: list[_Finding]) -> Tiling | None:
+        best, variables = None, self.summary.variables
+        for by_rank, flipped, price, is_best in findings:
+            blocks = {variables[rank]: block for rank, block in by_rank}
+            tiling = self.tried[frozenset(blocks.items()), flipped] = Tiling(self._workloads, blocks, flipped, price)
+            best = tiling if is_best else best
+        return best
+
+    def _search(self, thorough: bool) -> Tiling | None:
         starts = [
             tiling for blocks, flipped in self._product_seeds() if (tiling := self._shrunk_to_fit(blocks, flipped))
         ]
-        if thorough or not any(tiling.work.products and min(tiling.blocks.values()) >= 32 for tiling in starts):
+        if thorough or not any(tiling.pattern.products and min(tiling.blocks.values()) >= 32 for tiling in starts):
             starts += [tiling for blocks in self._plain_seeds() if (tiling := self._shrunk_to_fit(blocks, False))]
         starts.sort(key=_seconds)
         if not (thorough or self.summary.knows_sizes):
@@ -75,22 +144,21 @@ class TileSearch:
         return sorted(filter(None, self.tried.values()), key=_seconds)
 
     def evaluate(self, blocks: Blocks, flipped: bool) -> Tiling | None:
-        blocks = {
-            v: size for v, block in (self.least | blocks).items() if (size := max(block, self.least.get(v, 1))) > 1
-        }
-        workload = self._workload(frozenset(blocks), flipped)
-        target = self.summary.setting.target
-        for _, term, dtype, *_ in workload.multiplications:
-            side, depth = target.least_product[dtype]
-            for variable, least in ((term.m, side), (term.n, side), (term.k, depth)):
-                longest = max(_LONGEST_PRODUCT_SIDE, self.least.get(variable, 1))
-                blocks[variable] = min(max(blocks[variable], least), longest)
-        self._match_renamed(blocks)
+        least = self.least
+        if least:
+            blocks = {v: max(block, least.get(v, 1)) for v, block in (least | blocks).items()}
+        blocks = {variable: block for variable, block in blocks.items() if block > 1}
+        workload = self._workloads[frozenset(blocks), flipped]
+        for variable, shortest in workload.shortest_sides.items():
+            if not shortest <= blocks[variable] <= _LONGEST_PRODUCT_SIDE:
+                longest = max(_LONGEST_PRODUCT_SIDE, least.get(variable, 1))
+                blocks[variable] = min(max(blocks[variable], shortest), longest)
+        if self.summary.nest.whole:
+            self._match_renamed(blocks)
         key = (frozenset(blocks.items()), flipped)
         if key not in self.tried:
-            work = workload.work(blocks)
-            price = target.price(work)
-            self.tried[key] = price and Tiling(workload.pattern, blocks, flipped, work, price)
+            price = self.summary.setting.target.price(workload.work(blocks))
+            self.tried[key] = price and Tiling(self._workloads, blocks, flipped, price)
         return self.tried[key]
 
     def _match_renamed(self, blocks: Blocks) -> None:
@@ -98,11 +166,6 @@ class TileSearch:
         whole = [variable for variable in self.summary.nest.whole if variable in blocks]
         for variable in whole:
             blocks[variable] = max(blocks[other] for other in whole if other.size == variable.size)
-
-    def _workload(self, tiled: frozenset[Axis], flipped: bool) -> Workload:
-        if (tiled, flipped) not in self._workloads:
-            self._workloads[tiled, flipped] = Workload(Pattern(self.summary, tiled, flipped))
-        return self._workloads[tiled, flipped]
 
     def _shrunk_to_fit(self, blocks: Blocks, flipped: bool) -> Tiling | None:
         blocks = {variable: min(block, self.most[variable]) for variable, block in blocks.items()}
@@ -148,7 +211,7 @@ class TileSearch:
     def _product_seeds(self) -> Iterator[tuple[Blocks, bool]]:
         summary = self.summary
         shapes = [
-            [shape for shape in product_shapes(fold, summary.rank.__getitem__) if all(map(self._suits_product, shape))]
+            [shape for shape in summary.product_shapes(fold) if all(map(self._suits_product, shape))]
             for fold in sorted(reversed(summary.folds), key=lambda f: -prod(summary.extent[v] for v in f.body.free))
         ]
         shapes = [options for options in shapes if options]

@@ -1,23 +1,23 @@
 """Counts the work of a kernel, for the target to price."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
 from math import ceil, prod
 from typing import Any, NamedTuple
 
-from dragonc.ir.analysis.zeros import selection
-from dragonc.ir.nodes import Apply, Axis, Expr, Tensor
+from dragonc.ir.nodes import Apply, Axis, Const, Expr, Tensor
 from dragonc.ir.recursion import any_depth
-from dragonc.ir.scalars import is_const, linear_form
 from dragonc.ir.traverse import subexpressions
 from dragonc.ir.types import DType
 from dragonc.kernel_ir.kernel import Role
 from dragonc.kernel_ir.target import Access, Loops, Product, Work
-from dragonc.kernel_ir.tma import runs_are_aligned, suits_tma, tma_axes
+from dragonc.kernel_ir.tma import suits_tma
 from dragonc.schedule.nest.loops import SharedLoop
-from dragonc.schedule.nest.masks import inequalities, limits_on, unmasked_share
 from dragonc.schedule.nest.nodes import Fetch, Fold, RunningMax, ScanState, Swapped
 from dragonc.schedule.nest.products import Contraction
+from dragonc.schedule.tiling.addressing import Addressing, addressing
 from dragonc.schedule.tiling.pattern import Pattern
 
 # In additions.
@@ -33,28 +33,31 @@ _OPERATION_COST = {
 }
 # The longest functions branch and need many registers, which a kernel with products does not have to spare.
 _BESIDE_PRODUCTS = 30
+# These take no work.
+_LEAVES = (Axis, Const)
 
 # The loops around an expression, outermost first: each with the share of its iterations that run.
 Chain = tuple[tuple[Axis, float], ...]
 
 
-class _LoopContext(NamedTuple):
+@dataclass(eq=False, slots=True)
+class _LoopContext:
+    """Work on the variables `free`, of which `lanes` are tiled, inside the loops `chain`. Each is made once."""
+
     chain: Chain
     free: frozenset[Axis]
+    lanes: frozenset[Axis]
 
 
-class _Transfer(NamedTuple):
+@dataclass(slots=True)
+class _Transfer:
     place: _LoopContext
-    element_bytes: int
-    contiguous: tuple[tuple[Axis, int], ...]  # Variables of the unit-stride index, by rising step.
+    addressing: Addressing
     is_store: bool
     feeds_product: bool
-    region: object  # Equal for loads that differ only in what they call their variables.
-    tma_sides: tuple[Axis, Axis] | None
     crosswise: bool
-    is_aligned: bool
+    region: int  # Equal for loads that differ only in what they call their variables.
     loops: tuple[tuple[Axis, ...], ...]  # The variables of each loop that loads it.
-    spans: tuple[frozenset[Axis], ...]  # The variables of each index.
 
 
 class _Multiplication(NamedTuple):
@@ -63,6 +66,8 @@ class _Multiplication(NamedTuple):
     dtype: DType
     k_major: bool
     from_products: tuple[bool, bool]
+    loaded: tuple[bool, bool]
+    operands: tuple[_LoopContext, _LoopContext]
 
 
 class Workload:
@@ -75,51 +80,62 @@ class Workload:
         self.multiplications: list[_Multiplication] = []
         self.lane_reductions: list[tuple[Fold, _LoopContext]] = []
         self.column_reductions: list[_LoopContext] = []
-        self.swaps: list[frozenset[Axis]] = []
-        self.loops: dict[tuple[SharedLoop, Chain], Chain] = {}
-        self.accumulators: list[tuple[frozenset[Axis], tuple[Axis, ...], bool]] = []
+        self.swaps: list[_LoopContext] = []
+        # For each loop: where it starts, and its body.
+        self.loops: dict[tuple[SharedLoop, Chain], tuple[_LoopContext, _LoopContext]] = {}
+        self.accumulators: list[tuple[_LoopContext, tuple[Axis, ...], bool]] = []
+        self._places: dict[tuple[Chain, frozenset[Axis]], _LoopContext] = {}
+        self._regions: dict[Hashable, int] = {}
+        self._distinct: dict[frozenset[Axis], list[_Transfer]] = {}
+        self._kept: dict[frozenset[tuple[Axis, int]], Work] = {}
         self._seen: set[tuple[Expr, Chain, bool]] = set()
         nest = self.summary.nest
         top: Chain = ((nest.serial, 1.0),) if nest.serial else ()
-        masks = [inequalities(selection(write.value, 0), lambda term: False) for write in nest.writes]
-        self.masked = [term for term in masks[0][0].terms if term in nest.grid] if all(masks) else []
         for write in nest.writes:
-            free = write.value.free.union(*(index.free for index in write.indices))
-            self._transfer(write.tensor, write.indices, _LoopContext(top, free), is_store=True)
+            free = write.value.free.union(*[index.free for index in write.indices])
+            self._transfer(write.tensor, write.indices, self._place(top, free), is_store=True)
         for goal in nest.goals:
             self._visit(goal, top)
-        self.memory_bytes = self._memory_bytes()
-        along = {t.contiguous[0][0] for t in self.transfers if t.contiguous}
+        self._seen.clear()
+        # The fewest lanes that matrix instructions allow each of their variables.
+        self.shortest_sides: dict[Axis, int] = {}
+        for _, term, dtype, *_ in self.multiplications:
+            side, depth = self.summary.setting.target.least_product[dtype]
+            for variable, least in ((term.m, side), (term.n, side), (term.k, depth)):
+                self.shortest_sides[variable] = max(least, self.shortest_sides.get(variable, 1))
+        self.states = [self._place((), frozenset(entry.state.variables)) for entry in nest.recurrences]
+        along = {t.addressing.contiguous[0][0] for t in self.transfers if t.addressing.contiguous}
         plain = () if pattern.products else self.lane_reductions
         self.crosswise_reductions = [place for fold, place in plain if along.isdisjoint(fold.over)]
-        self.rank = max((len(place.free & pattern.tiled) for place in self.operations), default=0)
+        self.rank = max([len(place.lanes) for place in self.operations], default=0)
 
-    def _memory_bytes(self) -> float:
-        """Each tensor once, or as much of it as the kernel's variables can reach."""
-        summary, reached = self.summary, defaultdict[Tensor, float](float)
-        for fetch in summary.fetches:
-            reached[fetch.tensor] += prod(summary.extent[variable] for variable in fetch.free)
-        written = {write.tensor: float("inf") for write in summary.nest.writes}
-        return sum(
-            min(count, summary.setting.sizes.elements(tensor.shape)) * summary.setting.buffer(tensor).dtype.bits / 8
-            for tensor, count in (*reached.items(), *written.items())
-        )
+    def _place(self, chain: Chain, free: frozenset[Axis]) -> _LoopContext:
+        place = self._places.get((chain, free))
+        if place is None:
+            place = self._places[chain, free] = _LoopContext(chain, free, free & self.pattern.tiled)
+        return place
+
+    def _every_iteration(self, chain: Chain) -> _LoopContext:
+        return self._place(chain, frozenset([variable for variable, _ in chain]))
 
     def _visit(self, root: Expr, chain: Chain, feeds_product: bool = False) -> None:
         pending = [(root, chain, feeds_product)]
         while pending:
             node, chain, feeds_product = pending.pop()
+            if isinstance(node, _LEAVES):
+                continue
             while chain and chain[-1][0] not in node.free:
                 chain = chain[:-1]
-            if (node, chain, feeds_product) in self._seen:
+            if (visit := (node, chain, feeds_product)) in self._seen:
                 continue
-            self._seen.add((node, chain, feeds_product))
+            self._seen.add(visit)
             if isinstance(node, Fold):
                 self._visit_fold(node, chain)
             else:
-                self._count(node, _LoopContext(chain, node.free), feeds_product)
+                self._count(node, self._place(chain, node.free), feeds_product)
                 chain = chain[:-1] if isinstance(node, RunningMax) else chain
-                pending += [(operand, chain, False) for operand in reversed(node.operands)]
+                for operand in reversed(node.operands):
+                    pending.append((operand, chain, False))
 
     def _count(self, node: Expr, place: _LoopContext, feeds_product: bool) -> None:
         if isinstance(node, Fetch):
@@ -130,30 +146,31 @@ class Workload:
             self.operations[place] += cost * (_BESIDE_PRODUCTS if cost > 100 and self.pattern.products else 1)
         elif isinstance(node, Swapped):
             self.operations[place] += 1
-            self.swaps.append(node.free)
+            self.swaps.append(place)
 
     @any_depth
     def _visit_fold(self, fold: Fold, chain: Chain) -> None:
         loop = self.summary.loop_of[fold]
-        limits = inequalities(loop.conditions, lambda term: False)
-        inside = chain + tuple((v, unmasked_share(limits_on(v, limits), self.summary.extent)) for v in fold.over)
-        self.loops[loop, chain] = inside
-        place = _LoopContext(inside, fold.body.free)
+        inside = chain + self.summary.shares[loop]
+        self.loops[loop, chain] = self._every_iteration(chain), self._every_iteration(inside)
+        place = self._place(inside, fold.body.free)
         terms = self.pattern.products.get(fold)
         for term in terms or ():
             k_major = all(self._is_k_major(side, term.k) for side in (term.left, term.right))
             dtype, chained = self.summary.operand_type(fold, term), (_is_result(term.left), _is_result(term.right))
-            self.multiplications.append(_Multiplication(place, term, dtype, k_major, chained))
+            loaded = isinstance(term.left, Fetch), isinstance(term.right, Fetch)
+            operands = self._place(inside, term.left.free), self._place(inside, term.right.free)
+            self.multiplications.append(_Multiplication(place, term, dtype, k_major, chained, loaded, operands))
             for side in (term.left, term.right):
                 self._visit(side, inside, feeds_product=isinstance(side, Fetch))
             self._visit(term.scale, inside)
         if fold.running_max:
-            self.operations[_LoopContext(inside, fold.free | set(fold.over[-1:]) - self.pattern.tiled)] += 1
+            self.operations[self._place(inside, fold.free | set(fold.over[-1:]) - self.pattern.tiled)] += 1
         if not terms:
             self.operations[place] += 1
             self._visit(fold.body, inside)
             if not self.pattern.tiled.isdisjoint(fold.over):
-                self.lane_reductions.append((fold, place if self.pattern.products else _LoopContext(chain, fold.free)))
+                self.lane_reductions.append((fold, place if self.pattern.products else self._place(chain, fold.free)))
                 lanes = [variable for variable in self.pattern.lanes if variable in fold.body.free]
                 if self.pattern.products and len(lanes) > 1 and lanes[0] in fold.over:
                     self.column_reductions.append(place)
@@ -161,20 +178,13 @@ class Workload:
         # A product that is added to the state needs no registers of its own.
         updates = [entry.updated for entry in self.summary.nest.recurrences]
         in_place = any(isinstance(u, Apply) and u.op == "add" and fold in u.args for u in updates)
-        self.accumulators.append((spread, fold.over, bool(terms) and not in_place))
+        self.accumulators.append((self._place((), spread), fold.over, bool(terms) and not in_place))
 
     def _is_k_major(self, side: Expr, k: Axis) -> bool:
-        return not isinstance(side, Fetch) or k in dict(self._contiguous(side.tensor, side.indices))
-
-    def _contiguous(self, tensor: Tensor, indices: tuple[Expr, ...]) -> tuple[tuple[Axis, int], ...]:
-        strides = self.summary.setting.buffer(tensor).strides
-        steps: list[tuple[Axis, int]] = []
-        for index, stride in zip(indices, strides[len(strides) - len(indices) :], strict=True):
-            if isinstance(stride, int) and stride:
-                terms = [(_halved(term) or term, step) for term, step in linear_form(index)[0].items()]
-                steps += [(term, abs(step) * stride) for term, step in terms if isinstance(term, Axis)]
-        ordered = sorted(steps, key=lambda entry: entry[1])
-        return tuple(entry for entry in ordered if entry[0] in self.pattern.tiled and entry[1] <= 256)
+        if not isinstance(side, Fetch):
+            return True
+        buffer = self.summary.setting.buffer(side.tensor)
+        return k in dict(addressing(buffer, side.indices, side.free & self.pattern.tiled).contiguous)
 
     def _transfer(
         self,
@@ -187,130 +197,160 @@ class Workload:
     ) -> None:
         buffer = self.summary.setting.buffer(tensor)
         if buffer.role is not Role.NUMBER:
-            contiguous = self._contiguous(tensor, indices)
-            tma_sides, size = tma_axes(buffer, indices, self.pattern.tiled), buffer.dtype.bits // 8
-            lanes = [lane for lane in self.pattern.lanes if lane in place.free]
-            crosswise = bool(contiguous) and contiguous[0][0] is not lanes[-1]
-            # One copy of an operand serves both orientations.
-            region = (tensor, is_store, feeds_product, crosswise and not feeds_product, *map(_anonymous, indices))
-            aligned = not contiguous or runs_are_aligned(buffer, indices, contiguous[0][0])
-            kind = (
-                is_store,
-                feeds_product,
-                region,
-                tma_sides,
-                crosswise,
-                aligned,
-                loops,
-                tuple(i.free for i in indices),
+            at = addressing(buffer, indices, place.lanes)
+            crosswise = bool(at.contiguous) and at.contiguous[0][0] is not max(
+                place.lanes, key=self.pattern.lanes.index
             )
-            self.transfers.append(_Transfer(place, size, contiguous, *kind))
+            # One copy of an operand serves both orientations.
+            region = (tensor, is_store, feeds_product, crosswise and not feeds_product, at.anonymous)
+            number = self._regions.setdefault(region, len(self._regions))
+            self.transfers.append(_Transfer(place, at, is_store, feeds_product, crosswise, number, loops))
 
     def _loops_of(self, fetch: Fetch) -> tuple[tuple[Axis, ...], ...]:
-        loops = () if self.pattern.products else dict.fromkeys(self.summary.loop_of.values())
-        return tuple(loop.over for loop in loops if fetch in loop.operands)
+        loops = () if self.pattern.products else self.summary.shares
+        return tuple([loop.over for loop in loops if fetch in loop.operands])
 
     def _active(self, programs: int, trip_counts: Mapping[Any, int]) -> int:
         """A mask between two grid variables leaves a triangle of tiles with any work to do."""
-        if len(self.masked) < 2:
+        masked = self.summary.masked_grid
+        if len(masked) < 2:
             return programs
-        return ceil(programs * (0.5 + 0.5 / min(trip_counts[variable] for variable in self.masked)))
+        return ceil(programs * (0.5 + 0.5 / min(trip_counts[variable] for variable in masked)))
+
+    def _distinct_transfers(self, stepping: frozenset[Axis]) -> list[_Transfer]:
+        """Loads of one region are one load, unless they differ in variables that take several steps."""
+        if len(self._regions) == len(self.transfers):
+            return self.transfers
+        if stepping not in self._distinct:
+            # Each index counts, since some rows of a square matrix are another tile than some of its columns.
+            distinct = {
+                (t.region, t.place.free & stepping, *map(stepping.intersection, t.addressing.spans)): t
+                for t in self.transfers
+            }
+            self._distinct[stepping] = list(distinct.values())
+        return self._distinct[stepping]
+
+    def kept_work(self, blocks: Mapping[Axis, int]) -> Work:
+        """Return the same object whenever the blocks are equal."""
+        key = frozenset(blocks.items())
+        if key not in self._kept:
+            self._kept[key] = self.work(blocks)
+        return self._kept[key]
 
     def work(self, blocks: Mapping[Axis, int]) -> Work:
+        """This is the innermost loop of planning, so whatever `blocks` do not change belongs in the walk."""
         nest, extent, rank = self.summary.nest, self.summary.extent, self.summary.rank
-        trip_counts = {variable: -(-size // blocks.get(variable, 1)) for variable, size in extent.items()}
+        trip_counts = extent.copy()
+        for variable, block in blocks.items():
+            trip_counts[variable] = -(-extent[variable] // block)
+        stepping = frozenset([variable for variable, trips in trip_counts.items() if trips > 1])
 
-        def lanes(free: frozenset[Axis]) -> int:
-            return prod([blocks.get(variable, 1) for variable in free])
-
-        def count(chain: Chain, free: frozenset[Axis] | None = None) -> float:
-            """Work is hoisted out of the inner loops that it does not depend on."""
-            total = needed = 1.0
-            for variable, share in chain:
-                if trip_counts[variable] > 1:
-                    total *= max(trip_counts[variable] * share, 1)
-                    if free is None or variable in free:
+        # For each place: the elements of its tile, how often it runs, and the loops around it.
+        elements: dict[_LoopContext, int] = {}
+        times: dict[_LoopContext, float] = {}
+        around: dict[_LoopContext, Loops] = {}
+        unhoisted = set()
+        for place in self._places.values():
+            size, total, needed = 1, 1.0, 1.0
+            loops: Loops = ()
+            for variable in place.lanes:
+                size *= blocks[variable]
+            for variable, share in place.chain:
+                if variable in stepping:
+                    loops += (rank[variable],)
+                    if (trips := trip_counts[variable] * share) > 1:
+                        total *= trips
+                    if variable in place.free:  # Work is hoisted out of the inner loops that it does not depend on.
                         needed = total
-            return needed
-
-        def around(chain: Chain) -> Loops:
-            return tuple([rank[variable] for variable, _ in chain if trip_counts[variable] > 1])
-
-        def passes(transfer: _Transfer) -> int:
-            if len(transfer.loops) < 2:
-                return 1
-            repeated = [over for over in transfer.loops if any(trip_counts[variable] > 1 for variable in over)]
-            return max(map(repeated.count, repeated), default=1)
-
-        def run(transfer: _Transfer, most_lanes: int | None = None) -> int:
-            length = 1
-            for variable, step in transfer.contiguous[:most_lanes]:
-                if step == length:
-                    length *= min(blocks[variable], extent[variable])
-            return length
+                        unhoisted.add(place)
+            elements[place], times[place], around[place] = size, needed, loops
 
         products = [
             Product(
-                blocks[term.m], blocks[term.n], blocks[term.k], dtype, count(*place),
-                (isinstance(term.left, Fetch), isinstance(term.right, Fetch)),
-                (count(place.chain, term.left.free) > 1, count(place.chain, term.right.free) > 1), k_major, chained,
-                around(place.chain),
+                blocks[term.m], blocks[term.n], blocks[term.k], dtype, times[place], loaded,
+                (times[left] > 1, times[right] > 1), k_major, chained, around[place],
             )
-            for place, term, dtype, k_major, chained in self.multiplications
+            for place, term, dtype, k_major, chained, loaded, (left, right) in self.multiplications
         ]  # fmt: skip
-        # Each index counts, since some rows of a square matrix are another tile than some of its columns.
-        stepping = frozenset([variable for variable, number in trip_counts.items() if number > 1])
-        distinct = {
-            (t.region, t.place.free & stepping, *[span & stepping for span in t.spans]): t for t in self.transfers
-        }
-        accesses = [
-            Access(
-                lanes(t.place.free), t.element_bytes, run(t), times, t.is_store, times > 1, t.feeds_product, run(t, 1),
-                t.tma_sides is not None and suits_tma(blocks[t.tma_sides[0]], blocks[t.tma_sides[1]], t.element_bytes),
-                t.crosswise, around(t.place.chain) if times > 1 else (),
-                t.contiguous[0][1] if t.contiguous else 1, t.is_aligned,
-                all(trip_counts[variable] == 1 or variable not in t.place.free for variable, _ in t.place.chain),
+        accesses, sweeps, largest_tile = [], [], 1
+        for transfer in self._distinct_transfers(stepping):
+            place, (element_bytes, contiguous, sides, is_aligned, _, _) = transfer.place, transfer.addressing
+            passes = _passes(transfer.loops, stepping) if len(transfer.loops) > 1 else 1
+            count, run, vector = times[place] * passes, 1, 0
+            for variable, step in contiguous:
+                if step == run:
+                    run *= min(blocks[variable], extent[variable])
+                vector = vector or run
+            access = Access(
+                elements=elements[place],
+                element_bytes=element_bytes,
+                run=run,
+                times=count,
+                is_store=transfer.is_store,
+                in_loop=count > 1,
+                feeds_product=transfer.feeds_product,
+                vector=vector or 1,
+                is_tma=sides is not None and suits_tma(blocks[sides[0]], blocks[sides[1]], element_bytes),
+                crosswise=transfer.crosswise,
+                loops=around[place] if count > 1 else (),
+                step=contiguous[0][1] if contiguous else 1,
+                is_aligned=is_aligned,
+                is_hoisted=place not in unhoisted,
             )
-            for t in distinct.values()
-            for times in [count(*t.place) * passes(t)]
-        ]  # fmt: skip
-        sweeps = ((t.region, passes(t), access) for t, access in zip(distinct.values(), accesses, strict=True))
-        revisited, reloaded = (0, 0) if products else _repeated_bytes(sweeps)
-        held = sum(lanes(frozenset(entry.state.variables)) for entry in nest.recurrences)
-        temporaries = []
-        for spread, over, is_product in self.accumulators:
-            if any(trip_counts[variable] > 1 for variable in over):
-                held += lanes(spread)
+            accesses.append(access)
+            sweeps.append((transfer.region, passes, access))
+            if not transfer.feeds_product and elements[place] > largest_tile:
+                largest_tile = elements[place]
+        may_repeat = not products and (len(self._regions) < len(sweeps) or any([passes > 1 for _, passes, _ in sweeps]))
+        revisited, reloaded = _repeated_bytes(sweeps) if may_repeat else (0, 0)
+
+        held, temporaries = sum(map(elements.__getitem__, self.states)), []
+        for place, over, is_product in self.accumulators:
+            if not stepping.isdisjoint(over):
+                held += elements[place]
             elif is_product:
-                temporaries.append(lanes(spread))
-        loops = [(count(chain), count(inside)) for (_, chain), inside in self.loops.items()]
-        looping = [(outer, inner) for outer, inner in loops if inner > outer]
+                temporaries.append(elements[place])
+        iterations = nested_loops = operations = late_operations = 0.0
+        for start, body in self.loops.values():
+            if times[body] > times[start]:
+                iterations += times[body]
+                nested_loops += times[start] if times[start] > 1 else 0
+        for place, cost in self.operations.items():
+            size = elements[place]
+            operations += size * cost * times[place]
+            if times[place] == 1:
+                late_operations += size * cost
+            if size > largest_tile:
+                largest_tile = size
         steps = extent[nest.serial] if nest.serial else 0
-        sizes = [(lanes(place.free), cost, count(*place)) for place, cost in self.operations.items()]
-        moved = [access.elements for access in accesses if not access.feeds_product]
         return Work(
-            programs=self._active(prod([trip_counts[variable] for variable in nest.grid]), trip_counts),
-            memory_bytes=self.memory_bytes,
+            programs=self._active(prod(map(trip_counts.__getitem__, nest.grid)), trip_counts),
+            memory_bytes=self.summary.memory_bytes,
             products=products,
             accesses=accesses,
-            operations=sum([elements * cost * times for elements, cost, times in sizes]),
-            lane_reductions=sum(count(*place) for _, place in self.lane_reductions),
-            iterations=steps + sum(inner for _, inner in looping),
+            operations=operations,
+            lane_reductions=sum([times[place] for _, place in self.lane_reductions]),
+            iterations=steps + iterations,
             serial_steps=steps,
             held=held,
-            largest_tile=max([1, *moved, *(elements for elements, *_ in sizes)]),
+            largest_tile=largest_tile,
             temporaries=sum(temporaries),
-            widest_temporary=max(temporaries, default=0),
-            column_reductions=sum(count(*place) for place in self.column_reductions),
+            widest_temporary=max(temporaries) if temporaries else 0,
+            column_reductions=sum(map(times.__getitem__, self.column_reductions)),
             transposes=self.pattern.transposes,
-            nested_loops=sum(outer for outer, _ in looping if outer > 1),
+            nested_loops=nested_loops,
             rank=self.rank,
-            late_operations=sum([elements * cost for elements, cost, times in sizes if times == 1]),
-            swapped=sum(map(lanes, self.swaps)),
-            crosswise_reductions=tuple([(lanes(place.free), count(*place)) for place in self.crosswise_reductions]),
+            late_operations=late_operations,
+            swapped=sum(map(elements.__getitem__, self.swaps)),
+            crosswise_reductions=tuple([(elements[place], times[place]) for place in self.crosswise_reductions]),
             revisited=revisited,
             reloaded=reloaded,
         )
+
+
+def _passes(loops: Iterable[tuple[Axis, ...]], stepping: frozenset[Axis]) -> int:
+    repeated = [over for over in loops if not stepping.isdisjoint(over)]
+    return max(map(repeated.count, repeated), default=1)
 
 
 def _repeated_bytes(sweeps: Iterable[tuple[object, int, Access]]) -> tuple[float, float]:
@@ -323,15 +363,6 @@ def _repeated_bytes(sweeps: Iterable[tuple[object, int, Access]]) -> tuple[float
     return sum([once[region] for region in again]), sum([in_all[region] - once[region] for region in again])
 
 
-def _halved(term: Expr) -> Expr | None:
-    """Neighbours then share an element. A variable with a greater divisor is split in two."""
-    return term.args[0] if isinstance(term, Apply) and term.op == "floordiv" and is_const(term.args[1], 2) else None
-
-
-def _anonymous(index: Expr) -> object:
-    terms, constant = linear_form(index)
-    return constant, frozenset((term.size if isinstance(term, Axis) else term, step) for term, step in terms.items())
-
-
+@lru_cache(maxsize=2**12)
 def _is_result(operand: Expr) -> bool:
     return any(isinstance(part, Fold | ScanState) and operand.free <= part.free for part in subexpressions(operand))
