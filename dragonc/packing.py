@@ -10,7 +10,7 @@ _PACKED_TYPES = ("i8", "u8", "i4", "u4", "i2", "u2")
 
 
 def pack(values: ArrayLike, dtype: str, axis: int = -1) -> np.ndarray:
-    """Integers as int32 words along `axis`, with the first value in the lowest bits and spare lanes zero."""
+    """Return integers as int32 words along `axis`, with the first value in the lowest bits and spare lanes zero."""
     element, array = _packed_type(dtype), np.asarray(values)
     if array.dtype.kind not in "iub":
         raise ArgumentError(f"pack takes integers, not {array.dtype}")
@@ -26,7 +26,7 @@ def pack(values: ArrayLike, dtype: str, axis: int = -1) -> np.ndarray:
 
 
 def unpack(words: ArrayLike, dtype: str, axis: int = -1, size: int | None = None) -> np.ndarray:
-    """The first `size` values along `axis`, or all, of int32 or uint32 words. They come as int8 or uint8."""
+    """Return the first `size` values along `axis`, or all, of int32 or uint32 words. They come as int8 or uint8."""
     element, array = _packed_type(dtype), np.asarray(words)
     if array.dtype.name not in ("int32", "uint32"):
         raise ArgumentError(f"packed words are int32 or uint32, not {array.dtype}")
@@ -43,7 +43,7 @@ def unpack(words: ArrayLike, dtype: str, axis: int = -1, size: int | None = None
 
 
 def quantize_affine(weights: ArrayLike, bits: int = 4, group: int = 64) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """(packed codes, scales, biases), such that `weights` is near `codes * scales + biases`.
+    """Return (packed codes, scales, biases), such that `weights` is near `codes * scales + biases`.
 
     Each `group` values along the last axis share a scale and a bias, which have the type of `weights`.
     """
@@ -65,7 +65,7 @@ def quantize_affine(weights: ArrayLike, bits: int = 4, group: int = 64) -> tuple
 
 
 def _affine_grid(groups: np.ndarray, top: int) -> tuple[np.ndarray, np.ndarray]:
-    """Scales and biases that represent both 0 and each group's largest magnitude exactly."""
+    """Return scales and biases that represent both 0 and each group's largest magnitude exactly."""
     low, high = groups.min(-1, keepdims=True), groups.max(-1, keepdims=True)
     from_low = np.abs(low) > np.abs(high)
     edge = np.where(from_low, low, high)

@@ -1,4 +1,8 @@
-"""Decides when a scan's states are too large to keep for every step, and then keeps one for each segment."""
+"""Decides when a scan's states are too large to keep for every step, and then keeps one for each segment.
+
+before: scan t < 4096: ...
+after:  scan segment < 64: scan step < 64: ...
+"""
 
 import math
 from collections.abc import Mapping
@@ -19,7 +23,7 @@ _STATES_PER_TENSOR = 4
 
 
 def segment_length(scan: Scan, results: Results, largest_argument: int, sizes: SizeFacts) -> int | None:
-    """A power of two near the root of the number of steps, or None where every state should be kept."""
+    """Return a power of two near the root of the number of steps, or None where every state should be kept."""
     steps = sizes.estimate(scan.loop.length)
     if scan.form.kind is ScanKind.ACROSS_CHUNKS or scan.loops or steps <= _FEW_STEPS:
         return None
@@ -30,7 +34,7 @@ def segment_length(scan: Scan, results: Results, largest_argument: int, sizes: S
 
 
 def segmented(scan: Scan, results: Results, length: int) -> Results:
-    """The same cotangents, for the results of a scan over segments."""
+    """Return the same cotangents, for the results of a scan over segments."""
     stacks = [result for result in results if isinstance(result, Stack)]
     form = ScanForm(ScanKind.CHECKPOINTED, f"checkpointed: one state is kept for every {length} steps")
     outer, outer_stacks = segment(scan, length, [stack.value for stack in stacks], form)

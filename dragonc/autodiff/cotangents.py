@@ -1,4 +1,8 @@
-"""Gathers the flows that reach a tensor's reads into that tensor's cotangent."""
+"""Gathers the flows that reach a tensor's reads into that tensor's cotangent.
+
+before: f[i] at x[i], and g[i, j] at x[j]
+after:  d_x[p] = f[p] + sum[i](g[i, p])
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -73,7 +77,7 @@ def _protects(condition: Expr, tensor: Tensor) -> bool:
 
 
 def _named_axes(tensor: Tensor, flows: Sequence[Flow]) -> tuple[Axis, ...]:
-    """The tensor's own axes. An input or a carry has none, and takes the names by which it is read."""
+    """Return the tensor's own axes. An input or a carry has none, and takes the names by which it is read."""
     axes = axes_of(tensor)
     if isinstance(tensor, Compute | Reduce) or not flows:
         return axes
@@ -85,14 +89,14 @@ def _named_axes(tensor: Tensor, flows: Sequence[Flow]) -> tuple[Axis, ...]:
 
 
 def _split(condition: Expr, over: Sequence[Axis]) -> tuple[Expr, Expr]:
-    """The conditions that depend on `over`, and the others."""
+    """Return the conditions that depend on `over`, and the others."""
     parts = conjuncts(condition)
     outer = [part for part in parts if part.free.isdisjoint(over)]
     return all_of(part for part in parts if part not in outer), all_of(outer)
 
 
 def _only_reshapes(flow: Flow, inverse: Inverse) -> bool:
-    """Whether the indices merge or swap axes, as `c * C + i` does, and each position is read from one point of them."""
+    """Return whether the indices merge or swap axes, as `c * C + i` does, and read each position just once."""
     values = [inverse.values[axis] for axis in flow.axes if axis in flow.target.free]
     divides = any(isinstance(node, Apply) and node.op in ("floordiv", "mod") for node in subexpressions(*values))
     return divides and all(expr.free.isdisjoint(inverse.over) for expr in [*values, inverse.condition])
@@ -112,7 +116,7 @@ def _inverted(flow: Flow, inverse: Inverse, axes: tuple[Axis, ...], note: Note) 
 
 
 def at_index_axes(flow: Flow, note: Note) -> tuple[tuple[Axis, ...], Expr]:
-    """The axes that the read's indices use, in that order, and the flow summed over the others."""
+    """Return the axes that the read's indices use, in that order, and the flow summed over the others."""
     kept = axes_in(flow.read)
     return kept, summed([axis for axis in flow.axes if axis not in kept], flow.guard, flow.value, kept, note)
 
@@ -123,7 +127,7 @@ def _scattered(flow: Flow, note: Note) -> Tensor:
 
 
 def _onward_guard(flow: Flow, inverse: Inverse | None, axes: tuple[Axis, ...]) -> Expr:
-    """A condition on the tensor's own axes, outside which this flow gives it nothing."""
+    """Return a condition on the tensor's own axes, outside which this flow gives it nothing."""
     tensor = flow.read.tensor
     if inverse is None:
         plain = {index: axis for index, axis in zip(flow.read.indices, axes, strict=True) if isinstance(index, Axis)}

@@ -1,4 +1,8 @@
-"""Carries a cotangent from the root of an expression down to its reads."""
+"""Carries a cotangent from the root of an expression down to its reads.
+
+before: d_y[i] at the root of sin(a[i]) * b[i]
+after:  d_y[i] * b[i] * cos(a[i]) at a[i], and d_y[i] * sin(a[i]) at b[i]
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -36,7 +40,7 @@ class Flow:
 
 
 def seed(tensor: Tensor, cotangent: Tensor, *leading: Expr) -> Flow:
-    """The flow that hands `tensor` the whole of `cotangent[*leading]`."""
+    """Return the flow that hands `tensor` the whole of `cotangent[*leading]`."""
     axes = axes_of(tensor)
     return Flow(Read(tensor, axes), axes, TRUE, read(cotangent, [*leading, *axes]), note_of(tensor))
 
@@ -49,7 +53,7 @@ def by_tensor(flows: Iterable[Flow]) -> dict[Tensor, list[Flow]]:
 
 
 def axes_in(node: Read) -> tuple[Axis, ...]:
-    """The axes that the read uses, in the order of its indices."""
+    """Return the axes that the read uses, in the order of its indices."""
     return tuple(part for part in subexpressions(*node.indices) if isinstance(part, Axis))
 
 
@@ -58,7 +62,7 @@ def gradient_note(note: Note) -> Note:
 
 
 def summed(over: Sequence[Axis], guard: Expr, value: Expr, scope: Sequence[Axis], note: Note) -> Expr:
-    """The sum of `value` under `guard`. Along an axis that neither uses, that is a multiple."""
+    """Return the sum of `value` under `guard`. Along an axis that neither uses, that is a multiple."""
     used = [axis for axis in over if axis in guard.free | value.free]
     total = reduction("sum", used, masked(guard, value), scope, note)
     for axis in over:
@@ -67,7 +71,7 @@ def summed(over: Sequence[Axis], guard: Expr, value: Expr, scope: Sequence[Axis]
 
 
 def spread(flow: Flow, is_active: Callable[[Tensor], bool], result: Expr | None = None) -> list[Flow]:
-    """The flows that reach the reads of active tensors in `flow.target`.
+    """Return the flows that reach the reads of active tensors in `flow.target`.
 
     `result` reads the target's value, if a tensor holds it. Otherwise the target is the body of a reduction.
     """
@@ -90,7 +94,7 @@ def spread(flow: Flow, is_active: Callable[[Tensor], bool], result: Expr | None 
 
 
 def _merged(flows: Iterable[Flow]) -> Iterator[Flow]:
-    """One flow in place of all those over the same axes."""
+    """Yield one flow in place of all those over the same axes."""
     groups: dict[tuple[Axis, ...], list[Flow]] = {}
     for flow in flows:
         groups.setdefault(flow.axes, []).append(flow)
@@ -101,7 +105,7 @@ def _merged(flows: Iterable[Flow]) -> Iterator[Flow]:
 
 
 def _narrowed(flow: Flow) -> Flow:
-    """Sums at once over the axes that the target lacks, which leaves a contraction that all its operands share.
+    """Sum at once over the axes that the target lacks, which leaves a contraction that all its operands share.
 
     The guard's axes wait, as the factors still to come must stay under it.
     """

@@ -1,4 +1,4 @@
-"""The conditions that travel with a cotangent, so that a branch that `where` did not pick adds not even NaN."""
+"""Chooses the conditions that travel with a cotangent, so that a branch that `where` did not pick adds not even NaN."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ _LARGEST_TRAVELLING_CONDITION = 64
 
 
 def is_mask(condition: Expr) -> bool:
-    """Whether it is a short comparison of positions, which costs nothing to repeat and lets loops be trimmed."""
+    """Return whether it is a short comparison of positions, which costs nothing to repeat and lets loops be trimmed."""
     nodes = subexpressions(condition)
     costly = any(isinstance(node, Read) or (isinstance(node, Apply) and node.op in ("mix", "or")) for node in nodes)
     return bool(condition.free or condition.loops) and not costly and len(nodes) <= _LARGEST_MASK
@@ -24,12 +24,12 @@ def travels(condition: Expr) -> bool:
 
 
 def same_statement(a: Note, b: Note) -> bool:
-    """Whether two tensors may have been written in one statement, within which every condition is passed on."""
+    """Return whether two tensors may have been written in one statement, within which every condition is passed on."""
     return not a.statements or not b.statements or not set(a.statements).isdisjoint(b.statements)
 
 
 def somewhere(condition: Expr, over: Sequence[Axis], scope: Sequence[Axis], note: Note) -> Expr:
-    """Whether the condition holds at any point of `over`."""
+    """Return whether the condition holds at any point of `over`."""
     over = [axis for axis in over if axis in condition.free]
     if condition is TRUE or not over:
         return condition

@@ -1,5 +1,8 @@
 """Inverts the index map of a read, so that its adjoint is another read and not a scatter.
 
+    before: d_x[i + 2] += f[i]
+    after:  d_x[p] = f[p - 2]
+
 The reader's axes are the unknowns of the equations `index == position`. Those left unsolved are summed over.
 """
 
@@ -32,7 +35,7 @@ class Inverse:
 
 
 def invert(indices: Sequence[Expr], axes: Sequence[Axis], position: Sequence[Axis], sizes: SizeFacts) -> Inverse | None:
-    """Solves `indices == position` for `axes`. None means that only a scatter will do."""
+    """Solve `indices == position` for `axes`. None means that only a scatter will do."""
     system = _System(indices, axes, position, sizes)
     while system.equations:
         if not system.advance():
@@ -68,7 +71,7 @@ class _System:
         self.equations: list[Equation] = sorted(equations, key=_urgency)
 
     def advance(self) -> bool:
-        """Replaces one equation by simpler ones, if any can be."""
+        """Replace one equation by simpler ones, if any can be."""
         for place, (left, right) in enumerate(self.equations):
             del self.equations[place]
             if self._solve(left, right):
@@ -144,7 +147,7 @@ class _System:
         return True
 
     def _linear(self, left: Expr, right: Expr) -> bool:
-        """Solves a sum for its widest term. Terms that fit between two of that term's values are the remainder."""
+        """Solve a sum for its widest term. Terms that fit between two of that term's values are the remainder."""
         terms, constant = linear_form(left)
         open_terms = [term for term in terms if not term.free.isdisjoint(self.unknown)]
         if left in terms or not open_terms or any(self._is_gather(term) for term in open_terms):
@@ -179,7 +182,7 @@ class _System:
         return 2 * I32_MAX if width is None else self.sizes.estimate(width * scale)
 
     def _split(self, left: Expr, right: Expr) -> bool:
-        """Writes an axis that is used whole and in parts, as in `n + 1 - 2 * (n % 2)`, as two axes."""
+        """Write an axis that is used whole and in parts, as in `n + 1 - 2 * (n % 2)`, as two axes."""
         for node in [] if self._is_gather(left) else subexpressions(left):
             match node:
                 case Apply("floordiv" | "mod", (Axis() as axis, Const(int(size)))) if axis in self.unknown and size > 1:
@@ -191,7 +194,7 @@ class _System:
 
 
 def _scaled(term: Expr) -> tuple[Expr, Dim]:
-    """A term as (what varies, the run-time size that multiplies it or 1)."""
+    """Return a term as (what varies, the run-time size that multiplies it or 1)."""
     match term:
         case Apply("mul", (Size(dim), inner) | (inner, Size(dim))):
             return inner, dim
@@ -199,7 +202,7 @@ def _scaled(term: Expr) -> tuple[Expr, Dim]:
 
 
 def _within(index: Expr, size: Dim) -> Expr:
-    """`in_range`, knowing too that `t // c` lies below `ceil(T / c)`."""
+    """Return `in_range`, knowing too that `t // c` lies below `ceil(T / c)`."""
     match index:
         case Apply("floordiv", (dividend, Const(int(divisor)))) if divisor > 0 and at_most(0, dividend.bounds.low):
             if dividend.bounds.high is not None and ceil_div(dividend.bounds.high + 1, divisor) == size:

@@ -1,4 +1,8 @@
-"""The derivative of a whole program."""
+"""Takes the derivative of a whole program.
+
+before: y[m] = sum[k](w[m, k] * x[k])
+after:  grad_x[k] = sum[m](d_y[m] * w[m, k])
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -13,10 +17,7 @@ from dragonc.ir.traverse import transform
 def differentiate(
     program: Program, wrt: Sequence[tuple[str, Input]], cotangents: Mapping[str, Input], sizes: SizeFacts
 ) -> Program:
-    """The program that takes `program.inputs` and `cotangents`, and gives a gradient for each (name, input) of `wrt`.
-
-    `cotangents` goes by output name, and a missing one is zero.
-    """
+    """Return the program from `program.inputs` and `cotangents` to a gradient for each (name, input) of `wrt`."""
     seeds = [seed(output.tensor, cotangents[output.name]) for output in program.outputs if output.name in cotangents]
     wanted = {tensor for _, tensor in wrt}
     walk = ReverseWalk(program, sizes)
@@ -26,7 +27,7 @@ def differentiate(
 
 
 def drop_gradient_marks(program: Program) -> Program:
-    """Removes `ste` and `stop_grad`, which only matter to a later derivative."""
+    """Remove `ste` and `stop_grad`, which only matter to a later derivative."""
 
     def unmarked(node: Node) -> Node | None:
         return node.args[0] if isinstance(node, Apply) and node.op in ("ste", "stop_grad") else None

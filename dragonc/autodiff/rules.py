@@ -1,4 +1,4 @@
-"""The local derivative of each float primitive."""
+"""Gives the local derivative of each float primitive."""
 
 import math
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Where a gradient can go: the tensors that a tensor depends on differentiably."""
+"""Finds where a gradient can go: the tensors that a tensor depends on differentiably."""
 
 from collections.abc import Iterable, Sequence
 
@@ -13,13 +13,13 @@ class Sources:
         self._known: dict[Tensor, list[Tensor]] = {}
 
     def of(self, tensor: Tensor) -> list[Tensor]:
-        """The nearest ones. For a result of a scan they lie outside that scan."""
+        """Return the nearest sources. For a result of a scan they lie outside that scan."""
         if tensor not in self._known:
             self._known[tensor] = self._find(tensor) if tensor.kind is Kind.FLOAT else []
         return self._known[tensor]
 
     def reached_in(self, scan: Scan, results: Iterable[Final | Stack]) -> list[Tensor]:
-        """All that the gradients of a scan's results reach, over any number of steps, up to the first ones outside."""
+        """Return all that the gradients of a scan's results reach in any number of steps, up to the first outside."""
         pairs = zip(scan.inits, scan.updates, strict=True)
         across: dict[Tensor, Sequence[Tensor]] = dict(zip(scan.carries, pairs, strict=True))
 

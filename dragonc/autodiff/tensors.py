@@ -1,4 +1,4 @@
-"""The adjoints of Compute, Reduce and Scatter."""
+"""Gives the adjoints of Compute, Reduce and Scatter."""
 
 from collections.abc import Callable
 
@@ -13,7 +13,7 @@ from dragonc.ir.types import Kind
 
 
 def pull_through(tensor: Tensor, cotangent: Cotangent, is_active: Callable[[Tensor], bool]) -> list[Flow]:
-    """The flows that the tensor's cotangent sends to the active tensors that it reads."""
+    """Return the flows that the tensor's cotangent sends to the active tensors that it reads."""
     value = read(cotangent.tensor, cotangent.axes)
     match (as_scatter(tensor) if isinstance(tensor, Reduce) else None) or tensor:
         case Compute(axes, body, note):
@@ -31,7 +31,7 @@ def pull_through(tensor: Tensor, cotangent: Cotangent, is_active: Callable[[Tens
 
 
 def _shared_among_ties(tensor: Reduce, cotangent: Expr) -> Expr:
-    """The cotangent of each candidate of a max or min.
+    """Return the cotangent of each candidate of a max or min.
 
     A recomputed float may differ in its last bit, so candidates are compared with the extreme of those very bits.
     """

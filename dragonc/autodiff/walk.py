@@ -1,4 +1,4 @@
-"""The reverse walk over tensors. A tensor that no flow reaches has a zero cotangent, and costs nothing."""
+"""Walks the tensors in reverse. A tensor that no flow reaches has a zero cotangent, and costs nothing."""
 
 from collections.abc import Iterable, Sequence
 
@@ -21,7 +21,7 @@ class ReverseWalk:
         self.sources = Sources()
 
     def pull(self, seeds: Sequence[Flow], inside: Predicate, wanted: Predicate) -> list[Flow]:
-        """Carries `seeds` through the tensors that are `inside`, and gives the flows to `wanted` ones beyond."""
+        """Carry `seeds` through the tensors that are `inside`, and give the flows to `wanted` ones beyond."""
         order = postorder([seed.read.tensor for seed in seeds], lambda t: self.scopes.needs(t) if inside(t) else ())
         active: set[Tensor] = set()
         for tensor in order:

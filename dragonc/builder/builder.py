@@ -36,11 +36,11 @@ class Builder(Vocabulary):
         self._recording = Recording()
 
     def name(self, name: str) -> Value:
-        """A dimension, an index or a tensor. As in the text, its use decides which."""
+        """Return a dimension, an index or a tensor. As in the text, its use decides which."""
         return Value(syntax.Name(here(), identifier(name)), self._recording)
 
     def names(self, names: str) -> tuple[Value, ...]:
-        """Several names, separated by spaces or commas."""
+        """Return several names, separated by spaces or commas."""
         return tuple(map(self.name, names.replace(",", " ").split()))
 
     @contextmanager
@@ -76,11 +76,11 @@ class Builder(Vocabulary):
                 raise SourceError(at, "a scan needs a counter and its range", "write `scan(t < T)`")
 
     def require(self, condition: Operand) -> None:
-        """The statement `require condition`, on dimensions and consts."""
+        """Write the statement `require condition`, on dimensions and consts."""
         self._recording.draft.statements.append(syntax.Require(here(), expression(condition)))
 
     def fn(self, function: Callable[..., Operand], name: str | None = None) -> Function:
-        """A decorator that makes a scalar function, under the Python function's name and parameter names."""
+        """As a decorator, make a scalar function, under the Python function's name and parameter names."""
         at = here()
         if name is None and function.__name__ == "<lambda>":
             raise SourceError(at, "a lambda has no name", 'give it one: `fn(lambda x: ..., name="f")`')
@@ -95,11 +95,11 @@ class Builder(Vocabulary):
         return Function(name)
 
     def call(self, name: str, /, *args: Operand, **kwargs: Operand) -> Value:
-        """Calls a standard op, an imported definition or one of this builder's, by name."""
+        """Call a standard op, an imported definition or one of this builder's, by name."""
         return Function(identifier(name))(*args, **kwargs)
 
     def assign(self, names: Sequence[Value], call: Value) -> None:
-        """The statement `a, b = call`, for an op with several results."""
+        """Write the statement `a, b = call`, for an op with several results."""
         at = here()
         targets = tuple(syntax.AssignmentTarget(at, named(name, "assigned")[0], ()) for name in names)
         if not targets:
@@ -107,14 +107,14 @@ class Builder(Vocabulary):
         self._recording.assign(targets, expression(call))
 
     def import_(self, path: str | os.PathLike[str]) -> None:
-        """Brings a file's definitions into scope. A relative path starts at the working directory."""
+        """Bring a file's definitions into scope. A relative path starts at the working directory."""
         path = os.fspath(path)
         if not set(path).isdisjoint('"\r\n'):
             raise SourceError(here(), "an imported path cannot hold a quote or a line end", "rename the file")
         self._items.append(syntax.Import(here(), path))
 
     def build(self, name: str | None = None) -> Op:
-        """Checks the whole program and returns the op `name`, or the last one. `str` of it is the .dragon text."""
+        """Check the whole program and return the op `name`, or the last one. `str` of it is the .dragon text."""
         definitions = check_items(self._items)
         if not definitions:
             raise SourceError(here(), "no op is complete yet", 'call `build` after a `with builder.op("name"):` block')

@@ -27,5 +27,5 @@ def _is_internal(module: str) -> bool:
 
 @lru_cache(maxsize=64)
 def _byte_offsets(code: CodeType) -> list[int]:
-    """Where in its line each two-byte instruction starts."""
+    """Return where in its line each two-byte instruction starts."""
     return [offset or 0 for _, _, offset, _ in code.co_positions()]

@@ -145,7 +145,7 @@ def expression(operand: object) -> syntax.Expression:
 
 
 def _number(value: float) -> syntax.Expression:
-    """As the text would spell it: it has no literal for NaN or for a negative number."""
+    """Spell a number as the text would, which has no literal for NaN or for a negative number."""
     at = here()
     if isinstance(value, float) and math.isnan(value):
         return syntax.Binary(at, "-", _number(math.inf), _number(math.inf))

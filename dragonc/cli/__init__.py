@@ -10,7 +10,7 @@ __all__ = ["main"]
 
 
 def main() -> None:
-    """Exits with 0, with 1 for a fault in the input, or with 2 for wrong usage."""
+    """Exit with 0, with 1 for a fault in the input, or with 2 for wrong usage."""
     # Compiling makes many objects and few cycles, so frequent collections only slow it.
     gc.set_threshold(1_000_000)
     from dragonc.cli.commands import run_command

@@ -27,15 +27,15 @@ class Device(ABC):
 
     @abstractmethod
     def seconds(self, plan: Plan, arguments: Sequence[np.ndarray]) -> tuple[float, list[float]]:
-        """The time of a whole call, and of each of the plan's launches."""
+        """Return the time of a whole call, and of each of the plan's launches."""
 
     @abstractmethod
     def copy_rate(self) -> float:
-        """Bytes a second in a large copy, counting those read and those written."""
+        """Return bytes a second in a large copy, counting those read and those written."""
 
     @abstractmethod
     def product_rate(self, operands: DType) -> float:
-        """Operations a second in a large matrix product."""
+        """Return operations a second in a large matrix product."""
 
 
 def open_device(target: str) -> Device:

@@ -36,7 +36,10 @@ def _line_entries(lines: Iterable[tuple[str, int]]) -> list[Entry]:
 
 
 def launch_entries(plan: Plan) -> list[Entry]:
-    """One for each launch in the plan. Its figures are for one of the `repeats` times that the host runs it."""
+    """Return an entry for each launch in the plan.
+
+    Its figures are for one of the `repeats` times that the host runs it.
+    """
     return [
         {
             "op": plan.name,
@@ -95,6 +98,6 @@ def _source_lines(lines: Iterable[Entry]) -> str:
 
 
 def si(amount: float, unit: str) -> str:
-    """Three digits and a decimal prefix."""
+    """Return three digits and a decimal prefix."""
     power = next((power for power in range(5) if amount < 999.5 * 1000**power), 5)
     return f"{amount / 1000**power:.3g} {' kMGTP'[power].strip()}{unit}"

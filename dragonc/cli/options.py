@@ -28,7 +28,7 @@ class Choices:
 
 
 def _list(example: str, meaning: str) -> dict[str, Any]:
-    """An option that may be repeated, and may hold commas."""
+    """Add an option that may be repeated, and may hold commas."""
 
     def items(text: str) -> list[str]:
         return [item.strip() for item in text.split(",") if item.strip()]

@@ -23,7 +23,7 @@ _SCAN_LENGTH = 70
 
 
 def with_sample_sizes(job: Job) -> Job:
-    """Gives each open dimension a small, ragged size that meets the op's requirements."""
+    """Give each open dimension a small, ragged size that meets the op's requirements."""
     lengths = {
         symbol_name(node.length) for node in all_nodes(job.source.definition.program.roots) if type(node) is Loop
     }

@@ -37,7 +37,7 @@ class Job:
 
     @property
     def consts(self) -> dict[str, int]:
-        """Those that were given a value."""
+        """Return the consts that were given a value."""
         given = self.choices.consts
         chosen = (p for p in self.source.signature.parameters if p.is_const and p.name in given)
         return {const.name: const_value(self.name, const, given[const.name]) for const in chosen}
@@ -83,7 +83,7 @@ class Job:
         return tuned_plan(self.name, pipeline.optimised(self.source, variant), variant, device, {})
 
     def with_options(self, options: Options) -> Job:
-        """The same op without its gradient, and untuned."""
+        """Return the same op without its gradient, and untuned."""
         return Job(self.source, replace(self.choices, options=options, tune=False))
 
     def with_dims(self, dims: Mapping[str, int]) -> Job:

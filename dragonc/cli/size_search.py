@@ -14,7 +14,7 @@ _MOST_TRIALS = 1_000_000
 
 
 def fitting_sizes(signature: Signature, preferred: Mapping[str, int]) -> dict[str, int]:
-    """A positive size for each dimension in `preferred`, which must name all that `signature` leaves open."""
+    """Return a positive size for each dimension in `preferred`, which must name all that `signature` leaves open."""
     tests = [part for condition in signature.conditions for part in _conjuncts(condition.term)]
     for needed in signature.requirements:
         dividend, divisor = dim_term(needed.dividend), dim_term(needed.divisor)
@@ -45,7 +45,7 @@ class _SizeSearch:
         self._order = sorted(preferred, key=lambda name: (name not in divisors, name in derived))
 
     def extend(self, sizes: dict[str, int], breadth: int) -> set[str] | None:
-        """Completes `sizes`, or returns the dimensions whose sizes stand in the way."""
+        """Complete `sizes`, or return the dimensions whose sizes stand in the way."""
         if len(sizes) == len(self._order):
             return None
         name = self._order[len(sizes)]

@@ -14,7 +14,7 @@ def median_milliseconds(step: Callable[[], object]) -> float:
 
 
 def kernel_milliseconds(step: Callable[[], object]) -> list[tuple[str, float]]:
-    """Each kernel that `step` launches, in order, with the median over calls of its total time in a call."""
+    """Return each kernel that `step` launches, in order, with the median over calls of its total time in a call."""
     import torch
     from torch.autograd import DeviceType
     from torch.profiler import ProfilerActivity, profile

@@ -126,7 +126,7 @@ def _tolerance(values: Iterable[Any]) -> float:
 
 
 def _tame_sample(job: Job, rng: np.random.Generator) -> tuple[Tensors, Tensors]:
-    """Arguments and the interpreter's results: of moderate size if any range gives that, else with the fewest NaNs."""
+    """Return arguments with the interpreter's results: moderate if any range gives that, else with fewest NaNs."""
     tried = []
     for low, high in _RANGES:
         arguments = sample_arguments(job, rng, low, high)

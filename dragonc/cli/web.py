@@ -24,7 +24,7 @@ _TYPED_ARRAYS = {
 
 
 def emit_es_module(forward: Signature, gradient: Signature | None = None) -> dict[str, str]:
-    """Files by name. The runtime's are the same for every op, so bundles can share a folder."""
+    """Return files by name. The runtime's are the same for every op, so bundles can share a folder."""
     files = {name: (_FOLDER / name).read_text(encoding="utf-8") for name in _RUNTIME_FILES}
     for suffix in ("js", "d.ts"):
         template = _environment().get_template(f"op.{suffix}.jinja")

@@ -27,7 +27,7 @@ from dragonc.ir.types import DType, Kind
 
 
 def inline_call(call: syntax.CallExpression, callee: Definition, scope: Scope) -> list[Tensor]:
-    """The callee's results, as tensors of the caller."""
+    """Return the callee's results, as tensors of the caller."""
     return _Inliner(call, callee, scope).inline()
 
 
@@ -82,7 +82,7 @@ class _Inliner:
             self.sizes[parameter.name] = size
 
     def _argument(self, parameter: Parameter) -> Tensor | Expr:
-        """A whole tensor, or a scalar that fills the parameter."""
+        """Return a whole tensor, or a scalar that fills the parameter."""
         node = self.given.get(parameter.name, self.call)
         tensor = self.scope.lookup(node) if isinstance(node, syntax.Name) else None
         if isinstance(tensor, Tensor) and tensor.shape:

@@ -57,7 +57,7 @@ def lower_require(node: syntax.Require, scope: Scope) -> None:
 
 
 def add_condition(scope: Scope, condition: Condition, at: Position) -> None:
-    """Settles a condition now if it can, and otherwise leaves it for the call."""
+    """Settle a condition now if it can, and otherwise leave it for the call."""
     if any(True for _ in islice(subterms(condition.term), limits.CONDITION_SIZE, None)):
         raise _too_long(at)
     condition = condition.substitute({})
@@ -69,7 +69,7 @@ def add_condition(scope: Scope, condition: Condition, at: Position) -> None:
 
 
 def term_of(expr: Expr, at: Position) -> Term:
-    """A value that is computed from dimensions and consts."""
+    """Return a value that is computed from dimensions and consts."""
     found: dict[Expr, Term] = {}
     lengths: dict[Expr, int] = {}
     for part in postorder([expr], lambda part: part.operands if hidden_const(part) is None else ()):

@@ -21,7 +21,7 @@ class Position:
         return f"{self.file}:{self.line}:{self.column}"
 
     def excerpt(self) -> list[str]:
-        """The line, cut short if it is very long, above a caret."""
+        """Return the line, cut short if it is very long, above a caret."""
         if not 0 < self.line <= len(self.file_lines):
             return []
         text = self.file_lines[self.line - 1].rstrip("\n").expandtabs(4)

@@ -33,7 +33,7 @@ def lower_size(node: syntax.Expression, scope: Scope) -> Dim:
 def bind_indices(
     binders: Sequence[syntax.Binder], body: syntax.Expression, scope: Scope, declared: Mapping[str, RangeEvidence]
 ) -> Scope:
-    """The scope of `body`, with one more axis for each binder."""
+    """Return the scope of `body`, with one more axis for each binder."""
     return run(_bind(binders, body, scope, declared))
 
 
@@ -50,7 +50,7 @@ def check_distinct(
 def match_arguments(
     call: syntax.CallExpression, parameters: Sequence[str], optional: Iterable[str]
 ) -> dict[str, syntax.Expression]:
-    """The arguments by parameter name, matched as in Python."""
+    """Return the arguments by parameter name, matched as in Python."""
     usage = f"the parameters are ({', '.join(parameters)})"
     given: dict[str, syntax.Expression] = {}
     for position, argument in enumerate(call.arguments):

@@ -56,7 +56,7 @@ class Scope:
         return found
 
     def tensor(self, node: syntax.Subscript) -> Tensor | Stacked:
-        """The tensor that is read, once the number of indices is known to fit."""
+        """Return the tensor that is read, once the number of indices is known to fit."""
         found = self.lookup(node)
         if isinstance(found, Expr):
             hidden = node.name in self.indices and node.name in self.names

@@ -22,7 +22,7 @@ _OTHER_SPELLINGS = {"int": "i32", "int32": "i32", "i64": "i32", "int8": "i8", "u
 
 
 def declare(op: syntax.OpDeclaration, scope: Scope) -> Signature:
-    """Adds the op's consts, dimensions and parameters to `scope.names`, and what they imply to its requirements."""
+    """Add the op's consts, dimensions and parameters to `scope.names`, and what they imply to its requirements."""
     check_distinct([*op.parameters, *op.results], "name")
     if not op.results:
         raise SourceError(op.at, f"`{op.name}` has no results", "name one, as in `-> (y: float[N])`")
@@ -52,7 +52,7 @@ def _dimension_names(op: syntax.OpDeclaration, consts: Container[str]) -> list[s
 
 
 def _dimension_given(size: syntax.Expression, consts: Container[str]) -> syntax.Name | None:
-    """The one name in `size` that is no const, if the rest is only added to it or taken from it."""
+    """Return the one name in `size` that is no const, if the rest is only added to it or taken from it."""
     names = [part for part in syntax.walk(size) if isinstance(part, syntax.Name) and part.name not in consts]
     added = [size] if len(names) == 1 else []
     while added:

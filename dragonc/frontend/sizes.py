@@ -21,7 +21,10 @@ _ARITHMETIC: dict[str, Callable[..., Dim]] = {
 
 
 def const_value(name: str, dtype: DType) -> Expr:
-    """A const as an operand. The IR takes sizes to be non-negative, so `^ 0` hides an integer until it has a value."""
+    """Return a const as an operand.
+
+    The IR takes sizes to be non-negative, so `^ 0` hides an integer until it has a value.
+    """
     size = Size(symbol(name))
     return truth(size) if dtype is DType.BOOL else apply("bit_xor", size, 0)
 
@@ -40,7 +43,7 @@ def is_compile_time(expr: Expr, consts: Iterable[Expr]) -> bool:
 
 
 def size_of(expr: Expr, at: Position) -> Dim | None:
-    """The size that an expression computes, if it is made of dimensions, consts and integers with `+ - * //`."""
+    """Return the size that an expression computes, if it is made of dimensions, consts and integers with `+ - * //`."""
     found: dict[Expr, Dim] = {}
     for part in postorder([expr], lambda part: part.operands if hidden_const(part) is None else ()):
         size = hidden_const(part) or as_dim(part)
@@ -59,7 +62,7 @@ def manageable(size: Dim, at: Position) -> Dim:
 
 
 def same_size(a: Dim, b: Dim, exact: Iterable[Requirement]) -> bool:
-    """Equal by name, once the divisions that are known to be exact cancel: `I // group * group` is `I`."""
+    """Return whether two sizes are equal by name once exact divisions cancel: `I // group * group` is `I`."""
     if a == b:
         return True
     quotients = {Quotient(requirement.dividend, requirement.divisor) for requirement in exact}
@@ -94,7 +97,7 @@ def format_shape(shape: Shape) -> str:
 
 
 def require_multiple(found: list[Requirement], requirement: Requirement, at: Position) -> None:
-    """Settles a requirement now if it can, and otherwise leaves it in `found` for the call."""
+    """Settle a requirement now if it can, and otherwise leave it in `found` for the call."""
     dividend, divisor = requirement.dividend, requirement.divisor
     if divisor == 0 or (isinstance(dividend, int) and isinstance(divisor, int) and dividend % divisor):
         message = f"`{requirement.text}` must divide exactly, but {dividend} is not a multiple of {divisor}"

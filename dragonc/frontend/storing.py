@@ -18,12 +18,12 @@ def check_fits(kind: Kind, dtype: DType, place: str, at: Position, fix: str | No
 
 
 def convert(value: Expr, dtype: DType) -> Expr:
-    """Promotes, and saturates an integer. A float is not rounded until it leaves the op."""
+    """Promote, and saturate an integer. A float is not rounded until it leaves the op."""
     return apply(dtype.value, value) if dtype.kind is Kind.INT else promote(value, dtype.kind)
 
 
 def conform(tensor: Tensor, shape: Shape, dtype: DType, note: Note) -> Tensor:
-    """The tensor with this shape and type. Positions that it lacks are 0, as in any read."""
+    """Return the tensor with this shape and type. Positions that it lacks are 0, as in any read."""
     axes = fresh_axes([Axis(axis.name, size, 0) for axis, size in zip(axes_of(tensor), shape, strict=True)], ())
     element = read(tensor, axes)
     converted = convert(element, dtype)

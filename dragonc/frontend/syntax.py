@@ -147,7 +147,7 @@ def children(node: SyntaxNode) -> list[SyntaxNode]:
 
 
 def walk(root: SyntaxNode) -> Iterator[SyntaxNode]:
-    """Each node before its children, from left to right."""
+    """Yield each node before its children, from left to right."""
     pending = [root]
     while pending:
         node = pending.pop()

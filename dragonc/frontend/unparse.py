@@ -71,7 +71,7 @@ def _operand(node: syntax.Expression, least_level: int) -> Task[str]:
 
 
 def _expression(node: syntax.Expression) -> Task[tuple[int, str]]:
-    """How tightly the text binds, and the text."""
+    """Return how tightly the text binds, and the text."""
     match node:
         case syntax.Literal(_, value):
             # The name `inf` can be shadowed.

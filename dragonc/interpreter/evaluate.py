@@ -16,7 +16,7 @@ from dragonc.ir.types import Kind
 
 
 def interpret(program: Program, arrays: Mapping[str, Array], sizes: Mapping[str, int]) -> list[Array]:
-    """The outputs as float64, int32 or bool. Values are unpacked both ways, and the caller rounds floats."""
+    """Return the outputs as float64, int32 or bool. Values are unpacked both ways, and the caller rounds floats."""
     with np.errstate(all="ignore"):
         values = _Interpreter(arrays).run(tuple(program.roots), None, Frame(sizes, program.precision, {}))
         return [
@@ -32,7 +32,7 @@ class _Interpreter:
         self.orders: dict[object, list[tuple[list[Tensor], list[Tensor]]]] = {}
 
     def run(self, roots: tuple[Tensor, ...], loop: Loop | None, frame: Frame) -> list[Array]:
-        """Computes the whole program, or one step of `loop`, dropping each tensor after its last use."""
+        """Compute the whole program, or one step of `loop`, dropping each tensor after its last use."""
         if (roots, loop) not in self.orders:
             self.orders[roots, loop] = self._order(roots, loop)
         for group, dead in self.orders[roots, loop]:

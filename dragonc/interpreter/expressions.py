@@ -34,7 +34,7 @@ class Frame:
         return {axis: range(extent(axis.size, self.sizes)) for axis in axes}
 
     def evaluate(self, grid: Grid, *roots: Expr) -> list[Array]:
-        """Each root as an array with a dimension for each axis of `grid`, of length 1 where it does not vary."""
+        """Return each root as an array with a dimension for each axis of `grid`, of length 1 where it does not vary."""
         if roots not in self.orders:
             self.orders[roots] = _order(roots)
         values: dict[Expr, Array] = {}

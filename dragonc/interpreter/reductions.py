@@ -50,7 +50,7 @@ def scatter(tensor: Scatter, frame: Frame) -> Array:
 
 
 def _blocks(grid: Grid, over: tuple[Axis, ...]) -> Iterator[Grid]:
-    """Cuts the axes `over` until each piece of the grid is small. An empty grid has no pieces."""
+    """Cut the axes `over` until each piece of the grid is small. An empty grid has no pieces."""
     points = prod(lengths(grid))
     longest = max(over, key=lambda axis: len(grid[axis]), default=None)
     if points > BLOCK_POINTS and longest and len(grid[longest]) > 1:
@@ -99,7 +99,7 @@ def _factors(expr: Expr) -> list[Expr] | None:
 
 
 def _sum_of_products(tensor: Reduce, grid: Grid, frame: Frame) -> Array | None:
-    """The sum by `einsum`, or None where that is no smaller than the body or might change the result."""
+    """Return the sum by `einsum`, or None where that is no smaller than the body or might change the result."""
     products = [_parts(term, _factors) for term in _parts(tensor.body, _terms)]
     if any(len(factor.free) == len(grid) for factors in products for factor in factors):
         return None
@@ -112,7 +112,7 @@ def _sum_of_products(tensor: Reduce, grid: Grid, frame: Frame) -> Array | None:
 
 
 def _contract(factors: list[Array], shape: tuple[int, ...], rank: int, kind: Kind) -> Array:
-    """Multiplies the factors and sums over all but the first `rank` dimensions of `shape`."""
+    """Multiply the factors and sum over all but the first `rank` dimensions of `shape`."""
     labels = {dim: label for label, dim in enumerate(dim for dim, size in enumerate(shape) if size > 1)}
     # Floats are faster, and exact for small integers. Otherwise i64 wraps in a way that agrees with i32.
     fits = kind is Kind.FLOAT or prod(float(np.abs(f, dtype=float).max()) for f in factors) * prod(shape[rank:]) < 2**53

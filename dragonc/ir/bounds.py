@@ -27,7 +27,7 @@ _LARGE_SIZES: dict[str, int] = defaultdict(lambda: 2**28)
 
 @lru_cache(maxsize=2**14)
 def at_most(a: Dim | None, b: Dim | None) -> bool:
-    """Whether a <= b is provable."""
+    """Return whether a <= b is provable."""
     return a is not None and b is not None and never_negative(b - a)
 
 
@@ -77,7 +77,7 @@ def _arithmetic(op: str, a: Bounds, b: Bounds) -> Bounds:
 
 
 def primitive_bounds(op: str, operands: Sequence[Bounds]) -> Bounds:
-    """The bounds of an integer primitive's result. Float operands are unbounded."""
+    """Return the bounds of an integer primitive's result. Float operands are unbounded."""
     bounds = _primitive_bounds(op, operands)
     return UNBOUNDED if any(map(is_unwieldy, bounds)) else bounds
 

@@ -49,7 +49,7 @@ class Condition:
 
     @property
     def place(self) -> str:
-        """Without the folder, which compiled output should not reveal."""
+        """Return the place without the folder, which compiled output should not reveal."""
         return f"{PurePath(self.file).name}:{self.line}"
 
     def substitute(self, values: Mapping[str, Term]) -> "Condition":
@@ -70,7 +70,7 @@ def evaluate_term(term: Term, sizes: Mapping[str, int]) -> int:
 
 
 def substitute_term(term: Term, values: Mapping[str, Term]) -> Term:
-    """Replaces the names that `values` has, and works out whatever is then constant."""
+    """Replace the names that `values` has, and work out whatever is then constant."""
     if not isinstance(term, tuple):
         return values.get(term, term) if isinstance(term, str) else term
     operands = [substitute_term(operand, values) for operand in term[1:]]
@@ -81,7 +81,7 @@ def substitute_term(term: Term, values: Mapping[str, Term]) -> Term:
 
 
 def subterms(*terms: Term) -> Iterator[Term]:
-    """Each term before its operands, from left to right."""
+    """Yield each term before its operands, from left to right."""
     pending = list(reversed(terms))
     while pending:
         yield (term := pending.pop())

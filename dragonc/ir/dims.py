@@ -73,7 +73,7 @@ class Poly:
         return floor_div(other, self)
 
     def upper_bound(self, limits: Mapping[str, int]) -> int | None:
-        """A value that it cannot exceed while each symbol lies between 0 and its limit."""
+        """Return a value that it cannot exceed while each symbol lies between 0 and its limit."""
         total = 0
         for monomial, coefficient in self.terms:
             if not never_negative(Poly(((monomial, 1),))):
@@ -131,7 +131,7 @@ def symbol(name: str) -> Poly:
 
 
 def symbol_name(dim: Dim) -> str | None:
-    """The name of a size that is one bare symbol."""
+    """Return the name of a size that is one bare symbol."""
     match dim:
         case Poly(terms=[([str(name)], 1)]):
             return name
@@ -139,7 +139,7 @@ def symbol_name(dim: Dim) -> str | None:
 
 
 def symbol_and_offset(dim: Dim) -> tuple[str, int] | None:
-    """The parts of a size such as `N`, `N + 1` or `N - 2`. An axis of that size tells what `N` is."""
+    """Return the parts of a size such as `N`, `N + 1` or `N - 2`. An axis of that size tells what `N` is."""
     match dim:
         case Poly(terms=[([str(name)], 1)]):
             return name, 0
@@ -149,7 +149,7 @@ def symbol_and_offset(dim: Dim) -> tuple[str, int] | None:
 
 
 def floor_div(numerator: Dim, denominator: Dim) -> Dim:
-    """Rounds down. As in the language, division by 0 gives 0."""
+    """Round down. As in the language, division by 0 gives 0."""
     if denominator == 0 or numerator == 0:
         return 0
     if isinstance(denominator, int):
@@ -165,7 +165,7 @@ def ceil_div(numerator: Dim, denominator: Dim) -> Dim:
 
 
 def is_zero(dim: Dim) -> Dim:
-    """1 where a size that is never negative is 0, and otherwise 0."""
+    """Return 1 where a size that is never negative is 0, and otherwise 0."""
     return floor_div(1, dim + 1)
 
 
@@ -184,7 +184,7 @@ def product(shape: Shape) -> Dim:
 
 
 def substitute_dim(dim: Dim, sizes: Mapping[str, Dim]) -> Dim:
-    """Replaces the symbols that `sizes` names and keeps the others."""
+    """Replace the symbols that `sizes` names and keep the others."""
     if isinstance(dim, int):
         return dim
 
@@ -215,17 +215,17 @@ def evaluate_dim(dim: Dim, sizes: Mapping[str, int]) -> int:
 
 
 def extent(dim: Dim, sizes: Mapping[str, int]) -> int:
-    """How many entries an axis of this size has: a range such as `N - 1` is empty, not negative."""
+    """Return how many entries an axis of this size has: a range such as `N - 1` is empty, not negative."""
     return max(evaluate_dim(dim, sizes), 0)
 
 
 def symbols(*dims: Dim) -> list[str]:
-    """The symbols that the sizes mention, in order of first use."""
+    """Return the symbols that the sizes mention, in order of first use."""
     return list({name: None for dim in dims if isinstance(dim, Poly) for name in dim._symbols})
 
 
 def never_negative(dim: Dim) -> bool:
-    """Whether the size is provably at least 0. Symbols are."""
+    """Return whether the size is provably at least 0. Symbols are."""
     if isinstance(dim, int):
         return dim >= 0
     return all(
@@ -236,7 +236,7 @@ def never_negative(dim: Dim) -> bool:
 
 
 def is_unwieldy(dim: Dim | None) -> bool:
-    """Whether the size is too long to reason about. Nested quotients can double its length at every step."""
+    """Return whether the size is too long to reason about. Nested quotients can double its length at every step."""
     return isinstance(dim, Poly) and _atom_count(dim) > MOST_ATOMS
 
 
@@ -252,7 +252,7 @@ def is_multiple(dim: Dim, factor: int) -> bool:
 def format_dim(
     dim: Dim, name: Callable[[str], str] = str, quotient: Callable[[str, str], str] = "({} // {})".format
 ) -> str:
-    """Infix text. `name` spells a symbol and `quotient` a floored division of two bracketed operands."""
+    """Return infix text. `name` spells a symbol and `quotient` a floored division of two bracketed operands."""
 
     def operand(part: Dim) -> str:
         text = format_dim(part, name, quotient)

@@ -7,7 +7,7 @@ from dragonc.ir.traverse import all_nodes
 
 
 def indexed_dims(program: Program) -> dict[str, Dim]:
-    """For each input whose elements are used as indices, the length of an axis that they index."""
+    """Return, for each input whose elements are used as indices, the length of an axis that they index."""
     return {
         index.tensor.name: dim
         for node in all_nodes(program.roots)

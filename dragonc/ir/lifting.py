@@ -1,4 +1,8 @@
-"""A scan's body at all steps at once, as ordinary tensors over the stacked carries."""
+"""Computes a scan's body at all steps at once, as ordinary tensors over the stacked carries.
+
+before: next[i] = state[i] * a[t, i], inside the scan
+after:  next[t, i] = states[t, i] * a[t, i]
+"""
 
 from dragonc.ir.nodes import Axis, Carry, Compute, Expr, Read, Reduce, Scan, Scatter, Stack, Step, Tensor
 from dragonc.ir.scalars import fresh_axis

@@ -125,7 +125,7 @@ class Expr(Node):
 
     @property
     def operands(self) -> tuple[Expr, ...]:
-        """The children that are expressions over the same axes."""
+        """Return the children that are expressions over the same axes."""
         return ()
 
     @property

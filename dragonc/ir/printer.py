@@ -54,7 +54,7 @@ class _Printer:
         return ", ".join(f"{self.axis_names.of(axis, axis.name)} < {axis.size}" for axis in axes)
 
     def expressions(self, *roots: Expr) -> tuple[list[str], str]:
-        """The text of each root, and a `with` clause for the long subexpressions that they repeat."""
+        """Return the text of each root, and a `with` clause for the long subexpressions that they repeat."""
         order = subexpressions(*roots)
         uses = dict.fromkeys(order, 0)
         for node in order:
@@ -134,13 +134,13 @@ def format_term(term: Term) -> str:
 
 
 def format_conditions(signature: Signature) -> list[str]:
-    """The `require` statements, in this op's own dimensions even where a callee wrote them."""
+    """Return the `require` statements, in this op's own dimensions even where a callee wrote them."""
     texts = (format_term(condition.term) for condition in signature.conditions)
     return list(dict.fromkeys(f"require {text[1:-1] if text[0] == '(' else text}" for text in texts))
 
 
 def describe(node: Node) -> str:
-    """One node, without what it reads."""
+    """Return one node, without what it reads."""
     if isinstance(node, Expr):
         (text,), shared = _Printer().expressions(node)
         return text + shared

@@ -51,7 +51,7 @@ class SizeFacts:
         return extent(dim, {name: self.typical.get(name, UNKNOWN_SIZE) for name in symbols(dim)})
 
     def knows(self, *dims: Dim) -> bool:
-        """Whether the estimates of these sizes are more than a guess."""
+        """Return whether the estimates of these sizes are more than a guess."""
         return all(name in self.typical or name in self.limit for name in symbols(*dims))
 
     def elements(self, shape: Shape) -> int:

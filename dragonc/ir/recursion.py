@@ -16,7 +16,7 @@ _SHARE_OF_THE_LIMIT = 3
 
 
 def any_depth(function: Callable[P, T]) -> Callable[P, T]:
-    """Marks one function of a recursive cycle. Python counts depth by thread, so a deep call goes on in a new one.
+    """Mark one function of a recursive cycle. Python counts depth by thread, so a deep call goes on in a new one.
 
     The caller waits meanwhile, so nothing runs in parallel. The function must not need a lock that its caller holds.
     """

@@ -36,7 +36,7 @@ def zero(kind: Kind) -> Const:
 
 
 def identity(reduction: str, kind: Kind) -> Const:
-    """What a reduction gives over nothing."""
+    """Return what a reduction gives over nothing."""
     if reduction == "sum":
         return zero(kind)
     least, greatest = (-math.inf, math.inf) if kind is Kind.FLOAT else (I32_MIN, I32_MAX)
@@ -48,7 +48,7 @@ def is_const(expr: Expr, value: float) -> bool:
 
 
 def as_dim(expr: Expr) -> Dim | None:
-    """The size that an expression equals, if it is one."""
+    """Return the size that an expression equals, if it is one."""
     if isinstance(expr, Const) and type(expr.value) is int:
         return expr.value
     return expr.dim if isinstance(expr, Size) else None
@@ -104,7 +104,7 @@ def conjuncts(condition: Expr) -> list[Expr]:
 
 
 def common_part(guards: Sequence[Expr]) -> tuple[Expr, list[Expr]]:
-    """The conditions that all the guards share, and what is left of each."""
+    """Return the conditions that all the guards share, and what is left of each."""
     parts = [conjuncts(guard) for guard in guards]
     shared = [part for part in parts[0] if all(part in others for others in parts)]
     return all_of(shared), [all_of(part for part in own if part not in shared) for own in parts]
@@ -127,12 +127,15 @@ def product_of(factors: Iterable[Expr]) -> Expr:
 
 @lru_cache(maxsize=2**12, typed=True)
 def in_range(index: Expr, size: Dim) -> Expr:
-    """`0 <= index < size`, less whatever is provable."""
+    """Return `0 <= index < size`, less whatever is provable."""
     return all_of([apply("le", 0, index), apply("lt", index, size)])
 
 
 def random(*integers: Expr) -> Expr:
-    """Uniform in [0, 1). Integers are hashed in from the left, so the work on a common prefix is shared."""
+    """Return a number that is uniform in [0, 1).
+
+    Integers are hashed in from the left, so the work on a common prefix is shared.
+    """
     state: Expr = Const(_GOLDEN_RATIO_BITS)
     for integer in integers:
         state = apply("mix", apply("bit_xor", state, integer * _GOLDEN_RATIO_BITS))
@@ -140,7 +143,7 @@ def random(*integers: Expr) -> Expr:
 
 
 def linear_form(expr: Expr) -> tuple[dict[Expr, int], int]:
-    """An integer expression as (coefficient of each term, constant)."""
+    """Return an integer expression as (coefficient of each term, constant)."""
     if isinstance(expr, Axis):
         return {expr: 1}, 0
     terms, constant = _linear_form(expr)

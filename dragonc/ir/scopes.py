@@ -19,30 +19,30 @@ class Scopes:
         return self._needs[tensor]
 
     def scan_needs(self, scan: Scan, results: Sequence[Tensor]) -> list[Tensor]:
-        """The tensors from outside that running `scan` for `results` takes."""
+        """Return the tensors from outside that running `scan` for `results` takes."""
         stacked = [result.value for result in results if isinstance(result, Stack)]
         return list(dict.fromkeys([*scan.inits, *self.captured(scan.loop, [*scan.updates, *stacked])]))
 
     def captured(self, loop: Loop, roots: Iterable[Tensor]) -> list[Tensor]:
-        """The tensors from outside `loop` that its body reads to make `roots`."""
+        """Return the tensors from outside `loop` that its body reads to make `roots`."""
         return [tensor for tensor in self._reached(loop, roots) if loop not in tensor.loops]
 
     def body(self, loop: Loop, roots: Iterable[Tensor]) -> list[Tensor]:
-        """The tensors that each step of `loop` makes on the way to `roots`, in order, carries included."""
+        """Return the tensors that each step of `loop` makes on the way to `roots`, in order, carries included."""
         return [tensor for tensor in self._reached(loop, roots) if loop in tensor.loops]
 
     def _reached(self, loop: Loop, roots: Iterable[Tensor]) -> list[Tensor]:
         return postorder(roots, lambda tensor: self.needs(tensor) if loop in tensor.loops else ())
 
     def runs(self, roots: Sequence[Tensor], loop: Loop | None = None) -> list[list[Tensor]]:
-        """The tensors of the whole program, or of the body of `loop`, in an order to compute them.
+        """Return the tensors of the whole program, or of the body of `loop`, in an order to compute them.
 
         Each entry is one tensor, or all the results that one run of a scan gives.
         """
         return self.grouped(postorder(roots, self.needs) if loop is None else self.body(loop, roots))
 
     def grouped(self, order: Sequence[Tensor]) -> list[list[Tensor]]:
-        """Tensors that each come after what they need, with the results of one run of a scan brought together."""
+        """Return tensors that each come after what they need, with the results of one run of a scan together."""
         # A stacked value may read an earlier result of its own scan, so only results equally deep share a run.
         depth: dict[Tensor, int] = {}
         groups: dict[object, list[Tensor]] = {}

@@ -1,4 +1,8 @@
-"""Cuts a scan into a scan over segments, each of which is a scan of a constant length."""
+"""Cuts a scan into a scan over segments, each of which is a scan of a constant length.
+
+before: scan t < T: step(t)
+after:  scan c < ceil(T / 64): scan i < 64: step(64 * c + i)
+"""
 
 from collections.abc import Sequence
 
@@ -11,7 +15,7 @@ from dragonc.ir.traverse import replace_in_body
 
 
 def segment(scan: Scan, length: int, stacked: Sequence[Tensor], form: ScanForm) -> tuple[Scan, list[Stack]]:
-    """The outer scan, which has the same Finals, and each of `stacked` by (segment, step within it).
+    """Return the outer scan, which has the same Finals, and each of `stacked` by (segment, step within it).
 
     It is valid for any number of steps: those past the end change no carry and stack zeros.
     """

@@ -11,7 +11,7 @@ from dragonc.ir.types import Kind
 
 
 def compute(axes: Sequence[Axis], body: Expr, note: Note, keep: bool = False) -> Tensor:
-    """A tensor of `body` over `axes`. A plain copy of another tensor is that tensor."""
+    """Return a tensor of `body` over `axes`. A plain copy of another tensor is that tensor."""
     axes = tuple(axes)
     if not keep and isinstance(body, Read) and body.indices == axes and body.tensor.shape == shape_of(axes):
         return body.tensor
@@ -31,7 +31,7 @@ def axes_for(shape: Shape) -> tuple[Axis, ...]:
 
 
 def fresh_axes(like: Iterable[Axis], taken: Iterable[Axis]) -> tuple[Axis, ...]:
-    """Axes with the names and sizes of `like`, distinct from each other and from `taken`."""
+    """Return axes with the names and sizes of `like`, distinct from each other and from `taken`."""
     used, axes = set(taken), []
     for axis in like:
         axes.append(fresh_axis(axis.name, axis.size, used))
@@ -40,7 +40,7 @@ def fresh_axes(like: Iterable[Axis], taken: Iterable[Axis]) -> tuple[Axis, ...]:
 
 
 def axes_of(tensor: Tensor) -> tuple[Axis, ...]:
-    """Distinct axes that span the tensor, under the user's names where it has them."""
+    """Return distinct axes that span the tensor, under the user's names where it has them."""
     match tensor:
         case Compute(axes=axes) | Reduce(axes=axes):
             return axes
@@ -74,7 +74,7 @@ def _is_view(tensor: Tensor) -> bool:
 
 
 def read(tensor: Tensor, indices: Sequence[Operand]) -> Expr:
-    """One element. It looks through constant tensors, transposes and broadcasts."""
+    """Return one element. It looks through constant tensors, transposes and broadcasts."""
     at = tuple(promote(as_expr(index), Kind.INT) for index in indices)
     if 0 in tensor.shape or (any(isinstance(index, Const) for index in at) and in_bounds(at, tensor.shape) is FALSE):
         return zero(tensor.kind)
@@ -87,7 +87,7 @@ def is_inlinable(expr: Expr) -> TypeGuard[Read]:
 
 
 def unfold(node: Read) -> Expr:
-    """The body of the Compute that is read, at the read's indices, and 0 outside the tensor."""
+    """Return the body of the Compute that is read, at the read's indices, and 0 outside the tensor."""
     tensor = node.tensor
     assert isinstance(tensor, Compute)
     body = substitute(tensor.body, dict(zip(tensor.axes, node.indices, strict=True)))
@@ -99,7 +99,7 @@ def unfold(node: Read) -> Expr:
 
 
 def open_reduction(node: Read, taken: Iterable[Axis]) -> tuple[Expr, tuple[Axis, ...], Expr]:
-    """A read of a Reduce as (whether it is in range, fresh reduced axes, the body at the read's indices)."""
+    """Return a read of a Reduce as (whether it is in range, fresh reduced axes, the body at the read's indices)."""
     tensor = node.tensor
     assert isinstance(tensor, Reduce)
     over = fresh_axes(tensor.over, [*taken, *node.free])
@@ -108,13 +108,13 @@ def open_reduction(node: Read, taken: Iterable[Axis]) -> tuple[Expr, tuple[Axis,
 
 
 def outline(body: Expr, scope: Sequence[Axis], note: Note, keep: bool = False) -> Expr:
-    """`body` as a read of a tensor over just the axes that it uses, in the order of `scope`."""
+    """Return `body` as a read of a tensor over just the axes that it uses, in the order of `scope`."""
     axes = tuple(axis for axis in scope if axis in body.free)
     return read(compute(axes, body, note, keep), axes)
 
 
 def reduction(op: str, over: Sequence[Axis], body: Expr, scope: Sequence[Axis], note: Note) -> Expr:
-    """A reduction as a read of a tensor over just the other axes that it uses, in the order of `scope`."""
+    """Return a reduction as a read of a tensor over just the other axes that it uses, in the order of `scope`."""
     if not over:
         return body
     axes = tuple(axis for axis in scope if axis in body.free and axis not in over)

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 def postorder(roots: Iterable[T], successors: Callable[[T], Sequence[T]]) -> list[T]:
-    """Everything reachable, once, with each item after its successors."""
+    """Return everything reachable, once, with each item after its successors."""
     order: list[T] = []
     seen: set[T] = set()
     path: list[tuple[T, Iterator[T]]] = []
@@ -39,30 +39,30 @@ def all_nodes(roots: Iterable[Node]) -> list[Node]:
 
 
 def all_tensors(roots: Iterable[Node]) -> list[Tensor]:
-    """Each tensor after those it needs, the bodies of scans included."""
+    """Return each tensor after those it needs, the bodies of scans included."""
     return [node for node in all_nodes(roots) if isinstance(node, Tensor)]
 
 
 def subexpressions(*roots: Expr) -> list[Expr]:
-    """The expressions' own nodes, operands first. It does not enter the tensors that they read."""
+    """Return the expressions' own nodes, operands first. It does not enter the tensors that they read."""
     return postorder(roots, attrgetter("operands"))
 
 
 def reads(tensor: Tensor) -> list[Read]:
-    """The reads in the body, and the indices, of a Compute, Reduce or Scatter."""
+    """Return the reads in the body, and the indices, of a Compute, Reduce or Scatter."""
     own = [child for child in tensor.children if isinstance(child, Expr)]
     return [expr for expr in subexpressions(*own) if isinstance(expr, Read)]
 
 
 def rebuild(node: N, replaced: Mapping[Any, Any]) -> N:
-    """The node with its children looked up in `replaced`, and folded again."""
+    """Return the node with its children looked up in `replaced`, and folded again."""
     old = node.children
     new = tuple([replaced.get(child, child) for child in old])
     return node if new == old else cast(N, node.with_children(new))
 
 
 def transform(roots: Sequence[N], rule: Callable[[Any], Node | None]) -> list[N]:
-    """Offers every node to `rule`, from the leaves up and with its children replaced. None keeps the node."""
+    """Offer every node to `rule`, from the leaves up and with its children replaced. None keeps the node."""
     done: dict[Node, Node] = {}
     for node in all_nodes(roots):
         rebuilt = rebuild(node, done)
@@ -71,7 +71,7 @@ def transform(roots: Sequence[N], rule: Callable[[Any], Node | None]) -> list[N]
 
 
 def substitute(expr: Expr, values: Mapping[Any, Expr]) -> Expr:
-    """Replaces axes or other subexpressions, all at once. It does not enter tensors."""
+    """Replace axes or other subexpressions, all at once. It does not enter tensors."""
     done = dict(values)
     for node in postorder([expr], lambda node: () if node in values else node.operands):
         if node not in values:
@@ -80,7 +80,7 @@ def substitute(expr: Expr, values: Mapping[Any, Expr]) -> Expr:
 
 
 def replace(roots: Sequence[N], values: Mapping[Any, Node]) -> list[N]:
-    """Replaces tensors everywhere, all at once. For a Step or a Carry use `replace_in_body`."""
+    """Replace tensors everywhere, all at once. For a Step or a Carry use `replace_in_body`."""
     done = dict(values)
     for node in postorder(cast(Sequence[Node], roots), lambda node: () if node in values else node.children):
         if node not in values:
@@ -89,7 +89,7 @@ def replace(roots: Sequence[N], values: Mapping[Any, Node]) -> list[N]:
 
 
 def replace_in_body(roots: Sequence[N], loop: Loop, values: Mapping[Any, Node]) -> list[N]:
-    """Replaces the step, carries or body tensors of `loop`, but not inside the finished results of a scan over it."""
+    """Replace the step, carries or body tensors of `loop`, but not inside the finished results of a scan over it."""
     done: dict[Node, Node] = {}
 
     def inside(node: Node) -> list[Node]:
@@ -102,7 +102,7 @@ def replace_in_body(roots: Sequence[N], loop: Loop, values: Mapping[Any, Node]) 
 
 
 def resize(roots: Sequence[N], sizes: Mapping[str, Dim], values: Mapping[Any, Node] | None = None) -> list[N]:
-    """Gives size symbols values, and folds what follows from them. `values` replaces nodes, as in `replace`."""
+    """Give size symbols values, and fold what follows from them. `values` replaces nodes, as in `replace`."""
     done: dict[Node, Node] = dict(values or {})
     taken: set[Axis] = set()
     for node in postorder(cast(Sequence[Node], roots), lambda node: () if node in done else node.children):

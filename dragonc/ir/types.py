@@ -38,12 +38,12 @@ class DType(Enum):
 
     @property
     def lanes(self) -> int:
-        """How many values one packed 32-bit word holds."""
+        """Return how many values one packed 32-bit word holds."""
         return 32 // self.bits
 
     @property
     def limits(self) -> tuple[int, int]:
-        """The least and greatest value of an integer or boolean type."""
+        """Return the least and greatest value of an integer or boolean type."""
         if self is DType.BOOL:
             return 0, 1
         return (0, 2**self.bits - 1) if self.value[0] == "u" else (-(2 ** (self.bits - 1)), 2 ** (self.bits - 1) - 1)

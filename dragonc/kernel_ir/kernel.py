@@ -200,7 +200,7 @@ def all_statements(body: Sequence[Statement]) -> Iterator[Statement]:
 
 
 def expressions_of(statement: Statement) -> tuple[Expr, ...]:
-    """The expressions that a statement uses, without those in a loop's body."""
+    """Return the expressions that a statement uses, without those in a loop's body."""
     match statement:
         case MatMul(left=left, right=right, addend=addend):
             return left, right, addend
@@ -213,7 +213,7 @@ def expressions_of(statement: Statement) -> tuple[Expr, ...]:
 
 
 def with_tiles(statement: Statement, change: Callable[[Expr], Expr]) -> Statement:
-    """The statement with `change` applied to each of `expressions_of` it."""
+    """Return the statement with `change` applied to each of `expressions_of` it."""
     match statement:
         case MatMul(left=left, right=right, addend=addend):
             return replace(statement, left=change(left), right=change(right), addend=change(addend))

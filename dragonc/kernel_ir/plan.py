@@ -71,7 +71,7 @@ def all_steps(steps: Sequence[PlanStep]) -> Iterator[PlanStep]:
 
 
 def allocated_shape(buffer: Buffer) -> Shape:
-    """With the padding that ends each row of some scratch."""
+    """Return the shape with the padding that ends each row of some scratch."""
     is_matrix = buffer.role is Role.SCRATCH and len(buffer.shape) > 1
     return (*buffer.shape[:-1], buffer.strides[-2]) if is_matrix else buffer.shape
 
@@ -98,7 +98,7 @@ class Plan:
         return [step for step in all_steps(self.steps) if isinstance(step, Launch)]
 
     def scratch_bytes(self, sizes: Mapping[str, int]) -> int:
-        """Peak memory beyond the arguments and results."""
+        """Return peak memory beyond the arguments and results."""
         live = peak = 0
         for step in all_steps(self.steps):
             if isinstance(step, Allocate | Release):

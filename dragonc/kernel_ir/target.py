@@ -81,7 +81,7 @@ class Work(NamedTuple):
 
     @property
     def matrix_operations(self) -> float:
-        """Of all programs together."""
+        """Return the operations of all programs together."""
         return self.programs * sum([2 * p.m * p.n * p.k * p.times for p in self.products])
 
 
@@ -111,15 +111,15 @@ class Target(ABC):
 
     @property
     def bulk_rent(self) -> float:
-        """The seconds that it is worth to spare a byte of scratch that dwarfs the op's arguments and results."""
+        """Return the seconds that it is worth to spare a byte of scratch that dwarfs the op's arguments and results."""
         return 0.0
 
     @abstractmethod
     def price(self, work: Work) -> Price | None:
-        """The time of the launch, or None if it does not fit. Tiles of one element must always fit."""
+        """Return the time of the launch, or None if it does not fit. Tiles of one element must always fit."""
 
     def prices(self, work: Work, every: bool = False) -> list[Price]:
-        """The ways to run this tiling, cheapest first. `every` adds those that are seldom the cheapest."""
+        """Return the ways to run this tiling, cheapest first. `every` adds those that are seldom the cheapest."""
         return [price] if (price := self.price(work)) else []
 
 

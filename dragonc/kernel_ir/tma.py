@@ -16,7 +16,10 @@ _FEWEST_ELEMENTS, _SHORTEST_ROW_BYTES, _LONGEST_SIDE = 256, 32, 256
 
 
 def tma_axes(buffer: Buffer, indices: Sequence[Expr], tiled: Set[Axis]) -> tuple[Axis, Axis] | None:
-    """The two of `tiled` that step through a TMA tile's rows and along them. `indices` may leave out leading axes."""
+    """Return the two of `tiled` that step through a TMA tile's rows and along them.
+
+    `indices` may leave out leading axes.
+    """
     per_unit = ALIGNMENT_BYTES * 8 // max(buffer.dtype.bits, 8)
     if buffer.dtype is DType.BOOL or not 2 <= len(buffer.shape) <= _MOST_AXES or buffer.strides[-1] != 1:
         return None
@@ -32,7 +35,7 @@ def tma_axes(buffer: Buffer, indices: Sequence[Expr], tiled: Set[Axis]) -> tuple
 
 
 def _stepping_axis(index: Expr, tiled: Set[Axis], unit: int) -> Axis | None:
-    """The tiled axis that the index is, apart from an offset that is a multiple of `unit`."""
+    """Return the tiled axis that the index is, apart from an offset that is a multiple of `unit`."""
     terms, constant = linear_form(index)
     axis, *others = index.free & tiled
     if others or terms.pop(axis, 0) != 1 or any(axis in term.free for term in terms):
@@ -41,7 +44,10 @@ def _stepping_axis(index: Expr, tiled: Set[Axis], unit: int) -> Axis | None:
 
 
 def runs_are_aligned(buffer: Buffer, indices: Sequence[Expr], lane: Axis) -> bool:
-    """Whether tiles along `lane` start and end at multiples of 16 bytes. A run-time size is taken to be a round one."""
+    """Return whether tiles along `lane` start and end at multiples of 16 bytes.
+
+    A run-time size is taken to be a round one.
+    """
     per_unit = ALIGNMENT_BYTES * 8 // max(buffer.dtype.bits, 8)
     offsets = [lane.size]
     for index, stride in zip(reversed(indices), reversed(buffer.strides), strict=False):

@@ -1,4 +1,8 @@
-"""Reshapes sums into matrix products: it splits a sum of several products, and orders a sum over several axes."""
+"""Reshapes sums into matrix products: it splits a sum of several products, and orders a sum over several axes.
+
+before: sum[k](a[m, k] * b[k, n] + c[m, k] * d[k, n])
+after:  sum[k](a[m, k] * b[k, n]) + sum[k](c[m, k] * d[k, n])
+"""
 
 from collections.abc import Sequence
 
@@ -73,7 +77,7 @@ def _ordered(total: Reduce, over: tuple[Axis, ...], body: Expr, sizes: SizeFacts
 
 
 def _first_axes(total: Reduce, over: tuple[Axis, ...], body: Expr, sizes: SizeFacts) -> tuple[Axis, ...]:
-    """The axes to sum over before the others, if that saves work or makes a matrix product."""
+    """Return the axes to sum over before the others, if that saves work or makes a matrix product."""
     product = flatten(body)
     whole = points(body.free, sizes)
     is_matrix = is_matrix_product(product.parts, total.axes, over, sizes)

@@ -1,4 +1,7 @@
-"""sum[k](a * x) + sum[k](b * x) is sum[k]((a + b) * x): one matrix product for two.
+"""Joins two matrix products that share an operand.
+
+    before: sum[k](a[m, k] * x[k, n]) + sum[k](b[m, k] * x[k, n])
+    after:  sum[k]((a[m, k] + b[m, k]) * x[k, n])
 
 It arises where one tensor is both query and key, and its gradient has a term for each role.
 

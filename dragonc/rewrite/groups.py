@@ -1,5 +1,8 @@
 """Applies a scale that is shared by a group, `scale[i // g]`, once for each group's sum and not once for each entry.
 
+    before: sum[i](x[i] * code[o, i] * scale[o, i // 64])
+    after:  sum[g](scale[o, g] * sum[j](x[64 * g + j] * code[o, 64 * g + j]))
+
 Numerical condition: what stays in a group's sum must be in range without the scale, as `magnitudes` decides.
 The only sum that is multiplied out is `code * scale + bias` with a code of at most 8 bits. The source rounds that
 product already, so the error stays far below one step of the code. `x[i] - centre[i // g]` stays whole.
@@ -34,7 +37,7 @@ def sum_by_groups(roots: Sequence[Tensor], sizes: SizeFacts) -> list[Tensor]:
 
 
 def _group_size(expr: Expr, axis: Axis, depth: int = _DEEPEST_SCALE) -> int | None:
-    """The g of a read at `axis // g`."""
+    """Return the g of a read at `axis // g`."""
     for node in subexpressions(expr):
         if not isinstance(node, Read) or axis not in node.free:
             continue

@@ -1,4 +1,4 @@
-"""What can be said of a condition on positions without running through them."""
+"""Decides what it can of a condition on positions, without running through them."""
 
 from collections.abc import Sequence
 
@@ -9,12 +9,12 @@ from dragonc.ir.types import Kind
 
 
 def is_positional(expr: Expr) -> bool:
-    """Whether it depends on positions and sizes alone."""
+    """Return whether it depends on positions and sizes alone."""
     return not any(isinstance(node, Read) for node in subexpressions(expr))
 
 
 def solve_for(axis: Axis, a: Expr, b: Expr) -> tuple[int, Expr] | None:
-    """(sign, value) such that the integer `a - b` is `sign * (axis - value)`."""
+    """Return (sign, value) such that the integer `a - b` is `sign * (axis - value)`."""
     terms, constant = linear_form(a - b)
     sign = terms.pop(axis, 0)
     if abs(sign) != 1 or any(axis in term.free for term in terms):
@@ -23,7 +23,7 @@ def solve_for(axis: Axis, a: Expr, b: Expr) -> tuple[int, Expr] | None:
 
 
 def holds_somewhere(condition: Expr, over: Sequence[Axis]) -> Expr | None:
-    """Whether `condition` holds at any point of `over`, if it only bounds each of those axes from either side."""
+    """Return whether `condition` holds somewhere in `over`, if it only bounds each of those axes from either side."""
     lows: dict[Axis, list[Expr]] = {axis: [Const(0)] for axis in over}
     highs = {axis: [as_expr(axis.size - 1)] for axis in over}
     needed = []

@@ -1,4 +1,7 @@
-"""Takes factors out of a sum: `sum[k](f * x[k])` becomes `f * sum[k](x[k])`.
+"""Takes factors out of a sum.
+
+    before: sum[k](a[m, k] * b[k, n] * f[m, n])
+    after:  sum[k](a[m, k] * b[k, n]) * f[m, n]
 
 Numerical condition: the terms that remain must be in range without the factor, so a factor leaves only if
 
@@ -46,7 +49,7 @@ class _Factor:
 
     @property
     def is_harmless(self) -> bool:
-        """Whether an empty sum stays 0 under it."""
+        """Return whether an empty sum stays 0 under it."""
         return isinstance(self.value, Const) and math.isfinite(self.value.value) and self.value.value != 0
 
 
@@ -124,7 +127,7 @@ def _sweeps_for(factor: _Factor, over: Sequence[Axis]) -> set[str]:
 
 
 def _where_used(factor: _Factor, over: Sequence[Axis], scope: Sequence[Axis], note: Note) -> Expr:
-    """The factor, or 1 where no term used it: there the sum is 0, even if the factor is 1 / 0."""
+    """Return the factor, or 1 where no term used it: there the sum is 0, even if the factor is 1 / 0."""
     if factor.is_harmless:
         return factor.value
     condition = all_of(factor.guards)
@@ -136,7 +139,7 @@ def _where_used(factor: _Factor, over: Sequence[Axis], scope: Sequence[Axis], no
 
 
 def _as_integer(body: Expr, over: Sequence[Axis], sizes: SizeFacts) -> Expr:
-    """A product of converted integers as an integer product, if its sum cannot wrap."""
+    """Return a product of converted integers as an integer product, if its sum cannot wrap."""
     product = flatten(body, is_inlinable)
     integers = [part.args[0] for part in product.factors if isinstance(part, Apply) and part.op == "to_float"]
     if len(integers) < 2 or len(integers) < len(product.parts):
@@ -197,7 +200,7 @@ class _Splitter:
         return self._through(expr, position) if is_inlinable(expr) and self.depth < _DEEPEST_FACTOR else ([], expr)
 
     def _guarded(self, factors: list[_Factor], condition: Expr, varying: frozenset[Axis]) -> list[_Factor]:
-        """The factors under one more guard, or none if it would cost too much to tell whether that ever holds."""
+        """Return the factors under one more guard, or none if it costs too much to tell whether that ever holds."""
         if not factors:
             return []
         known = holds_somewhere(condition, [axis for axis in varying if axis in condition.free]) is not None
@@ -224,7 +227,7 @@ class _Splitter:
         return self._guarded(factors, inside, position.varying), read(remainder, node.indices)
 
     def _pays(self, tensor: Compute, factors: list[_Factor], core: Expr) -> bool:
-        """Whether to read `core` in place of `tensor`, which other readers may still need."""
+        """Return whether to read `core` in place of `tensor`, which other readers may still need."""
         match core:
             case Apply("to_float", (Read(Reduce()),)):
                 return False  # The scale is what brings that sum back into the range of 16 bits.

@@ -1,5 +1,8 @@
 """Computes `log(sigmoid(x))` as `logsigmoid(x)`, and `log(1 + exp(x))` or `log1p(exp(x))` as `softplus(x)`.
 
+    before: log(1 + exp(x[i]))
+    after:  softplus(x[i])
+
 Numerical condition: none. The results agree wherever the written form is in range, and stay finite beyond that.
 The language promises this, so it also applies on the interpreter and without the other rewrites.
 """

@@ -1,5 +1,8 @@
 """Brings every spelling of a mask to `where(c, x, 0)`, or `where(c, x, -inf)` under a max, which can bound a loop.
 
+    before: exp(score[t, s] + where(s <= t, 0, -inf))
+    after:  where(s <= t, exp(score[t, s]), 0)
+
 Numerical condition: none for finite values, which keep their bits. A mask that was multiplied or added now selects,
 so a NaN or an infinity that it covers is left out. A wholly masked softmax row stays NaN.
 """
@@ -41,7 +44,7 @@ def _times_mask(value: Expr, mask: Expr) -> Expr | None:
 
 
 def unmasked(expr: Expr, depth: int = _DEEPEST_MASK) -> tuple[Expr, Expr]:
-    """(c, x) such that the expression is x where c holds, and -inf elsewhere."""
+    """Return (c, x) such that the expression is x where c holds, and -inf elsewhere."""
     condition, value = _opened(expr, depth - 1) if depth else (TRUE, expr)
     return condition, expr if condition is TRUE else value
 
@@ -86,7 +89,7 @@ def _masked_exponential(exponent: Expr) -> Expr | None:
 
 
 def _sees_a_score(shift: Expr) -> bool:
-    """Whether it is a maximum over rows that the mask never empties."""
+    """Return whether it is a maximum over rows that the mask never empties."""
     match shift:
         case Apply("stop_grad", (inner,)):
             return _sees_a_score(inner)

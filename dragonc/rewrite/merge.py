@@ -1,5 +1,8 @@
 """Merges tensors that differ only in names and in the order of commuting operands.
 
+    before: p[i] = a[i] * b[i];  q[j] = b[j] * a[j];  y[i] = p[i] + q[i]
+    after:  p[i] = a[i] * b[i];  y[i] = p[i] + p[i]
+
 Numerical condition: none. Two operands may swap, which changes no bits, but nothing is reassociated.
 """
 

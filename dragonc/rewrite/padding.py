@@ -1,5 +1,8 @@
 """Drops the range checks that a read makes anyway, so that a matrix operand can go straight from memory.
 
+    before: where(i + 1 < N, x[i + 1], 0)
+    after:  x[i + 1]
+
 Numerical condition: none. A check goes only if every factor that varies with it is 0 without it, so a NaN or an
 infinity outside the range never meets a 0.
 """

@@ -1,4 +1,4 @@
-"""An expression seen as a product, or as a sum of products, however it is spelled."""
+"""Takes an expression apart into a product, or a sum of products, however it is spelled."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def is_float_sum(node: Node) -> TypeGuard[Reduce]:
 
 
 def reads_within(expr: Expr, depth: int = 3) -> list[Read]:
-    """What the expression reads, and what the Computes among those read, `depth` tensors down."""
+    """Return what the expression reads, and what the Computes among those read, `depth` tensors down."""
     found = [node for node in subexpressions(expr) if isinstance(node, Read)]
     bodies = dict.fromkeys(node.tensor.body for node in found if depth and isinstance(node.tensor, Compute))
     return found + [node for body in bodies for node in reads_within(body, depth - 1)]
@@ -196,13 +196,13 @@ def addends(expr: Expr, over: Collection[Axis], opens: Callable[[Expr], object])
 
 
 def flatten(expr: Expr, opens: Callable[[Expr], object] = lambda _: False) -> ProductChain:
-    """`expr` as one product, looking into the Computes that `opens` picks."""
+    """Return `expr` as one product, looking into the Computes that `opens` picks."""
     terms = _Expansion(opens).terms(expr, None)
     return terms[0] if terms else ProductChain((Const(0),))
 
 
 def as_condition(expr: Expr) -> Expr | None:
-    """The condition that a factor of 0 or 1 stands for."""
+    """Return the condition that a factor of 0 or 1 stands for."""
     for _ in range(SEARCH_BUDGET):
         match expr:
             case _ if expr.kind is Kind.BOOL:

@@ -1,5 +1,8 @@
 """Marks the quotients that feed a rounding, so that quantisers agree across targets.
 
+    before: round(x[i] / scale)
+    after:  round(div_exact(x[i], scale))
+
 Numerical condition: none. A marked quotient is exact whenever f32 holds it, and no other rule moves its divisor.
 """
 
@@ -35,7 +38,7 @@ def mark_exact_quotients(roots: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _exact_sources(node: Node) -> Sequence[Node]:
-    """What flows into a float without passing a step that is inexact anyway."""
+    """Return what flows into a float without passing a step that is inexact anyway."""
     match node:
         case Apply(op, args) if node.kind is Kind.FLOAT and op not in FLOAT_FUNCTIONS:
             return args

@@ -1,4 +1,4 @@
-"""Replacement in which the replacements are themselves rewritten."""
+"""Replaces tensors with others that are themselves rewritten."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from dragonc.ir.traverse import postorder, rebuild
 def redirect(
     roots: Sequence[Tensor], targets: Mapping[Any, Tensor], enters: Callable[[Node], object] = lambda _: True
 ) -> list[Tensor]:
-    """Replaces each key of `targets`, in the roots and in the targets. It skips what `enters` turns down."""
+    """Replace each key of `targets`, in the roots and in the targets. It skips what `enters` turns down."""
 
     def successors(node: Node) -> Sequence[Node]:
         return (targets[node],) if node in targets else [child for child in node.children if enters(child)]

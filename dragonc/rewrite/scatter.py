@@ -1,4 +1,7 @@
-"""A sum under an equality of integers is a gather or a scatter, in linear time.
+"""Turns a sum under an equality of integers into a gather or a scatter, which takes linear time.
+
+    before: y[t] = sum[v](where(v == ids[t], table[v], 0))
+    after:  y[t] = table[ids[t]]
 
 Numerical condition: none. The terms are computed as written, in any order. A one-hot factor selects, so a NaN that
 it multiplies by 0 is left out.
@@ -53,7 +56,7 @@ def _solved(node: Node) -> Node | None:
 def _eliminate(
     product: ProductChain, axes: Sequence[Axis], sources: Sequence[Axis]
 ) -> tuple[ProductChain, dict[Axis, Expr]]:
-    """Substitutes for each of `axes` that a guard pins to one value, dependent on `sources` if there are any."""
+    """Substitute for each of `axes` that a guard pins to one value, dependent on `sources` if there are any."""
     values: dict[Axis, Expr] = {}
     for axis in axes:
         for guard in filter(_is_equality, product.guards):

@@ -1,5 +1,8 @@
 """Stops the gradient of a maximum that is subtracted only for the sake of range, as in a softmax.
 
+    before: m = max[s](x[s]);  w[s] = exp(x[s] - m);  y[s] = w[s] / sum[u](w[u])
+    after:  the same, with w[s] = exp(x[s] - stop_grad(m))
+
 Move the maximum by a small amount and follow the effect: a value stays put, shifts by a multiple of the amount, or is
 scaled by the exponential of one. If every result stays put, the maximum's gradient is exactly 0, and computing it
 would take a comparison with every score.
@@ -51,7 +54,7 @@ def detach_shifts(roots: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _is_candidate(node: Node) -> bool:
-    """A maximum, or one that is clamped or made finite."""
+    """Return whether it is a maximum, or one that is clamped or made finite."""
     match node:
         case Reduce("max" | "min") if node.kind is Kind.FLOAT:
             return True
@@ -135,7 +138,7 @@ def _combined(a: _Effect | None, b: _Effect | None) -> _Effect | None:
 
 
 def _common(args: Sequence[Expr], effects: list[_Effect | None]) -> _Effect:
-    """The effect that all the operands share. Scaling leaves 0 as it is, and shifting leaves an infinity."""
+    """Return the effect that all the operands share. Scaling leaves 0 as it is, and shifting leaves an infinity."""
     shared = next(effect for effect in effects if effect)
     for arg, effect in zip(args, effects, strict=True):
         is_fixed_point = isinstance(arg, Const) and (arg.value == 0 if shared.scales else math.isinf(arg.value))

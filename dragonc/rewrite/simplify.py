@@ -1,5 +1,8 @@
 """Folds zeros, and drops axes that have one entry or that nothing depends on.
 
+    before: y[i] = sum[k < 4](x[i]) + 0 * start[i]
+    after:  y[i] = x[i] * 4
+
 Numerical condition: a product with the constant 0 is 0 even if the other factor is not finite, which is what makes
 an absent optional argument free. A sum of equal terms becomes one multiplication, which rounds less.
 """
@@ -47,7 +50,7 @@ def _simplified(node: Node) -> Node | None:
 
 
 def _is_short_position(node: Read) -> bool:
-    """A named mask or index. Written out, it can bound a loop or be solved for an axis."""
+    """Return whether it is a named mask or index. Written out, it can bound a loop or be solved for an axis."""
     tensor = node.tensor
     if node.kind is Kind.FLOAT or not isinstance(tensor, Compute) or not is_inlinable(node):
         return False
@@ -60,7 +63,7 @@ def _is_empty(axes: Sequence[Axis]) -> bool:
 
 
 def _within(body: Expr, axes: Sequence[Axis]) -> Expr:
-    """The body, given that it is evaluated at a point of `axes`: none of them is empty, and a single entry is at 0."""
+    """Return the body as it is at a point of `axes`: none of them is empty, and a single entry is at 0."""
     known: dict[Expr, Expr] = {axis: Const(0) for axis in axes if axis.size == 1 and axis in body.free}
     known |= {_is_not_empty(axis.size): TRUE for axis in axes if isinstance(axis.size, Poly) and axis in body.free}
     return substitute(body, known) if known else body

@@ -1,5 +1,8 @@
 """Makes values that the source computes once, and then compares or subtracts, have the same bits for every reader.
 
+    before: x[i] * w[i] == max[j](x[j] * w[j])
+    after:  u[i] == max[j](u[j]), with u[i] = x[i] * w[i] stored
+
 Computed again in another place, a value may round differently, as when its last product is fused with a subtraction.
 Then `x == max(x)` finds no maximum, and `u[i] - u[j]` is not 0 where `i == j`.
 
@@ -77,7 +80,7 @@ def _spellings(expr: Expr) -> list[Expr]:
 
 
 def _instance(pattern: Expr, expr: Expr) -> dict[Axis, Expr] | None:
-    """The values of the pattern's axes that turn it into `expr`."""
+    """Return the values of the pattern's axes that turn it into `expr`."""
     matched = {pattern: expr}
     for part in reversed(subexpressions(pattern)):
         if part in matched:

@@ -52,7 +52,7 @@ def storage_shape(shape: Shape, dtype: DType, packed_axis: int | None, sizes: Ma
 
 
 def in_order(op: str, names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    """One value for each parameter, with None for those left out."""
+    """Return one value for each parameter, with None for those left out."""
     if len(args) > len(names):
         raise ArgumentError(f"{op} takes at most {len(names)} arguments ({', '.join(names)}), but got {len(args)}")
     rest = names[len(args) :]
@@ -72,7 +72,7 @@ def const_value(op: str, const: Parameter, value: Any) -> int:
 
 
 def number_value(op: str, parameter: Input, value: Any) -> bool | int | float:
-    """A Python number as the parameter's type holds it."""
+    """Return a Python number as the parameter's type holds it."""
     if parameter.kind is not Kind.FLOAT:
         return _integer(op, parameter.name, parameter.dtype, value)
     try:
@@ -117,7 +117,7 @@ def bind(
 
 
 def format_type(parameter: Parameter) -> str:
-    """As the language writes it."""
+    """Return the type as the language writes it."""
     broadcast = dict(parameter.broadcast)
     axes = [
         f"{'packed ' * (axis == parameter.packed_axis)}{_unbracketed(str(dim))}{'|1' * (axis in broadcast)}"
@@ -203,7 +203,7 @@ class _Sizes:
             self._check_shape(parameter, array)
 
     def broadcasts(self) -> tuple[list[str], frozenset[str]]:
-        """The own symbols of the `H|1` axes that are 1, and of those that are `H`."""
+        """Return the own symbols of the `H|1` axes that are 1, and of those that are `H`."""
         seen: dict[str, Parameter] = {}
         for parameter, array in self._arrays.items():
             for axis, own in parameter.broadcast:
@@ -238,7 +238,7 @@ class _Sizes:
                 self._origins[name] = parameter.name
 
     def _offer(self, parameter: Parameter, axis: int, offset: int) -> tuple[_Evidence, int] | None:
-        """The size of `N`, by an axis that is declared as `N + offset`."""
+        """Return the size of `N`, by an axis that is declared as `N + offset`."""
         array, broadcasts = self._arrays.get(parameter), axis in dict(parameter.broadcast)
         if broadcasts and (array is None or array.shape[axis] == 1):
             return _Evidence.VAGUE if offset else _Evidence.SINGLE, max(1 - offset, 0)

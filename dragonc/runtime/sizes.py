@@ -31,7 +31,7 @@ def is_round(size: int) -> bool:
 
 
 def bucket(size: int) -> tuple[int, int]:
-    """(typical, greatest) of the sizes that share a plan with this one."""
+    """Return the typical and the greatest of the sizes that share a plan with this one."""
     if size <= _SMALL:
         top = 1 << max(size - 1, 0).bit_length()
         return top, top

@@ -110,7 +110,10 @@ class Runtime:
         return tuple([const_value(self.name, const, values[position]) for position, const in self._consts])
 
     def variant(self, target: str, binding: Binding) -> tuple[Variant, dict[str, int]]:
-        """The variant that serves a call, and the sizes that it leaves to run time. torch's symbols are never fixed."""
+        """Return the variant that serves a call, and the sizes that it leaves to run time.
+
+        torch's symbols are never fixed.
+        """
         if binding.precision is DType.F64 and target != "interp":
             raise TargetError(
                 f"{self.name}: {target} has no float64; convert the arguments to float32, or use the target 'interp'"

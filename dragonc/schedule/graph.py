@@ -29,14 +29,14 @@ class Graph:
         return self.definitions.get(tensor, tensor)
 
     def operands(self, tensor: Tensor) -> list[Tensor]:
-        """The tensors outside any scan that computing this one reads."""
+        """Return the tensors outside any scan that computing this one reads."""
         return [] if tensor in self.given else self._scopes.needs(self.definition(tensor))
 
     def computed(self, roots: Iterable[Tensor]) -> list[Tensor]:
-        """What must be computed for `roots`, each after its operands."""
+        """Return what must be computed for `roots`, each after its operands."""
         return [tensor for tensor in postorder(roots, self.operands) if tensor not in self.given]
 
     def scan_body(self, scan: Scan, results: Iterable[Tensor]) -> list[Tensor]:
-        """The tensors that change from step to step, for the given results of the scan."""
+        """Return the tensors that change from step to step, for the given results of the scan."""
         stacked = (result.value for result in results if isinstance(result, Stack))
         return self._scopes.body(scan.loop, [*scan.updates, *stacked])

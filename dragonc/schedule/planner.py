@@ -187,7 +187,7 @@ def _needs_host(body: list[Tensor]) -> bool:
 
 
 def _copy(tensor: Tensor, number: int = 0) -> Tensor:
-    """A node of its own with the same values."""
+    """Return a node of its own with the same values."""
     axes, note = axes_of(tensor), note_of(tensor)
     return Compute(axes, Read(tensor, axes), note.renamed(note.name + "_" * number), False)
 

@@ -1,4 +1,8 @@
-"""The cut through a forward and a backward program: what is saved, and what is computed again."""
+"""Cuts a forward and a backward program apart: it decides what is saved, and what is computed again.
+
+before: the backward program computes y = matmul(x, w) again
+after:  the forward program also returns y, and the backward program takes it
+"""
 
 from dataclasses import replace as replace_fields
 
@@ -23,7 +27,7 @@ _LEAST_SECONDS_PER_BYTE = 0.3e-12
 def split_for_training(
     forward: Program, backward: Program, target: Target, sizes: SizeFacts, options: Options
 ) -> tuple[Program, Program]:
-    """The forward program with saved tensors as more outputs, and the backward one with them as more inputs.
+    """Return the forward program with saved tensors as more outputs, and the backward one with them as more inputs.
 
     The backward program may also read the forward one's results, under their own names.
     """
@@ -77,7 +81,7 @@ def split_for_training(
 def _choose(
     candidates: list[Tensor], free: list[Tensor], late: list[Group], partition: Partition, budget: int
 ) -> list[Tensor]:
-    """Saves the results of the kernels that cost most to run again for their size.
+    """Save the results of the kernels that cost most to run again for their size.
 
     `budget` is the op's own size. Beyond it, one more activation and some lesser tensors may be saved.
     """

@@ -18,7 +18,7 @@ from dragonc.ir.scalars import promote
 from dragonc.ir.traverse import subexpressions
 from dragonc.ir.types import Kind
 
-# The least side of a product that is worth a matrix instruction.
+# The least side of a product that is worth a matrix instruction. A tile that starts at a multiple is aligned.
 MATRIX_SIDE = 16
 # Shared subexpressions can expand exponentially. A longer product is not taken apart.
 _MOST_FACTORS = 32

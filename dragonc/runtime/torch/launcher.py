@@ -37,7 +37,7 @@ class Launcher:
         self.run = self._on_triton if request.target == "triton" else self._on_host
 
     def dispatch(self, values: Sequence[Any]) -> Sequence[Tensor]:
-        """Like `run`, but in sight of tracers, modes and tensor subclasses."""
+        """Work like `run`, but in sight of tracers, modes and tensor subclasses."""
         tensors = [values[position] for position in self._tensor_positions]
         numbers = [values[position] for position in self.stage.number_positions]
         return LAUNCH(self._key, tensors, numbers, [self.sizes[name] for name in sorted(self.sizes)])  # type: ignore[no-any-return]
@@ -79,7 +79,7 @@ class Launcher:
 
 
 def needs_dispatcher(values: Iterable[Any]) -> bool:
-    """Whether anything beyond autograd could be watching, or some value is not a plain tensor or number."""
+    """Return whether anything beyond autograd could be watching, or some value is not a plain tensor or number."""
     if torch._C._len_torch_dispatch_stack() or torch._C._is_torch_function_mode_enabled() or torch._C._is_tracing():
         return True
     for value in values:
@@ -98,7 +98,7 @@ def to_numpy(tensor: Tensor) -> np.ndarray:
 
 
 def from_numpy(array: np.ndarray) -> Tensor:
-    """Shares the array's memory, unless torch cannot express how it lies."""
+    """Share the array's memory, unless torch cannot express how it lies."""
     array = np.require(array, array.dtype.newbyteorder("="), ["ALIGNED", "WRITEABLE", "ENSUREARRAY"])
     if any(stride < 0 or stride % array.itemsize for stride in array.strides):
         array = array.copy()

@@ -83,7 +83,7 @@ def _concrete(value: Any) -> Any:
 
 
 def _admitted(runtime: Runtime, name: str, value: Any) -> Any:
-    """The value as the operator takes it."""
+    """Return the value as the operator takes it."""
     value = plain_value(value)
     if isinstance(value, np.ndarray) and value.dtype.name in ARRAY_TYPES:
         return from_numpy(value)

@@ -76,7 +76,7 @@ class PreparedCall:
         return results if self._home is None else [result.to(self._home) for result in results]
 
     def gradients(self, inputs: list[Any], kept: Sequence[Tensor], cotangents: Sequence[Tensor | None]) -> list[Any]:
-        """One entry for each input."""
+        """Return one entry for each input."""
         cotangents = [c.to_dense() if c is not None and c.is_sparse else c for c in cotangents]
         given = [cotangent for cotangent in cotangents if cotangent is not None]
         gradients: list[Any] = [None] * len(inputs)
@@ -167,7 +167,7 @@ def autocast_precision(values: Sequence[Any]) -> DType | None:
 
 
 def call_on_arrays(runtime: Runtime, values: Sequence[Any]) -> list[np.ndarray]:
-    """Triton on NumPy arrays."""
+    """Run Triton on NumPy arrays."""
     values = [plain_value(value) for value in values]
     consts = runtime.consts(values)
     # Faults are named in NumPy's terms, before torch refuses a type that it lacks.
@@ -210,7 +210,7 @@ def _working_device(target: str, home: torch.device) -> torch.device:
 def _conversions(
     node: Input, shape: Sequence[int], dtype: torch.dtype, lies_on: torch.device, device: torch.device
 ) -> list[Conversion]:
-    """The steps from an argument to exactly the input that the stage takes. Autograd sees each."""
+    """Return the steps from an argument to exactly the input that the stage takes. Autograd sees each."""
     stored = getattr(torch, storage_name(node.dtype, node.packed_axis))
     steps: list[Conversion] = []
     if len(shape) != len(node.shape):

@@ -28,7 +28,7 @@ _ELEMENTS_AT_ONCE = 2**24
 
 
 def storage(buffer: Buffer, sizes: Mapping[str, int]) -> tuple[int, str]:
-    """How many elements the buffer spans, and torch's name for their type."""
+    """Return how many elements the buffer spans, and torch's name for their type."""
     shape = [extent(dim, sizes) for dim in buffer.shape]
     last = sum((size - 1) * evaluate_dim(stride, sizes) for size, stride in zip(shape, buffer.strides, strict=True))
     return 0 if 0 in shape else last + 1, STORAGE_NAMES[buffer.dtype]
@@ -46,7 +46,7 @@ def _empty(buffer: Buffer, sizes: Mapping[str, int], device: torch.device) -> Te
 def samples(
     program: Program, arguments: Sequence[Buffer], sizes: Mapping[str, int], device: torch.device
 ) -> Iterator[Memory]:
-    """Random arguments from a generator of their own, with the floats of each set in another range."""
+    """Yield random arguments from a generator of their own, with the floats of each set in another range."""
     generator = torch.Generator(device).manual_seed(0)
     indexed = indexed_dims(program)
     packed = {node.name for node in program.inputs if node.packed_axis is not None}
@@ -70,7 +70,7 @@ def samples(
 
 
 def poisoned(buffers: Iterable[Buffer], sizes: Mapping[str, int], device: torch.device) -> Memory:
-    """Memory in which an element that no kernel writes stands out."""
+    """Return memory in which an element that no kernel writes stands out."""
     return {
         buffer: _empty(buffer, sizes, device).fill_(torch.nan if buffer.dtype.kind is Kind.FLOAT else _INTEGER_POISON)
         for buffer in buffers
@@ -78,7 +78,7 @@ def poisoned(buffers: Iterable[Buffer], sizes: Mapping[str, int], device: torch.
 
 
 def is_telling(tensor: Tensor) -> bool:
-    """Whether to agree with this tensor means anything: it is neither mostly overflow or NaN, nor all zero."""
+    """Return whether to agree with this tensor means anything: it is neither mostly overflow or NaN, nor all zero."""
     if not tensor.is_floating_point():
         return bool(tensor.any()) or not tensor.numel()
     count, any_value = 0, False

@@ -51,7 +51,7 @@ class TuningSearch:
         self.tolerance = _HALF_TOLERANCE if types & {DType.F16, DType.BF16} else _TOLERANCE
 
     def best(self) -> Choice:
-        """Also leaves the kernels of the chosen plan in Triton's cache."""
+        """Return the best choice, and leave the kernels of the chosen plan in Triton's cache."""
         builds = self.distinct_plans()
         self.wait("compiling the default", builds[0])
         if errors := [build.result().error for build in builds[0] if build.result().error]:
@@ -69,7 +69,7 @@ class TuningSearch:
         return min(now + seconds, max(now + seconds / 2, self.started + _COMPILING_SECONDS - later))
 
     def distinct_plans(self) -> dict[int, list[Future[CompileResult]]]:
-        """By bias, the kernels of each plan, which start to compile while the next plan is scheduled."""
+        """Return, by bias, the kernels of each plan, which start to compile while the next plan is scheduled."""
         builds: dict[int, list[Future[CompileResult]]] = {}
         deadline = time.monotonic() + _SCHEDULING_SECONDS - self.seconds_to_schedule
         for bias in range(len(BIASES)):
@@ -82,7 +82,7 @@ class TuningSearch:
         return builds
 
     def tamest_arguments(self) -> Memory:
-        """The first sample on which all the default's results are telling, or else that on which most are."""
+        """Return the first sample on which all the default's results are telling, or else that on which most are."""
         plan, most = self.plans[0], -1
         for arguments in samples(self.plans.program, plan.arguments, self.bench.sizes, self.bench.device):
             telling = sum(map(is_telling, self.run(plan, arguments)[0]))
@@ -111,7 +111,7 @@ class TuningSearch:
         return self.bench.timer(run) if agree(results, expected, self.tolerance) else math.inf
 
     def run(self, plan: Plan, arguments: Memory) -> tuple[list[Tensor], Run]:
-        """The plan's results, and a way to run it again."""
+        """Return the plan's results, and a way to run it again."""
         trial = Trial(self.bench, plan, arguments)
         run = partial(run_all, trial.runners())
         run()
@@ -135,7 +135,7 @@ class TuningSearch:
         return tuple(tilings.get(id(launch), 0) for launch in plan.launches)
 
     def launch_seconds(self, plan: Plan, arguments: Memory) -> dict[int, float]:
-        """By `id`. The launches of a host loop share its time as the cost model expects."""
+        """Return the times by `id`. The launches of a host loop share its time as the cost model expects."""
         seconds: dict[int, float] = {}
         for step, run in zip(working_steps(plan), Trial(self.bench, plan, arguments).runners(), strict=True):
             run()
@@ -145,7 +145,7 @@ class TuningSearch:
         return seconds
 
     def candidates(self, plan: Plan, seconds: dict[int, float]) -> Iterator[Candidate]:
-        """The most promising first: each launch gets them in proportion to its time."""
+        """Return the most promising first: each launch gets them in proportion to its time."""
         least = _LEAST_SHARE * sum(seconds.values())
         options = [
             (tiling / seconds[id(launch)], step, launch, tiling)
@@ -161,7 +161,10 @@ class TuningSearch:
     def gains(
         self, trial: Trial, step: PlanStep, candidates: Sequence[Candidate], deadline: float
     ) -> list[tuple[float, Candidate]]:
-        """The part of the step's time that each right candidate saves. The trial is left as the step leaves it."""
+        """Return the part of the step's time that each right candidate saves.
+
+        The trial is left as the step leaves it.
+        """
         written, default = trial.written_by(step), trial.runner(step)
         before = [tensor.clone() for tensor in written if candidates]
         default()

@@ -37,7 +37,7 @@ def timer_for(device: torch.device) -> Timer:
 
 
 def _device_seconds(device: torch.device, run: Run) -> float:
-    """The median time from a cold cache. The device first waits for the host to queue all the work."""
+    """Return the median time from a cold cache. The device first waits for the host to queue all the work."""
     flush = torch.empty(_FLUSH_BYTES, dtype=torch.int8, device=device)
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(_REPEATS)]
     started = time.perf_counter()
@@ -58,7 +58,7 @@ def launches_in(steps: Sequence[PlanStep]) -> list[Launch]:
 
 
 def working_steps(plan: Plan) -> list[PlanStep]:
-    """The launches and host loops."""
+    """Return the launches and host loops."""
     return [step for step in plan.steps if isinstance(step, Launch | Repeat)]
 
 
@@ -68,7 +68,7 @@ def buffers_of(steps: Sequence[PlanStep]) -> tuple[Buffer, ...]:
 
 
 def alone(plan: Plan, step: PlanStep) -> Plan:
-    """A plan of one step, which takes all its memory as arguments."""
+    """Return a plan of one step, which takes all its memory as arguments."""
     return replace(plan, arguments=buffers_of([step]), results=(), steps=(step,))
 
 

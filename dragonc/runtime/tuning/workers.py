@@ -78,7 +78,7 @@ class Workers:
                 pass
 
     def build(self, plan: Plan, card: Card, sizes: Mapping[str, int]) -> list[Future[CompileResult]]:
-        """Compiles each kernel just as a call of the loaded plan would."""
+        """Compile each kernel just as a call of the loaded plan would."""
         arguments = [number_for(b) if b.role is Role.NUMBER else storage(b, sizes) for b in plan.arguments]
         arguments += [sizes[name] for name in launch_sizes(plan)]
         source = emit_module(plan, card=card)
@@ -138,7 +138,7 @@ class _Unlaunched:
 
 
 def compile_job(gpu: Any, job: CompileJob) -> int:
-    """Runs the module's launcher on tensors without memory, and returns the shared memory that the kernel needs."""
+    """Run the module's launcher on tensors without memory, and return the shared memory that the kernel needs."""
     driver = SimpleNamespace(
         get_current_target=lambda: gpu, get_current_device=lambda: 0, get_current_stream=lambda device: 0
     )

@@ -27,11 +27,11 @@ class DeviceArray:
         self.shape, self.dtype = shape, dtype
 
     def wait(self) -> None:
-        """Returns once it has been computed."""
+        """Return once it has been computed."""
         self._device.wait()
 
     def numpy(self) -> np.ndarray:
-        """Waits for the calls that compute it, and copies it to the host."""
+        """Wait for the calls that compute it, and copy it to the host."""
         with self._device.lock:
             (data,) = self._device.submit(
                 self._device.encoder(), [(self._buffer, prod(self.shape) * self.dtype.itemsize)]

@@ -52,7 +52,10 @@ def _refuse_if_forked() -> None:
 
 @cache
 def usable_adapters() -> list[wgpu.GPUAdapter]:
-    """The fastest kind first. wgpu's OpenGL fallback is left out, since it gets integer arithmetic wrong."""
+    """Return the adapters with the fastest kind first.
+
+    wgpu's OpenGL fallback is left out, since it gets integer arithmetic wrong.
+    """
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_disown_driver)
     # Without a desktop session, Mesa complains on standard error that this is unset.
@@ -121,7 +124,7 @@ class Pool:
             self._idle.setdefault(buffer.size, []).append(buffer)
 
     def trim(self) -> bool:
-        """If too much lies idle, frees the sizes that nothing has asked for since the last trim."""
+        """If too much lies idle, free the sizes that nothing has asked for since the last trim."""
         self._collect()
         wanted, self._wanted = self._wanted, set()
         if sum(size * len(idle) for size, idle in self._idle.items()) <= _MOST_IDLE_BYTES:
@@ -207,7 +210,7 @@ class WebGpuDevice:
         return self._device.create_command_encoder()
 
     def submit(self, encoder: wgpu.GPUCommandEncoder, wanted: Sequence[tuple[wgpu.GPUBuffer, int]] = ()) -> list[Any]:
-        """Runs the commands, and returns the first bytes of each buffer in `wanted`."""
+        """Run the commands, and return the first bytes of each buffer in `wanted`."""
         usage = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
         copies = [self._device.create_buffer(size=max(size + -size % 4, 4), usage=usage) for _, size in wanted]
         for (buffer, _), copy in zip(wanted, copies, strict=True):

@@ -1,5 +1,8 @@
 """Lets a kernel that works row by row also sum its columns, as the gradient of a bias or a norm's gain needs.
 
+    before: one kernel for d_x[t, e], and another for d_gain[e] = sum[t](d_y[t, e] * x[t, e])
+    after:  one kernel for d_x[t, e] and part[chunk, e], and a small one for d_gain[e] = sum[chunk](part[chunk, e])
+
 Each program steps through a chunk of rows and leaves one row of partial results, which a small kernel then adds up.
 """
 
@@ -45,7 +48,7 @@ def _terms(tensor: Reduce) -> Compute:
 
 
 def _hosts(partition: Partition, tensor: Reduce) -> list[Group]:
-    """The kernels without products or scans that read or write one of the reduction's large operands."""
+    """Return the kernels without products or scans that read or write one of the reduction's large operands."""
     sizes, terms = partition.setting.sizes, _terms(tensor)
     if not (tensor.axes and sizes.knows(*terms.shape)) or operand_factors(tensor):
         return []
@@ -55,7 +58,7 @@ def _hosts(partition: Partition, tensor: Reduce) -> list[Group]:
 
 
 def _variables_in(partition: Partition, tensor: Reduce, host: Group, may_merge: MayMerge) -> dict[Axis, Axis] | None:
-    """The host's variable for each axis of the terms, if its results span them all and none needs the total."""
+    """Return the host's variable for each axis of the terms, if its results span them all and none needs the total."""
     terms, sizes = _terms(tensor), partition.setting.sizes
     own = [root for root in host.roots if not root.chunks]
     if max(sizes.elements(root.tensor.shape) for root in own) < sizes.elements(terms.shape):

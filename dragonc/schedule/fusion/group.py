@@ -50,7 +50,7 @@ def lone_root(tensor: Tensor) -> tuple[Root, ...]:
 
 
 def merged_roots(a: Group, b: Group, sizes: SizeFacts) -> tuple[Root, ...]:
-    """The roots of both, over one grid. A kernel's scan is over a variable of its first root."""
+    """Return the roots of both, over one grid. A kernel's scan is over a variable of its first root."""
     if _has_steps(b) and not _has_steps(a):
         a, b = b, a
     matched = _matching_variables(a, b, sizes)
@@ -67,7 +67,7 @@ def _has_steps(group: Group) -> bool:
 
 
 def _matching_variables(a: Group, b: Group, sizes: SizeFacts) -> dict[Axis, Axis]:
-    """Pairs up root variables so that both kernels ask for the same elements, those of large tensors above all."""
+    """Pair up root variables so that both kernels ask for the same elements, those of large tensors above all."""
 
     def positions(group: Group) -> dict[tuple[Tensor, int], list[Axis]]:
         owner = {

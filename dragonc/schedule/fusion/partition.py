@@ -49,7 +49,7 @@ class Partition:
         self.evaluated: dict[tuple[tuple[Root, ...], tuple[Tensor, ...]], Group] = {}
 
     def start(self) -> list[Tensor]:
-        """Stores every reduction and shared tensor, and returns the tensors that no kernel can compute."""
+        """Store every reduction and shared tensor, and return the tensors that no kernel can compute."""
         tensors, graph = self.tensors(), self.graph
         readers = Counter(operand for tensor in tensors for operand in graph.operands(tensor))
         chain: dict[Tensor, int] = defaultdict(int)
@@ -86,14 +86,14 @@ class Partition:
         return list(dict.fromkeys(self.group_of.values()))
 
     def users(self, tensor: Tensor) -> list[Group]:
-        """The kernels that load or inline it."""
+        """Return the kernels that load or inline it."""
         return list(self._users[tensor])
 
     def is_optional(self, tensor: Tensor) -> bool:
         return tensor in self.stored and tensor not in self.required
 
     def reach(self, own: tuple[Tensor, ...]) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
-        """What a kernel that stores `own` loads, and what it inlines."""
+        """Return what a kernel that stores `own` loads, and what it inlines."""
 
         def is_loaded(tensor: Tensor) -> bool:
             return tensor not in own and (tensor in self.stored or tensor in self.external)
@@ -107,11 +107,11 @@ class Partition:
         return [self.group_of[t] for t in postorder(group.loads, self._host_operands) if t in self.group_of]
 
     def upstream(self, groups: Iterable[Group]) -> set[Group]:
-        """The kernels that must run before these."""
+        """Return the kernels that must run before these."""
         return set(postorder([producer for group in groups for producer in self.producers(group)], self.producers))
 
     def is_anything_between(self, a: Group, b: Group) -> bool:
-        """Whether a third kernel or a host loop must run after one of the two and before the other."""
+        """Return whether a third kernel or a host loop must run after one of the two and before the other."""
         awaited = postorder([o for load in a.loads + b.loads for o in self._host_operands(load)], self._host_operands)
         if any(root.tensor in awaited for root in a.roots + b.roots):
             return True
@@ -119,7 +119,7 @@ class Partition:
         return not {a, b}.isdisjoint(postorder(others, self.producers))
 
     def _host_operands(self, tensor: Tensor) -> list[Tensor]:
-        """If a host loop makes the tensor, all that this loop must wait for."""
+        """If a host loop makes the tensor, return all that this loop must wait for."""
         if not isinstance(tensor, Final | Stack) or tensor not in self.on_host:
             return []
         results = [other for other in self.on_host if other.scan is tensor.scan]
@@ -174,7 +174,7 @@ class Partition:
         self.commit(old, [self.evaluate(roots) for roots in kept if roots])
 
     def separate(self) -> None:
-        """Gives each stored tensor a kernel of its own."""
+        """Give each stored tensor a kernel of its own."""
         self.commit(self.groups(), [self.evaluate(lone_root(t)) for t in self.tensors() if t in self.stored])
 
     def snapshot(self) -> Snapshot:

@@ -1,4 +1,8 @@
-"""The greedy search for a cheap partition: which tensors go to memory, and which kernels merge."""
+"""Searches greedily for a cheap partition: which tensors go to memory, and which kernels merge.
+
+before: a kernel stores score[t, s], and another reads it for y[t, d]
+after:  one kernel stores y[t, d], and computes each tile of score on the way
+"""
 
 from collections.abc import Callable, Sequence
 from itertools import combinations
@@ -117,7 +121,7 @@ class _FusionSearch:
                 break
 
     def reconsider(self, tensor: Tensor) -> bool:
-        """Inlines a stored tensor. Stores an inlined one, if need be in place of one of its operands."""
+        """Inline a stored tensor. Store an inlined one, if need be in place of one of its operands."""
         partition = self.partition
         if tensor in partition.stored:
             return partition.is_optional(tensor) and self.toggle(tensor)
@@ -156,7 +160,7 @@ class _FusionSearch:
         return False
 
     def split(self, tensor: Tensor, margin: float) -> bool:
-        """Shares out a reduction among programs, where the results alone are too few to fill the device."""
+        """Share out a reduction among programs, where the results alone are too few to fill the device."""
         partition, definitions, definition = self.partition, self.graph.definitions, self.graph.definition(tensor)
         old = [partition.group_of[tensor]] if tensor in partition.stored else partition.users(tensor)
         if not isinstance(definition, Reduce) or sum(group.seconds for group in old) < 3 * self.target.launch_seconds:
@@ -185,7 +189,7 @@ class _FusionSearch:
     # --- Merging
 
     def merge_once(self) -> bool:
-        """One sweep over the pairs of kernels that have work or operands in common."""
+        """Make one sweep over the pairs of kernels that have work or operands in common."""
         partition, merged = self.partition, False
         for tensor in [*partition.tensors(), *self.graph.given]:
             sharers = [*filter(None, [partition.group_of.get(tensor)]), *partition.users(tensor)]
@@ -223,7 +227,7 @@ class _FusionSearch:
         return [tensor for tensor in operands if isinstance(tensor, Compute)]
 
     def restart(self, start: Snapshot, stored: Sequence[Tensor]) -> None:
-        """Settles again with these tensors held in memory."""
+        """Settle again with these tensors held in memory."""
         partition, best = self.partition, self.partition.snapshot()
         partition.restore(start)
         held = set(stored).intersection(partition.tensors())
@@ -242,7 +246,7 @@ class _FusionSearch:
         return False
 
     def try_as_side_result(self, tensor: Tensor) -> None:
-        """Stores it from a kernel that has its ingredients at hand, which may make other stores needless."""
+        """Store it from a kernel that has its ingredients at hand, which may make other stores needless."""
         partition = self.partition
         for maker in self.makers(tensor)[:_MOST_MAKERS]:
             before, alone = partition.snapshot(), partition.evaluate(lone_root(tensor))
@@ -274,7 +278,7 @@ class _FusionSearch:
                     return
 
     def makers(self, tensor: Tensor) -> list[Group]:
-        """The kernels that compute or load what the tensor is made of, those with most of it first."""
+        """Return the kernels that compute or load what the tensor is made of, those with most of it first."""
         partition = self.partition
         loads, inlines = partition.reach((tensor,))
         reductions = [other for other in (tensor, *inlines, *loads) if isinstance(other, Reduce)]

@@ -1,4 +1,8 @@
-"""Splits a long reduction with few results into partial ones that run side by side."""
+"""Splits a long reduction with few results into partial ones that run side by side.
+
+before: y = sum[i < 65536](x[i])
+after:  part[p < 8] = sum[i < 8192](x[8192 * p + i]);  y = sum[p](part[p])
+"""
 
 from collections.abc import Iterator
 
@@ -15,7 +19,7 @@ _AMPLE_RESULTS = 4 * 128 * 128
 
 
 def split_reduction(tensor: Reduce, sizes: SizeFacts, processors: int) -> Iterator[tuple[Reduce, Reduce]]:
-    """Pairs of (partial results, their total), with ever more parts."""
+    """Yield pairs of (partial results, their total), with ever more parts."""
     results, length = sizes.elements(tensor.shape), sizes.elements(tuple(axis.size for axis in tensor.over))
     parts = 2 if results > processors * _GRAIN else 8
     while parts * _GRAIN * 2 <= length and results * parts <= processors * _AMPLE_RESULTS:

@@ -1,4 +1,8 @@
-"""Turns the variables and expressions of a nest into tiles."""
+"""Turns the variables and expressions of a nest into tiles.
+
+before: Fetch(x, i), with 128 lanes of i
+after:  Load(x, 128 * program + lane, mask=128 * program + lane < N)
+"""
 
 from __future__ import annotations
 
@@ -35,7 +39,7 @@ class LoopScope:
     done: dict[Expr, Expr] = field(default_factory=dict)
 
     def scope_for(self, node: Expr) -> LoopScope:
-        """The outermost scope that has all of the node's variables."""
+        """Return the outermost scope that has all of the node's variables."""
         scope = self
         while scope.parent is not None and scope.variable not in node.free:
             scope = scope.parent
@@ -58,7 +62,7 @@ class ExpressionLowering(ABC):
 
     @abstractmethod
     def run_folds(self, wanted: Fold, scope: LoopScope) -> Expr:
-        """The tile of a reduction."""
+        """Return the tile of a reduction."""
 
     # --- Variables
 
@@ -83,7 +87,7 @@ class ExpressionLowering(ABC):
         return TileValue(name, next(self.serials), kind, lanes, UNBOUNDED)
 
     def uneven_variables(self) -> dict[Axis, bool]:
-        """The grid variables that a mask gives loops of different lengths, and whether those grow with it."""
+        """Return the grid variables that a mask gives loops of different lengths, and whether those grow with it."""
         loops = dict.fromkeys(self.summary.loop_of.values())
         limits = [
             limit

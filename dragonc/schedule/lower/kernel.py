@@ -1,4 +1,8 @@
-"""Turns a tiled nest into a kernel: its stores, and the loop of its scans."""
+"""Turns a tiled nest into a kernel: its stores, and the loop of its scans.
+
+before: store y[t, i] = state[i], where state[i] steps to state[i] + x[t, i]
+after:  For t, carrying state: Store(y, state), and state becomes state + Load(x)
+"""
 
 from __future__ import annotations
 
@@ -75,7 +79,7 @@ class _KernelLowering(ReductionLowering):
         self.top.done.update(zip(ends, states, strict=True))
 
     def run_steps(self, serial: Axis, initial: list[Expr], done: Dim, trip_count: Dim, unroll: int) -> list[Expr]:
-        """A loop of `unroll` steps an iteration, after `done` steps. It returns the states that it leaves."""
+        """Emit a loop of `unroll` steps an iteration, after `done` steps, and return the states that it leaves."""
         top, entries = self.top, self.nest.recurrences
         counter = TileValue(serial.name, next(self.serials), Kind.INT, (), Bounds(0, trip_count - 1))
         inside, final = (

@@ -38,7 +38,10 @@ def build_launch(
 
 
 def _in_every_way(tilings: Sequence[Tiling]) -> list[Tiling]:
-    """Cheapest first. Each further setting of one tiling is handicapped, so that the first few differ in tiles too."""
+    """The cheapest come first.
+
+    Each further setting of one tiling is handicapped, so that the first few differ in tiles too.
+    """
     options = [
         (price.seconds * _HANDICAP**rank, replace(tiling, price=price))
         for tiling in tilings

@@ -1,4 +1,8 @@
-"""Turns reductions into loops, matrix instructions and reductions across lanes."""
+"""Turns reductions into loops, matrix instructions and reductions across lanes.
+
+before: Fold(sum over k, a[m, k] * b[k, n])
+after:  For each tile of k, carrying total: total = MatMul(Load(a), Load(b), addend=total)
+"""
 
 from __future__ import annotations
 
@@ -77,7 +81,7 @@ class ReductionLowering(ExpressionLowering):
         return totals
 
     def joins(self, loop: SharedLoop, looped: list[Axis]) -> bool:
-        """Whether nested loops run as one, since a pipeline of products fills again at each start of a loop."""
+        """Return whether nested loops run as one, since a pipeline of products fills again at each start of a loop."""
         trip_count = [self.trip_count(variable) for variable in looped]
         counts = [count for count in trip_count if isinstance(count, int)]
         if (
@@ -95,7 +99,7 @@ class ReductionLowering(ExpressionLowering):
         return flat and not skips and all(counts) and all(fold in self.tiling.pattern.products for fold in loop.folds)
 
     def iteration_of(self, joined: list[Axis], scope: LoopScope) -> tuple[TileValue, LoopScope]:
-        """The counter of one loop over all these variables, and the scope of its body."""
+        """Return the counter of one loop over all these variables, and the scope of its body."""
         if len(joined) == 1:
             counter = self.counter(joined[0])
         else:
@@ -113,7 +117,7 @@ class ReductionLowering(ExpressionLowering):
     def ranges(
         self, loop: SharedLoop, variable: Axis, inner: list[Axis], scope: LoopScope
     ) -> list[tuple[Expr, Expr, list[Expr]]]:
-        """The stretches of tiles that a mask does not rule out, each with the conditions that hold throughout it."""
+        """Return the stretches of tiles that a mask leaves, each with the conditions that hold throughout it."""
         block = self.block(variable)
         first = start = as_expr(0)
         last = stop = as_expr(self.trip_count(variable))
@@ -150,7 +154,7 @@ class ReductionLowering(ExpressionLowering):
         return self.lower(term, scope), self.lower(term, scope)
 
     def stores_anything(self, scope: LoopScope) -> Expr:
-        """False for a program whose whole tile of results is masked to 0."""
+        """Return a condition that is false for a program whose whole tile of results is masked to 0."""
         if self.nest.serial:
             return TRUE
         first, *others = (selection(write.value, 0) for write in self.nest.writes)
@@ -158,7 +162,7 @@ class ReductionLowering(ExpressionLowering):
         return all_of(apply("le", 0, mask.extremes(lambda term: self.span(term, scope))[1]) for mask in shared)
 
     def accumulate(self, totals: Totals, scope: LoopScope, deferred: bool) -> Totals:
-        """One iteration: adds a tile of each body to its total."""
+        """Emit one iteration, which adds a tile of each body to its total."""
         updated: Totals = {}
         for fold, total in totals.items():
             if fold.running_max:
@@ -180,7 +184,7 @@ class ReductionLowering(ExpressionLowering):
         return updated
 
     def spread(self, tile: Expr, variables: Sequence[Axis]) -> Expr:
-        """The tile with a lane for each of `variables`, even where folding has shown that it does not vary."""
+        """Return the tile with a lane for each of `variables`, even where folding has shown that it does not vary."""
         for variable in variables:
             if variable in self.lanes and self.lanes[variable] not in tile.free:
                 # Built as it stands, since folding would drop the lane again.

@@ -1,4 +1,8 @@
-"""Builds the nest of one kernel by inlining every tensor that is not in memory."""
+"""Builds the nest of one kernel by inlining every tensor that is not in memory.
+
+before: square[t, e] = x[t, e] * x[t, e];  y[t] = sum[e](square[t, e])
+after:  store y[t] = Fold(sum over e, Fetch(x, t, e) * Fetch(x, t, e))
+"""
 
 from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
@@ -90,7 +94,7 @@ def root_axes(tensor: Tensor) -> tuple[Axis, ...]:
 
 
 def build_nests(roots: Sequence[Root], inlining: Inlining) -> list[Nest]:
-    """The kernel as written and, where it reads a variable through // c or % c, with that variable split."""
+    """Return the kernel as written and, where it reads a variable through // c or % c, with that variable split."""
     nests = []
     splits: dict[Axis, int] = {}
     while True:
@@ -173,7 +177,7 @@ class _NestBuilder:
         return variable
 
     def split(self, variable: Axis) -> tuple[tuple[Axis, ...], Expr]:
-        """The variables that stand for this one, and its value in terms of them."""
+        """Return the variables that stand for this one, and its value in terms of them."""
         if variable not in self.pieces:
             self.pieces[variable] = ((variable,), variable)
             if divisor := self.splits.get(variable):
@@ -214,7 +218,7 @@ class _NestBuilder:
         return done[body]
 
     def element(self, tensor: Tensor, indices: tuple[Expr, ...]) -> Expr:
-        """A read: 0 outside the tensor."""
+        """Return a read, which is 0 outside the tensor."""
         if self.inlining.swaps_pairs and (swapped := self.swapped_element(tensor, indices)):
             return swapped
         stored = tensor in self.inlining.in_memory
@@ -244,7 +248,7 @@ class _NestBuilder:
 
     @any_depth
     def inline(self, tensor: Tensor, indices: tuple[Expr, ...]) -> Expr:
-        """An element inside the tensor."""
+        """Return an element inside the tensor."""
         self.inlined += not tensor.loops
         if self.inlined > MOST_INLINED:
             raise DoesNotFuse
@@ -282,7 +286,7 @@ class _NestBuilder:
     # --- Scans
 
     def enter(self, scan: Scan, step: Expr, final: bool = False) -> None:
-        """Runs the scan in this kernel. All of a kernel's scans share one loop, over a variable of its roots."""
+        """Run the scan in this kernel. All of a kernel's scans share one loop, over a variable of its roots."""
         nest = self.nest
         first = nest.serial is None and (final or step in nest.grid)
         if not isinstance(step, Axis) or not (first or step is nest.serial) or step.size != scan.loop.length:
@@ -335,7 +339,7 @@ def _with_joined_sums(expr: Expr) -> Expr:
 
 
 def _swapped_variable(index: Expr) -> Axis | None:
-    """The variable n, if the index is n ^ 1, however it is spelled."""
+    """Return the variable n, if the index is n ^ 1, however it is spelled."""
     if not isinstance(index, Apply) or len(index.free) != 1 or index.op in ("floordiv", "mod"):
         return None
     (variable,) = index.free

@@ -1,4 +1,8 @@
-"""Decides which reductions of a kernel share a loop."""
+"""Decides which reductions of a kernel share a loop.
+
+before: for e: a += x[t, e];  for e: b += x[t, e] * x[t, e]
+after:  for e: a += x[t, e], b += x[t, e] * x[t, e]
+"""
 
 from dataclasses import dataclass, field
 

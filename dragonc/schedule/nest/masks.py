@@ -26,7 +26,7 @@ _EDGE_SHARE = 0.06
 
 
 def stored_support(tensor: Tensor, indices: tuple[Expr, ...]) -> Expr:
-    """The mask on positions that a stored tensor was written under."""
+    """Return the mask on positions that a stored tensor was written under."""
     if not isinstance(tensor, Compute) or not (conditions := selection(tensor.body, 0)):
         return TRUE
     positional = [c for c in conditions if not any(isinstance(part, Read) for part in subexpressions(c))]
@@ -34,7 +34,7 @@ def stored_support(tensor: Tensor, indices: tuple[Expr, ...]) -> Expr:
 
 
 def loop_conditions(folds: Iterable[Fold]) -> list[Expr]:
-    """Conditions outside which none of the folds' totals changes."""
+    """Return conditions outside which none of the folds' totals changes."""
 
     def of(fold: Fold) -> list[Expr]:
         return support(fold.body) if fold.op == "sum" else selection(fold.body, -inf if fold.op == "max" else inf)
@@ -50,7 +50,7 @@ class Inequality(NamedTuple):
     constant: int
 
     def extremes(self, span: Callable[[Expr], tuple[Expr, Expr]], skip: Axis | None = None) -> tuple[Expr, Expr]:
-        """The least and greatest value of that sum without `skip`, given those of each term."""
+        """Return the least and greatest value of that sum without `skip`, given those of each term."""
         low = high = as_expr(self.constant)
         for term, coefficient in self.terms.items():
             if term is not skip:
@@ -65,7 +65,7 @@ class Inequality(NamedTuple):
 
 
 def inequalities(conditions: Iterable[Expr], is_uniform: Callable[[Expr], bool]) -> list[Inequality]:
-    """Those conditions that are affine in variables and in terms that are the same across a tile."""
+    """Return those conditions that are affine in variables and in terms that are the same across a tile."""
     found = []
     for condition in dict.fromkeys(conditions):
         if isinstance(condition, Apply) and condition.op in ("lt", "le") and condition.args[0].kind is Kind.INT:
@@ -80,7 +80,7 @@ def inequalities(conditions: Iterable[Expr], is_uniform: Callable[[Expr], bool])
 
 
 def limits_on(variable: Axis, candidates: Iterable[Inequality]) -> list[Inequality]:
-    """Those that give `variable` a lower or an upper limit."""
+    """Return those that give `variable` a lower or an upper limit."""
     return [
         inequality
         for inequality in candidates
@@ -90,7 +90,7 @@ def limits_on(variable: Axis, candidates: Iterable[Inequality]) -> list[Inequali
 
 
 def unmasked_share(limits: Sequence[Inequality], extent: Mapping[Any, int]) -> float:
-    """Roughly how many of a loop's tiles are left by those limits that tie its variable to others."""
+    """Return roughly how many of a loop's tiles are left by those limits that tie its variable to others."""
     ties = [limit for limit in limits if len(limit.terms) > 1]
     variables = list(dict.fromkeys(term for limit in ties for term in limit.terms))
     rows = tuple((limit.constant, *(limit.terms.get(v, 0) for v in variables)) for limit in ties)

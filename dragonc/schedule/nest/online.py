@@ -1,4 +1,8 @@
-"""Lets a sum of exp(x - max x) share one pass with its maximum."""
+"""Lets a sum of exp(x - max x) share one pass with its maximum.
+
+before: for s: m = max(m, x[s]);  for s: total += exp(x[s] - m)
+after:  for s: new = max(m, x[s]), total = total * exp(m - new) + exp(x[s] - new), m = new
+"""
 
 from functools import cache
 from math import inf
@@ -24,7 +28,7 @@ def made_online(fold: Fold) -> Fold:
 
 
 def _is_maximum_of(running_max: Fold, value: Expr, counts: list[Expr]) -> bool:
-    """If so, the running maximum is never below a value for which `counts` hold, and exp cannot overflow."""
+    """Return whether the running maximum is never below a value for which `counts` hold, and exp cannot overflow."""
     body = running_max.body
     while body is not value and isinstance(body, Apply) and body.op == "where":
         condition, body, other = body.args
@@ -36,7 +40,7 @@ def _is_maximum_of(running_max: Fold, value: Expr, counts: list[Expr]) -> bool:
 
 
 def _is_proportional(body: Expr, weight: Expr, running_max: Fold) -> bool:
-    """Whether `body` is `weight` times something that does not depend on `running_max`."""
+    """Return whether `body` is `weight` times something that does not depend on `running_max`."""
 
     @cache
     @any_depth

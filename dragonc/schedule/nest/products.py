@@ -36,7 +36,7 @@ class Contraction:
 
 
 def contractions(fold: Fold, tiled: Set[Axis], order: Callable[[Axis], int]) -> list[Contraction] | None:
-    """The fold's terms as matrix products, if all of them are when just `tiled` have more than one lane."""
+    """Return the fold's terms as matrix products, if all of them are when just `tiled` have more than one lane."""
     reduced = [variable for variable in fold.over if variable in tiled]
     kept = sorted(fold.free & tiled, key=order)
     if fold.op != "sum" or len(reduced) != 1 or len(kept) != 2:
@@ -45,7 +45,7 @@ def contractions(fold: Fold, tiled: Set[Axis], order: Callable[[Axis], int]) -> 
 
 
 def product_shapes(fold: Fold, order: Callable[[Axis], int]) -> Iterator[tuple[Axis, Axis, Axis]]:
-    """Each choice of (m, n, k) that makes the fold a sum of matrix products."""
+    """Yield each choice of (m, n, k) that makes the fold a sum of matrix products."""
     if fold.op == "sum":
         for k in fold.over:
             for m, n in combinations(sorted(fold.free, key=order), 2):

@@ -1,4 +1,8 @@
-"""Buffers for a program's arguments and results. Packing becomes ordinary integer arithmetic on words."""
+"""Declares buffers for a program's arguments and results. Packing becomes integer arithmetic on words.
+
+before: codes[i], of the type u4[packed N]
+after:  (words[i // 8] >> 4 * (i % 8)) & 15
+"""
 
 from dataclasses import replace
 
@@ -19,7 +23,7 @@ def _with_size(shape: Shape, axis: int, size: Dim) -> Shape:
 
 
 def declare_argument(tensor: Input, layouts: ArgumentLayouts, graph: Graph) -> Buffer:
-    """Tells the graph how to read the argument."""
+    """Tell the graph how to read the argument."""
     name, dtype, axis = tensor.name, tensor.dtype, tensor.packed_axis
     shape = tensor.shape
     if axis is not None:
@@ -53,7 +57,7 @@ def _unpacked(tensor: Input, words: Input, axis: int) -> Tensor:
 
 
 def declare_result(output: Output) -> tuple[Tensor, Buffer]:
-    """The tensor to store, saturated and packed, and its buffer."""
+    """Return the tensor to store, saturated and packed, and its buffer."""
     tensor, dtype, axis = output.tensor, output.dtype, output.packed_axis
     axes, note = axes_of(tensor), note_of(tensor).renamed(output.name)
 

@@ -1,4 +1,8 @@
-"""Gives a tensor of its own to each subexpression that may be worth storing, since only tensors can be stored."""
+"""Gives a tensor of its own to each subexpression that may be worth storing, since only tensors can be stored.
+
+before: y[m, n] = sum[k](relu(a[m, k]) * b[k, n])
+after:  operand[m, k] = relu(a[m, k]);  y[m, n] = sum[k](operand[m, k] * b[k, n])
+"""
 
 from collections.abc import Sequence
 
@@ -63,7 +67,7 @@ def _outline_parts(body: Expr, scope: tuple[Axis, ...]) -> Expr:
 
 
 def _layout(expr: Expr, scope: tuple[Axis, ...]) -> tuple[Axis, ...]:
-    """The axes of `expr` in the order of its widest read, so that storing it transposes nothing."""
+    """Return the axes of `expr` in the order of its widest read, so that storing it transposes nothing."""
     indices = [part.indices for part in subexpressions(expr) if isinstance(part, Read)]
     widest = max(indices, key=lambda at: len(frozenset().union(*(index.free for index in at))), default=())
     ordered = [axis for index in widest for axis in scope if axis in index.free]

@@ -1,12 +1,15 @@
 """Offers a matrix product copies of its operands and result, where they lie badly for a matrix instruction.
 
+    before: y[m, n] = sum[k](a[m, k] * w[k, n]), in int8
+    after:  w_transposed[n, k] = w[k, n];  y[m, n] = sum[k](a[m, k] * w_transposed[n, k])
+
 The copies are ordinary tensors, so the fusion search stores one only if that pays.
 """
 
 from collections.abc import Sequence, Set
 from typing import TypeVar
 
-from dragonc.ir.analysis.products import operand_factors
+from dragonc.ir.analysis.products import MATRIX_SIDE, operand_factors
 from dragonc.ir.nodes import Apply, Axis, Compute, Expr, Input, Read, Reduce, Tensor
 from dragonc.ir.scalars import TRUE, linear_form, zero
 from dragonc.ir.tensors import axes_of, note_of
@@ -16,9 +19,6 @@ from dragonc.schedule.graph import Graph
 from dragonc.schedule.prepare.storage import StorageFormats
 
 T = TypeVar("T")
-
-# A shorter axis fills no side of a matrix instruction. A tile that starts at a multiple of this is aligned.
-_SIDE = 16
 
 
 def offer_layouts(roots: Sequence[Tensor], graph: Graph, storage: StorageFormats) -> None:
@@ -48,7 +48,7 @@ class _MatrixProduct:
         return Compute(tensor.axes, Read(turned, axes), tensor.note, False)
 
     def has_sides(self) -> bool:
-        """Whether both operands have an axis of their own to fill a side with."""
+        """Return whether both operands have an axis of their own to fill a side with."""
         return all(self.best_position(list(operand.free), self.own) is not None for operand in self.operands)
 
     def copied(self, read: Read) -> Expr | None:
@@ -78,16 +78,19 @@ class _MatrixProduct:
         return length * source.dtype.bits % (8 * self.storage.target.row_alignment) != 0
 
     def best_position(self, indices: Sequence[Expr], wanted: Set[Axis]) -> int | None:
-        """That of the longest of `wanted` along which an index steps from an aligned start. Ties go to the last."""
+        """Return that of the longest of `wanted` along which an index steps from an aligned start.
+
+        Ties go to the last.
+        """
         found = []
         for position, index in enumerate(indices):
             terms, constant = linear_form(index)
-            unaligned = [term for term, step in terms.items() if step % _SIDE]
+            unaligned = [term for term, step in terms.items() if step % MATRIX_SIDE]
             match unaligned:
-                case [Axis() as axis] if axis in wanted and terms[axis] == 1 and constant % _SIDE == 0:
+                case [Axis() as axis] if axis in wanted and terms[axis] == 1 and constant % MATRIX_SIDE == 0:
                     found.append((self.storage.sizes.estimate(axis.size), position))
         length, position = max(found, default=(0, 0))
-        return position if length >= _SIDE else None
+        return position if length >= MATRIX_SIDE else None
 
 
 def _with_last(items: Sequence[T], position: int) -> tuple[T, ...]:

@@ -1,4 +1,4 @@
-"""A stable sort of integer keys, written in the tensor IR. It adds only integers, so its result never varies."""
+"""Sorts integer keys stably, in the tensor IR. It adds only integers, so its result never varies."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -96,7 +96,7 @@ def _pairwise_ranks(builder: SeriesBuilder, keys: Series, length: Dim) -> Series
 
 
 def _digit_ranks(builder: SeriesBuilder, digits: Series, length: Dim) -> Series:
-    """A counting sort: an entry follows all lower digits, and its own digit in earlier tiles and places."""
+    """Rank by a counting sort: an entry follows all lower digits, and its own digit in earlier tiles and places."""
     tiles = ceil_div(length, _TILE)
 
     def count(cell: Expr) -> Expr:
@@ -119,7 +119,7 @@ def _digit_ranks(builder: SeriesBuilder, digits: Series, length: Dim) -> Series:
 
 
 def _sums_before(builder: SeriesBuilder, values: Series, length: Dim, bound: int | None = None) -> Series:
-    """The exclusive prefix sums, tile by tile."""
+    """Return the exclusive prefix sums, tile by tile."""
     bound = builder.bound(length) if bound is None else bound
 
     def within_tile(at: Expr) -> Expr:

@@ -1,4 +1,4 @@
-"""The element type and layout in which each tensor is stored."""
+"""Chooses the element type and layout in which each tensor is stored."""
 
 from collections.abc import Sequence
 
@@ -43,7 +43,7 @@ class StorageFormats:
             self._find_rounded(tensors)
 
     def allows_16bit(self, tensor: Tensor) -> bool:
-        """Whether the tensor derives from 16-bit data, so that rounding its matrix operands loses little."""
+        """Return whether the tensor derives from 16-bit data, so that rounding its matrix operands loses little."""
         return tensor in self.roundable
 
     def adopt(self, part: Tensor, whole: Tensor) -> None:

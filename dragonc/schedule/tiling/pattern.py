@@ -72,7 +72,7 @@ class NestSummary:
 
     @cached_property
     def memory_bytes(self) -> float:
-        """Each tensor once, or as much of it as the kernel's variables can reach."""
+        """Count each tensor once, or as much of it as the kernel's variables can reach."""
         setting, reached = self.setting, defaultdict[Tensor, float](float)
         for fetch in self.fetches:
             reached[fetch.tensor] += prod([self.extent[variable] for variable in fetch.free])
@@ -140,7 +140,7 @@ class Pattern:
 
 
 def _precedence(term: Contraction, tiled: frozenset[Axis]) -> Precedence:
-    """The order of lanes in which this product's result, and the results that it reads, need no transpose."""
+    """Return the order of lanes in which this product's result, and the results that it reads, need no transpose."""
     pairs = [(term.m, term.n)]
     for operand, lanes in ((term.left, (term.m, term.k)), (term.right, (term.k, term.n))):
         for part in _results_in(operand):
@@ -173,7 +173,7 @@ def _consistent_choice(options: list[list[Precedence]], chosen: Precedence) -> P
 
 
 def _in_order(variables: tuple[Axis, ...], required: Precedence) -> tuple[Axis, ...]:
-    """As near the given order as `required` allows. Empty if that has a cycle."""
+    """Return the order nearest the given one that `required` allows, or none if that has a cycle."""
     left, placed = list(variables), []
     while left:
         waiting = [second for first, second in required if first in left]

@@ -1,4 +1,8 @@
-"""Chooses how many lanes each variable of a kernel gets."""
+"""Chooses how many lanes each variable of a kernel gets.
+
+before: y[m < 4096, n < 4096] = sum[k < 1024](a[m, k] * b[k, n])
+after:  128 lanes of m, 128 of n and 64 of k, say: 32 x 32 programs, each with a loop of 16 iterations
+"""
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
@@ -258,7 +262,7 @@ class TileSearch:
 
     @cached_property
     def _contiguous_variables(self) -> list[Axis]:
-        """The variables that run along memory, those of the largest tensors first."""
+        """Return the variables that run along memory, those of the largest tensors first."""
         summary = self.summary
         accesses = [(f.tensor, f.indices) for f in summary.fetches] + [
             (w.tensor, w.indices) for w in summary.nest.writes

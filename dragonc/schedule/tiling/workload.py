@@ -354,7 +354,7 @@ def _passes(loops: Iterable[tuple[Axis, ...]], stepping: frozenset[Axis]) -> int
 
 
 def _repeated_bytes(sweeps: Iterable[tuple[object, int, Access]]) -> tuple[float, float]:
-    """Given each access with its region and passes: the bytes that are loaded more than once, and the repeats."""
+    """Given each access with its region and passes, return the bytes loaded more than once, and the repeats."""
     once, in_all = defaultdict[object, float](float), defaultdict[object, float](float)
     for region, passes, access in sweeps:
         loaded = access.elements * access.element_bytes * access.times

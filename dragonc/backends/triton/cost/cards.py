@@ -48,7 +48,7 @@ class Card(Hardware):
 
     @property
     def loads_fragments(self) -> bool:
-        """Whether each warp loads the operands of every product into registers, piece by piece."""
+        """Return whether each warp loads the operands of every product into registers, piece by piece."""
         return not (self.has_warp_groups or self.is_amd)
 
     def price(self, work: Work) -> Price | None:
@@ -79,7 +79,7 @@ class Card(Hardware):
         return (1,) if elements <= 128 else (1, 2, 4) if elements <= 1024 else (4, 8) if elements <= 8192 else (8, 16)
 
     def settings_for(self, launch: Launch) -> list[Price]:
-        """The planned one, and then the other depths and limits on registers that its source is right with."""
+        """Return the planned one, and then the other depths and limits on registers that its source is right with."""
         work, planned = launch.report.work, launch.report.price
         if launch.is_alternative or not work.products:
             return [planned]
@@ -93,12 +93,16 @@ class Card(Hardware):
         return demand.seconds(max(price.stages, price.unroll), resident) * spilling
 
     def room_for(self, threads: int, shared_bytes: int) -> int:
-        """How many such programs fit one processor, registers apart. Each takes a kibibyte more than it asks for."""
+        """Return how many such programs fit one processor, registers apart.
+
+        Each takes a kibibyte more than it asks for.
+        """
         return min((self.shared_bytes + 1024) // (shared_bytes + 1024), _THREADS_PER_PROCESSOR // threads, 32)
 
     def prices_with(self, work: Work, warps: int, tma: bool) -> list[Price]:
-        """For each depth of pipeline that fits: as ptxas would have it, and with few enough registers for one more
-        program on each processor."""
+        """Price each depth of pipeline that fits: as ptxas would have it, and with few enough registers for one more
+        program on each processor.
+        """
         work = work if tma else by_pointers(work)
         threads, grouped = warps * self.warp, self.has_warp_groups and warps >= 4
         wanted = registers(work, threads, grouped, self.loads_fragments)
@@ -193,7 +197,7 @@ TARGETS = {
 
 
 def nearest_card(name: str, capability: tuple[int, int]) -> Card:
-    """The card whose instructions an NVIDIA GPU has. An unknown later one gets the plainest plans."""
+    """Return the card whose instructions an NVIDIA GPU has. An unknown later one gets the plainest plans."""
     major, minor = capability
     if capability < LEAST_CAPABILITY:
         raise TargetError(

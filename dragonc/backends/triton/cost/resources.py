@@ -21,9 +21,10 @@ def uses_warp_groups(product: Product, has_warp_groups: bool) -> bool:
 
 
 def registers(work: Work, threads: int, has_warp_groups: bool, by_fragments: bool = False) -> float:
-    """For one thread. `has_warp_groups` says that the card has them, and the program enough threads for one.
+    """Estimate the registers of one thread.
 
-    `by_fragments` is for cards on which each warp loads its operands piece by piece, for one product at a time.
+    `has_warp_groups` says that the card has them, and the program enough threads for one. `by_fragments` is for cards
+    on which each warp loads its operands piece by piece, for one product at a time.
     """
     if not work.products:
         return 20 + (work.held + 1.7 * work.largest_tile) / threads
@@ -59,7 +60,7 @@ def registers(work: Work, threads: int, has_warp_groups: bool, by_fragments: boo
 
 
 def tensor_columns(work: Work) -> int:
-    """At most this much of Blackwell's tensor memory, whose columns have 128 words."""
+    """Return the most that it needs of Blackwell's tensor memory, whose columns have 128 words."""
     columns = 0
     for p in work.products:
         if uses_warp_groups(p, has_warp_groups=True):

@@ -163,6 +163,6 @@ class Demand:
 
 
 def _soft_maximum(a: float, b: float, sharpness: float) -> float:
-    """Soft, so that the search still sees the limit that is not the tightest."""
+    """The maximum is soft, so that the search still sees the limit that is not the tightest."""
     less, more = (a, b) if a < b else (b, a)
     return float(more * (1 + (less / more) ** sharpness) ** (1 / sharpness))

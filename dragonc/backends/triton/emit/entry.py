@@ -102,7 +102,7 @@ def _default(parameter: Parameter) -> str | None:
 
 
 def _sizes_with_offsets(pairs: Sequence[tuple[Parameter, str]]) -> dict[str, str]:
-    """The dimensions that a call may have to find from an axis such as `N + 1`."""
+    """Return the dimensions that a call may have to find from an axis such as `N + 1`."""
     axes: dict[str, list[str]] = {}
     shifted, always_plain = set(), set()
     for parameter, name in pairs:

@@ -1,4 +1,8 @@
-"""The loads and stores of a kernel that go through tensor descriptors, which Hopper's copy engine (TMA) serves."""
+"""Finds the loads and stores that go through tensor descriptors, which Hopper's copy engine (TMA) serves.
+
+before: tl.load(x + rows[:, None] * N + columns[None, :], mask=...)
+after:  x_descriptor.load([first_row, first_column])
+"""
 
 from typing import NamedTuple
 

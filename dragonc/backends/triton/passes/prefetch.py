@@ -1,4 +1,8 @@
-"""Loads in a loop with products that are no operands. Left alone, Triton waits for each in every iteration."""
+"""Starts early those loads in a loop with products that are no operands. Left alone, Triton waits for each.
+
+before: for s: g = load(gate, s); use(g)
+after:  g = load(gate, 0);  for s: next = load(gate, s + 1); use(g); g = next
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -52,7 +56,7 @@ def pipelines_all_loads(loop: For, kernel: Kernel) -> bool:
 
 
 def _side_loads(loop: For, kernel: Kernel) -> list[Load]:
-    """Those whose place follows from the counter alone. There are none in a loop that has no pipeline."""
+    """Return the loads whose place follows from the counter alone. There are none in a loop that has no pipeline."""
     products = [statement for statement in loop.body if isinstance(statement, MatMul)]
     if not products or any(isinstance(statement, For) for statement in loop.body):
         return []

@@ -1,4 +1,4 @@
-"""The loops whose products Triton 3.6 to 3.8 would run out of order on cards with tensor memory.
+"""Finds the loops whose products Triton 3.6 to 3.8 would run out of order on cards with tensor memory.
 
 Triton may put off the readers of a product until the next iteration. If another product needs that accumulator, it then
 gets a stale one. `disallow_acc_multi_buffer` forbids the delay, keeps the loads pipelined, and means nothing to other
@@ -15,7 +15,7 @@ from dragonc.kernel_ir.kernel import For, Kernel, MatMul, Statement, Store, all_
 
 
 def shares_an_accumulator(loop: For) -> bool:
-    """Whether a product is added into a carried matrix that another product is added into, or depends on."""
+    """Return whether a product is added into a carried matrix that another product is added into, or depends on."""
     makers: dict[Expr, Statement] = {s.result: s for s in loop.body if not isinstance(s, For | Store)}
     products: set[Expr] = {s.result for s in loop.body if isinstance(s, MatMul) and s.operand_type is not DType.F32}
     if len(products) < 2:

@@ -1,4 +1,4 @@
-"""The integer tiles whose alignment Triton is sure to infer rightly.
+"""Finds the integer tiles whose alignment Triton is sure to infer rightly.
 
 Triton knows what the first number of a rising run is a multiple of. Where `n - i`, `i + 4 * i` or a choice breaks the
 run, Triton 3.6 takes that to hold for every element. Along a new axis, it then shares one comparison among neighbours

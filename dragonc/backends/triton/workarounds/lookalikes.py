@@ -1,4 +1,8 @@
-"""The reductions that Triton would mistake for something else, unless 0.0 is added to their terms."""
+"""Finds the reductions that Triton would mistake for something else, unless 0.0 is added to their terms.
+
+before: tl.sum(a[:, :, None] * b[None, :, :], 1)
+after:  tl.sum(a[:, :, None] * b[None, :, :] + 0.0, 1)
+"""
 
 from dragonc.ir.nodes import Apply, Axis, Expr
 from dragonc.ir.types import DType, Kind
@@ -23,7 +27,7 @@ class Lookalikes:
         return reduction.op == "sum" and len(order) > 2 and len(sides) > 1 and any(map(_is_outer_product, terms))
 
     def _possible_terms(self, operand: Expr) -> set[Expr]:
-        """What may be left of the operand once Triton has folded its choices."""
+        """Return what may be left of the operand once Triton has folded its choices."""
         found, pending = set(), [operand]
         while pending:
             if (expr := pending.pop()) not in found:

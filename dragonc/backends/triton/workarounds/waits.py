@@ -1,4 +1,4 @@
-"""The products that a loop must wait for, where Triton would leave them running while their operands are replaced."""
+"""Finds the products that a loop must wait for, which Triton would leave running while their operands change."""
 
 from collections.abc import Mapping
 from itertools import takewhile
@@ -31,7 +31,7 @@ def awaited_results(loop: For, tma_tiles: TmaTiles) -> set[TileValue]:
 
 
 def _left_running(products: list[MatMul], loop: For) -> list[MatMul]:
-    """Those after the last one whose result a statement needs, since that statement waits for all before it."""
+    """Return the products after the last one that a statement needs, since it waits for all before that one."""
     roots = [expr for s in loop.body for expr in ((s.left, s.right) if isinstance(s, MatMul) else expressions_of(s))]
     needed = set(subexpressions(*roots))
     return list(takewhile(lambda product: product.result not in needed, reversed(products)))
@@ -52,7 +52,7 @@ def _has_rows_of_a_warp_group(product: MatMul) -> bool:
 
 
 def _direct_sides(product: MatMul, tma_tiles: TmaTiles) -> list[Load]:
-    """The operands that the product reads straight from shared memory."""
+    """Return the operands that the product reads straight from shared memory."""
     sides = (product.left, product.right) if _has_direct_left(product, tma_tiles) else (product.right,)
     return [side for side in sides if isinstance(side, Load) and _is_direct(side, product)]
 

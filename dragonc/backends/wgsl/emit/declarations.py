@@ -38,7 +38,7 @@ class Declarations:
         return self.names.of(("array", number), name_hint)
 
     def accessor(self, number: int, mode: str) -> str | None:
-        """The function through which an array is used in this way, unless it can simply be indexed."""
+        """Return the function through which an array is used in this way, unless it can simply be indexed."""
         array = self.storage.arrays[number]
         if array.pages == 1 and not array.atomic and mode != "set_some":
             return None
@@ -75,7 +75,7 @@ class Declarations:
         return Text(f"{field} != 0", binds=Precedence.LOOSE) if buffer.dtype.kind is Kind.BOOL else Text(field)
 
     def arrays(self, limits: Limits) -> list[dict[str, Any]]:
-        """For the template. Binding 0 is the uniforms'."""
+        """Describe the arrays for the template. Binding 0 is the uniforms'."""
         described, binding = [], 1
         for number, array in enumerate(self.storage.arrays):
             name = self.array_name(number)

@@ -51,7 +51,7 @@ class PackPrinter:
         self._known = outer
 
     def define_shared(self, roots: Iterable[Pack]) -> None:
-        """Defines here whatever these packs share with others, so that a branch does not keep it to itself."""
+        """Define here whatever these packs share with others, so that a branch does not keep it to itself."""
         packs = [self._canonical(root) for root in roots]
         inner = self._unknown(packs)
         inside = Counter([*packs, *(part for pack in inner for part in self._parts_of(pack))])
@@ -64,7 +64,7 @@ class PackPrinter:
             self.text((expr,))
 
     def text(self, root: Pack) -> Text:
-        """A scalar if all of the pack's elements are one."""
+        """Return the pack's text, which is a scalar if all of the pack's elements are one."""
         root = self._canonical(root)
         for pack in self._unknown([root]):
             text = self._spell(pack, [self._known[part] for part in self._parts_of(pack)])

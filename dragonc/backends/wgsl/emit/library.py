@@ -61,7 +61,7 @@ def vector_name(function: str, width: int) -> str:
 
 @cache
 def reserved_names() -> frozenset[str]:
-    """WGSL's own words, and whatever the templates call: a user's name must not hide it."""
+    """Return WGSL's own words, and whatever the templates call: a user's name must not hide it."""
     called = (name for path in _FOLDER.glob("*.j2") for name in _CALLED.findall(path.read_text(encoding="utf-8")))
     vectors = (vector_name(name, width) for name in functions() for width in (2, 4))
     listed = re.sub("#.*", "", (_FOLDER / "reserved.txt").read_text(encoding="utf-8")).split()

@@ -125,7 +125,7 @@ class Description:
         return [*before, {"op": "dispatch", "kernel": len(self._kernels) - 1, "workgroups": workgroups}, *after]
 
     def _gather(self, array: StorageArray, starts: dict[str, SizeTree], before: list[Json], after: list[Json]) -> str:
-        """Copies buffers that share a binding into one scratch buffer, and back again if the kernel writes them."""
+        """Copy buffers that share a binding into one scratch buffer, and back again if the kernel writes them."""
         name = f"{'written' if array.writable else 'read'} by kernel {len(self._kernels)}"
         before.append({"op": "allocate", "buffer": name})
         lengths = [_vectors(member) for member in array.members]
@@ -194,14 +194,14 @@ def _interface(plan: Plan, signature: Signature) -> Json:
 
 
 def _version(signature: Signature) -> int:
-    """The oldest that serves. A reader of version 1 skips conditions, and finds no size from `N + 1`."""
+    """Return the oldest version that serves. A reader of version 1 skips conditions, and finds no size from `N + 1`."""
     plain = {symbol_name(dim) for parameter in signature.parameters for dim in parameter.shape}
     given = {parts[0] for p in signature.parameters for dim in p.shape if (parts := symbol_and_offset(dim))}
     return 2 if signature.conditions or given - plain else 1
 
 
 def emit_bundle(plan: Plan, signature: Signature, gradient: tuple[Plan, Signature] | None = None) -> dict[str, str]:
-    """The text of each file, by name: a shader for each kernel, and the manifest `<op>.json`."""
+    """Return the text of each file, by name: a shader for each kernel, and the manifest `<op>.json`."""
     manifest: Json = {"format": FORMAT, "version": _version(signature), "name": signature.name}
     files: dict[str, str] = {}
     file_names = Names()

@@ -86,7 +86,7 @@ def emit_shader(kernel: Kernel, limits: Limits, sizes: Mapping[str, int]) -> Sha
 
 
 def _with_words(body: Sequence[Instruction], storage: Bindings) -> tuple[Instruction, ...]:
-    """Replaces each Write with what it does to the arrays."""
+    """Replace each Write with what it does to the arrays."""
     result: list[Instruction] = []
     for instruction in body:
         if isinstance(instruction, BufferWrite):

@@ -114,7 +114,7 @@ class Speller:
         return _built_in(op, kinds[-1], result, wide) or self.library(_library_name(op, kinds[-1]), wide, width)
 
     def _add_products(self, kind: Kind, args: Sequence[Text], width: int) -> Text:
-        """A sum plus the product of each following pair. Integers are words of four bytes."""
+        """Return a sum plus the product of each following pair. Integers are words of four bytes."""
 
         def product(pair: tuple[Text, Text]) -> str:
             if kind is Kind.FLOAT:

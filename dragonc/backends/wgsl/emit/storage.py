@@ -65,7 +65,7 @@ class StorageArray:
 
 
 def start_symbol(buffer: Buffer) -> str:
-    """The size that says how many vectors lie before a buffer that shares its array."""
+    """Return the size that says how many vectors lie before a buffer that shares its array."""
     return f"{buffer.name}.start"
 
 
@@ -149,7 +149,7 @@ class Bindings:
         return StorageArray(tuple(members), bool(writes), self._pages(members), kind, VECTOR if wide else 1, used)
 
     def _locate(self, buffer: Buffer, address: Address) -> tuple[Words, Expr, Expr]:
-        """The array's entry that holds an element, the word in that entry and the element's place in that word."""
+        """Return the array's entry with an element, the word in that entry and the element's place in that word."""
         number = self._numbers[buffer]
         array = self.arrays[number]
         word, part = address.split(buffer.dtype.lanes)

@@ -58,11 +58,11 @@ class Address(NamedTuple):
         return Address(self.terms, self.offset + by)
 
     def is_aligned(self, unit: int) -> bool:
-        """Whether its remainder by `unit` is known."""
+        """Return whether its remainder by `unit` is known."""
         return all(coefficient % unit == 0 for _, coefficient in self.terms)
 
     def split(self, unit: int) -> tuple[Address, Expr]:
-        """The quotient and the remainder."""
+        """Return the quotient and the remainder."""
         whole = Address(tuple((term, c // unit) for term, c in self.terms if c % unit == 0), self.offset // unit)
         if self.is_aligned(unit):
             return whole, Const(self.offset % unit)
@@ -96,13 +96,16 @@ def are_adjacent(addresses: Sequence[Address]) -> bool:
 
 
 def form_a_run(addresses: Sequence[Address]) -> bool:
-    """Whether they follow one another from a multiple of their number."""
+    """Return whether they follow one another from a multiple of their number."""
     first, count = addresses[0], len(addresses)
     return are_adjacent(addresses) and first.is_aligned(count) and first.offset % count == 0
 
 
 def lane_steps(buffer: Buffer, indices: Sequence[Expr]) -> list[tuple[Axis, int]]:
-    """The bytes by which each term of one lane moves an access, shortest first. Run-time strides are estimated."""
+    """Return the bytes by which each term of one lane moves an access, shortest first.
+
+    Run-time strides are estimated.
+    """
     steps = [
         (next(iter(term.free)), abs(coefficient) * SizeFacts().estimate(stride) * buffer.dtype.bits // 8)
         for index, stride in zip(indices, buffer.strides, strict=True)
@@ -113,5 +116,5 @@ def lane_steps(buffer: Buffer, indices: Sequence[Expr]) -> list[tuple[Axis, int]
 
 
 def contiguous_lane(buffer: Buffer, indices: Sequence[Expr]) -> Axis | None:
-    """The lane along which an access moves from word to word or, failing that, within a word."""
+    """Return the lane along which an access moves from word to word or, failing that, within a word."""
     return next((lane for lane, step in reversed(lane_steps(buffer, indices)) if step <= WORD_BYTES), None)

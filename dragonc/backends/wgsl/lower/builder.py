@@ -95,7 +95,7 @@ class ThreadBuilder:
         return next(self._serials)
 
     def index(self, name: str, count: int) -> TileValue:
-        """A fresh integer below `count`. Its serial is negative, so it is none of the scheduler's."""
+        """Return a fresh integer below `count`. Its serial is negative, so it is none of the scheduler's."""
         return TileValue(name, -1 - self.serial(), Kind.INT, (), Bounds(0, count - 1))
 
     def along(self, spread: Spread, offset: int) -> Address:
@@ -112,7 +112,7 @@ class ThreadBuilder:
         return {spread.lane: self.along(spread, offset) for spread, offset in zip(layout.spreads, point, strict=True)}
 
     def owns(self, layout: Layout) -> Expr:
-        """Picks one of the threads that hold copies of the same elements."""
+        """Pick one of the threads that hold copies of the same elements."""
         spare_bits = (self.threads - 1) & ~layout.used_bits
         return apply("eq", apply("bit_and", self.thread, spare_bits), 0) if spare_bits else TRUE
 
@@ -127,7 +127,7 @@ class ThreadBuilder:
         return (variable,) if len(values) == 1 else tuple(Component(variable, Const(c)) for c in range(len(values)))
 
     def hold(self, name: str, tile: Tile, mutable: bool = False) -> Tile:
-        """Evaluates a tile into registers."""
+        """Evaluate a tile into registers."""
         held: dict[Point, Expr] = {}
         for points in tile.layout.packs():
             held.update(zip(points, self.declare(name, tile.pack(points), mutable), strict=True))
@@ -176,7 +176,7 @@ class ThreadBuilder:
             yield
 
     def emit_guarded(self, guarded: Iterable[tuple[Expr, Instruction]]) -> None:
-        """Runs each instruction under its condition. Their order is free, so equal conditions share a branch."""
+        """Run each instruction under its condition. Their order is free, so equal conditions share a branch."""
         groups: dict[Expr, list[Instruction]] = {}
         for condition, instruction in guarded:
             groups.setdefault(condition, []).append(instruction)

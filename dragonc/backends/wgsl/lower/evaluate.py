@@ -39,7 +39,7 @@ class Evaluator:
         self._converted: dict[tuple[TileValue, frozenset[Spread]], Tile] = {}
 
     def held_layout(self, exprs: Sequence[Expr], lanes: Collection[Axis]) -> Layout | None:
-        """The layout of a Value that the expressions use and that has all of `lanes`."""
+        """Return the layout of a Value that the expressions use and that has all of `lanes`."""
         whole = (value for value in values_in(*exprs) if value.free == frozenset(lanes) and value in self.tiles)
         return next((self.tiles[value].layout for value in whole), None)
 
@@ -111,7 +111,7 @@ class Evaluator:
 
 
 def _apply(op: str, args: Sequence[Expr]) -> Expr:
-    """Keeps constants outermost in integer sums, so that a thread's elements share the rest."""
+    """Keep constants outermost in integer sums, so that a thread's elements share the rest."""
     a, b = args[0], args[-1]
     if a.kind is Kind.FLOAT and not any(isinstance(arg, Const) for arg in args):
         return Apply(op, tuple(args))

@@ -48,7 +48,7 @@ class SharedTile:
         return (max(apart, _BANK_SLOTS), min(apart, _BANK_SLOTS)) if apart > 1 else None
 
     def _locate(self, position: Position) -> tuple[Expr, Expr, Expr]:
-        """The slice, the slot in it and the component."""
+        """Return the slice, the slot in it and the component."""
         parts = [position[lane].split(self._width(lane)) for lane in self._strides]
         slot = Address.total([whole.times(s) for (whole, _), s in zip(parts, self._strides.values(), strict=True)])
         if slot not in self._located:
@@ -65,12 +65,12 @@ class SharedTile:
         return Address.total([row.times(_BANK_SLOTS), Address.of(apply("bit_xor", column, flip))])
 
     def put(self, position: Position, values: Pack) -> tuple[Expr, Put]:
-        """The slice in which a vector that starts at `position` goes, and the instruction."""
+        """Return the slice in which a vector that starts at `position` goes, and the instruction."""
         turn, slot, _ = self._locate(position)
         return turn, Put(slot, tuple(promote(value, self._stored_kind) for value in values))
 
     def read(self, position: Position, turn: int = 0) -> tuple[Expr, Expr]:
-        """The slice that holds an element, and the element while that slice is there."""
+        """Return the slice that holds an element, and the element while that slice is there."""
         own_turn, slot, component = self._locate(position)
         element = Component(Slot(self._stored_kind, slot, (self._epoch, turn)), component)
         return own_turn, truth(element) if self._kind is Kind.BOOL else element
@@ -82,7 +82,7 @@ def _split_address(address: Address, unit: int) -> tuple[Address, Address]:
 
 
 def convert(builder: ThreadBuilder, name: str, tile: Tile, layout: Layout) -> Tile:
-    """The same tile, in registers under another layout."""
+    """Return the same tile, in registers under another layout."""
     if set(layout.spreads) == set(tile.layout.spreads):
         return tile.broadcast(layout)
     shared = SharedTile(builder, tile.kind, tile.layout, layout)

@@ -1,5 +1,8 @@
 """Keeps the infinities that stand for masks and empty maxima out of float arithmetic.
 
+    before: where(s <= t, score, -inf) - m
+    after:  sub_extended(where(s <= t, score, -inf), m)
+
 WGSL lets a driver assume that there are none. So an operation that may meet one becomes its `_extended` twin in the
 library, which handles them as bits. The results are IEEE's either way.
 """
@@ -61,7 +64,7 @@ def with_safe_infinities(kernel: Kernel) -> Kernel:
 
 
 def _at_risk(statements: Sequence[Statement], nodes: Sequence[Expr]) -> set[Expr]:
-    """The nodes with an operand that may be infinite.
+    """Return the nodes with an operand that may be infinite.
 
     An infinity that the kernel names is followed wherever it goes. Any load or logarithm might give one too, so those
     are followed only on their way to an exponential, an extreme, or the equality that finds an extreme's place.
@@ -89,7 +92,7 @@ def _at_risk(statements: Sequence[Statement], nodes: Sequence[Expr]) -> set[Expr
 
 
 def _sources(statements: Sequence[Statement], nodes: Sequence[Expr]) -> dict[Expr, Sequence[Expr]]:
-    """For each tile, those whose infinities it may inherit."""
+    """Return, for each tile, those whose infinities it may inherit."""
     sources: dict[Expr, Sequence[Expr]] = {
         node: [operand for operand in node.operands if operand.kind is Kind.FLOAT]
         for node in nodes

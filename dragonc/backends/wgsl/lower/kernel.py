@@ -1,4 +1,8 @@
-"""Lowers a kernel's tile program to the program of one thread."""
+"""Lowers a kernel's tile program to the program of one thread.
+
+before: Store(y, lane, Load(x, lane) * 2), over 256 lanes
+after:  each of 64 threads reads four elements of x, doubles them and writes them to y
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -145,7 +149,7 @@ class _ThreadLowering:
             builder.emit_guarded(writes)
 
     def _masked(self, write: BufferWrite, masks: Pack) -> list[tuple[Expr, BufferWrite]]:
-        """A vector's write as one or more writes, each with its condition."""
+        """Return a vector's write as one or more writes, each with its condition."""
         if len(set(masks)) == 1:
             return [(masks[0], write)]
         plain_words = write.buffer.dtype.lanes == 1 and not write.accumulate

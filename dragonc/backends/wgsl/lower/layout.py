@@ -33,7 +33,7 @@ class Spread(NamedTuple):
 
     @staticmethod
     def of(lane: Axis, run: int, threads: int, stride: int) -> Spread:
-        """In one spelling, so that `==` compares placements."""
+        """Return the spread in one spelling, so that `==` compares placements."""
         return Spread(lane, run, threads, stride) if threads > 1 else Spread(lane, size_of(lane), 1, 0)
 
     @property
@@ -71,14 +71,14 @@ class Layout:
 
     @property
     def vector(self) -> Spread | None:
-        """The spread along which a thread's elements form vectors."""
+        """Return the spread along which a thread's elements form vectors."""
         return max(self.spreads, key=lambda spread: spread.width, default=None)
 
     def spread(self, lane: Axis) -> Spread:
         return self.spreads[self.lanes.index(lane)]
 
     def packs(self, along: Axis | None = None, most: int = VECTOR) -> list[list[Point]]:
-        """The points, grouped into vectors."""
+        """Return the points, grouped into vectors."""
         spread = self.vector if along is None else self.spread(along)
         if spread is None:
             return [[()]]
@@ -114,7 +114,7 @@ def coalesced_layout(lanes: Sequence[Axis], preferred_runs: Mapping[Axis, int], 
 
 
 def register_block(rows: int, columns: int, threads: int) -> tuple[int, int]:
-    """One thread's part of a product's result: as square as it can be, since each side is read once per term."""
+    """Return one thread's part of a product's result: as square as it can be, since each side is read once per term."""
     share = max(rows * columns // threads, 1)
     wide = min(max(isqrt(share << (share.bit_length() + 1) % 2), VECTOR, share // rows), columns)
     return max(share // wide, 1), wide

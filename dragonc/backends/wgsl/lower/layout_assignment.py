@@ -81,7 +81,7 @@ class LayoutAssignment:
         )
 
     def _by_traffic(self, lanes: frozenset[Axis]) -> list[Axis]:
-        """First the lane along which most of the tile's traffic is contiguous, then as its largest access lies.
+        """Put first the lane along which most of the tile's traffic is contiguous, then as its largest access lies.
 
         Lanes that this access lacks come last, so they stay within a thread and its elements are loaded once.
         """

@@ -32,7 +32,7 @@ def word_of(four: Sequence[Expr]) -> Expr:
 
 
 def _low_byte(element: Expr) -> _Byte | None:
-    """Looks through masks, and through the arithmetic that extends a sign, which leaves the low bits alone."""
+    """Look through masks, and through the arithmetic that extends a sign, which leaves the low bits alone."""
     masks: list[Expr] = []
     added = 0
     while True:

@@ -1,4 +1,8 @@
-"""Loads a scan's inputs a step ahead, or once for all steps. Steps cannot overlap, so nothing else hides the wait."""
+"""Loads a scan's inputs a step ahead, or once for all steps. Steps cannot overlap, so nothing else hides the wait.
+
+before: for t: x = load(t); step(x)
+after:  x = load(0);  for t: next = load(t + 1); step(x); x = next
+"""
 
 from dragonc.backends.wgsl.lower.builder import Tile
 from dragonc.backends.wgsl.lower.evaluate import Evaluator, values_in

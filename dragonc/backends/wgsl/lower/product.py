@@ -1,4 +1,4 @@
-"""Matrix products: the operands pass through workgroup memory in slices, and each thread sums a block in registers."""
+"""Lowers matrix products. Operands pass through workgroup memory in slices, and each thread sums a block."""
 
 from collections.abc import Sequence
 
@@ -64,12 +64,12 @@ class _Operand:
         return elements(self.staged.lanes) // self.staged.vector.width
 
     def prepare(self) -> None:
-        """Moves the Values that it uses to where they will be needed."""
+        """Move the Values that it uses to where they will be needed."""
         for value in values_in(self._expr):
             self._evaluator.bring(value, self._layout)
 
     def stage(self, name: str, shared: SharedTile, turn: Expr) -> list[tuple[Expr, Instruction]]:
-        """The instructions that write the slice `turn`, each with its condition."""
+        """Return the instructions that write the slice `turn`, each with its condition."""
         builder, depth = self._builder, size_of(self.terms)
         if self._in_registers:
             tile = self._terms(self._expr, self._over)
@@ -108,7 +108,7 @@ def _rounded(expr: Expr, dtype: DType) -> Expr:
 
 
 def _sliced_operands(evaluator: Evaluator, statement: MatMul) -> list[_Operand]:
-    """Both operands, in the deepest slices that fit together."""
+    """Return both operands, in the deepest slices that fit together."""
     sides = [(expr, next(iter(expr.free - {statement.over}))) for expr in (statement.left, statement.right)]
     depth = size_of(statement.over)
     while True:
@@ -152,7 +152,7 @@ def lower_product(evaluator: Evaluator, statement: MatMul, sums: Tile | None = N
 def _read(
     builder: ThreadBuilder, operand: _Operand, shared: SharedTile, block: Layout, terms: Sequence[Address]
 ) -> list[Tile]:
-    """For each term, the operand's elements that a thread's block needs."""
+    """Return, for each term, the operand's elements that a thread's block needs."""
     spread = block.spread(operand.lane)
 
     def element(offset: int, term: Address) -> Expr:

@@ -1,4 +1,4 @@
-"""Reductions across lanes: first within each thread, then between threads."""
+"""Lowers reductions across lanes: first within each thread, then between threads."""
 
 from collections.abc import Collection, Mapping
 from functools import reduce
@@ -45,7 +45,7 @@ def _reduced(tile: Tile, kept: Collection[Axis]) -> list[Spread]:
 
 
 def _fold(builder: ThreadBuilder, name: str, op: str, tile: Tile, left: Mapping[Axis, int]) -> Tile:
-    """Combines elements until each thread has `left[lane]` of them along each of those lanes."""
+    """Combine elements until each thread has `left[lane]` of them along each of those lanes."""
     spreads = {}
     for spread in tile.layout.spreads:
         if spread.lane not in left:
@@ -62,7 +62,7 @@ def _fold(builder: ThreadBuilder, name: str, op: str, tile: Tile, left: Mapping[
 
 
 def _gathering_layout(threads: int, assigned: Layout, parts: list[Axis]) -> Layout:
-    """A layout in which each thread has more of the partial results: all of them, if they are few."""
+    """Return a layout in which each thread has more of the partial results: all of them, if they are few."""
     whole = tuple(Spread.of(lane, 1, 1, 0) for lane in parts)
     if elements(parts) * len(assigned.packs()) <= _MOST_LAST_READS:
         return Layout(assigned.spreads + whole)
