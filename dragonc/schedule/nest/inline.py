@@ -7,6 +7,7 @@ after:  store y[t] = Fold(sum over e, Fetch(x, t, e) * Fetch(x, t, e))
 from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 from dragonc.ir.dims import Dim, ceil_div, is_multiple
@@ -196,16 +197,15 @@ class _NestBuilder:
         return variable
 
     def note_divisions(self, indices: Sequence[Expr]) -> None:
-        for part in subexpressions(*(index for index in indices if isinstance(index, Apply))):
-            match part:
-                case Apply("floordiv" | "mod", (Axis() as variable, Const(int(divisor)))) if divisor > 2:
-                    self.divided[variable] = max(divisor, self.divided.get(variable, 0))
+        for index in indices:
+            for variable, divisor in _divisions(index):
+                self.divided[variable] = max(divisor, self.divided.get(variable, 0))
 
     # --- Expressions
 
     def expression(self, body: Expr, values: Mapping[Axis, Expr]) -> Expr:
         done: dict[Expr, Expr] = {}
-        for node in subexpressions(body):
+        for node in _nodes_of(body):
             if isinstance(node, Axis):
                 done[node] = values[node]
             elif isinstance(node, Read):
@@ -214,7 +214,7 @@ class _NestBuilder:
                 assert self.nest.serial is not None
                 done[node] = self.nest.serial
             else:
-                done[node] = _with_joined_sums(rebuild(node, done))
+                done[node] = _rebuilt(node, *map(done.__getitem__, node.operands))
         return done[body]
 
     def element(self, tensor: Tensor, indices: tuple[Expr, ...]) -> Expr:
@@ -224,7 +224,7 @@ class _NestBuilder:
         stored = tensor in self.inlining.in_memory
         if (tensor, indices) not in self.nest.elements:
             self.note_divisions(indices)
-            value = Fetch(tensor, indices, stored_support(tensor, indices)) if stored else self.inline(tensor, indices)
+            value = _fetch(tensor, indices) if stored else self.inline(tensor, indices)
             self.nest.elements[tensor, indices] = value
         value = self.nest.elements[tensor, indices]
         if stored:
@@ -276,7 +276,7 @@ class _NestBuilder:
         body = where(in_bounds(at, tuple(axis.size for axis in tensor.over)), body, nothing)
         over = [piece for variable in variables for piece in self.split(variable)[0]]
         used = tuple(variable for variable in over if variable in body.free)
-        total: Expr = made_online(Fold(tensor.op, used, body, allows_16bit, None)) if used else body
+        total: Expr = _made_online(Fold(tensor.op, used, body, allows_16bit, None)) if used else body
         for variable in over:
             if variable not in used:
                 repeated = total * apply("relu", variable.size) if tensor.op == "sum" else total
@@ -329,6 +329,31 @@ class _NestBuilder:
         return NestScan(state, initial, updated)
 
 
+# The fusion search inlines the same bodies over the same variables again and again, so these steps are memoised.
+_memoised = lru_cache(maxsize=2**13)
+_nodes_of, _made_online = _memoised(subexpressions), _memoised(made_online)
+
+
+@_memoised
+def _rebuilt(node: Expr, *operands: Expr) -> Expr:
+    return _with_joined_sums(rebuild(node, dict(zip(node.operands, operands, strict=True))))
+
+
+@_memoised
+def _fetch(tensor: Tensor, indices: tuple[Expr, ...]) -> Fetch:
+    return Fetch(tensor, indices, stored_support(tensor, indices))
+
+
+@_memoised
+def _divisions(index: Expr) -> list[tuple[Axis, int]]:
+    found = []
+    for part in subexpressions(index) if isinstance(index, Apply) else ():
+        match part:
+            case Apply("floordiv" | "mod", (Axis() as variable, Const(int(divisor)))) if divisor > 2:
+                found.append((variable, divisor))
+    return found
+
+
 def _with_joined_sums(expr: Expr) -> Expr:
     """Two sums over the same variables that are added need one accumulator."""
     match expr:
@@ -338,6 +363,7 @@ def _with_joined_sums(expr: Expr) -> Expr:
     return expr
 
 
+@_memoised
 def _swapped_variable(index: Expr) -> Axis | None:
     """Return the variable n, if the index is n ^ 1, however it is spelled."""
     if not isinstance(index, Apply) or len(index.free) != 1 or index.op in ("floordiv", "mod"):

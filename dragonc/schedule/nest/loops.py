@@ -5,6 +5,7 @@ after:  for e: a += x[t, e], b += x[t, e] * x[t, e]
 """
 
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from dragonc.ir.nodes import Axis, Expr
 from dragonc.ir.traverse import postorder, subexpressions
@@ -32,10 +33,8 @@ def share_loops(nest: Nest) -> dict[Fold, SharedLoop]:
     loop_of: dict[Fold, SharedLoop] = {}
     for fold in nodes:
         if isinstance(fold, Fold):
-            parts = postorder([fold.body], lambda part: () if isinstance(part, RunningMax) else part.operands)
-            operands = {p for p in parts if isinstance(p, Fetch | Fold) and not p.free.isdisjoint(fold.over)}
-            needs = {loop_of[part] for part in parts if isinstance(part, Fold)}
-            after_scan = any(isinstance(part, ScanState) and part.serial is None for part in parts)
+            operands, inner_folds, after_scan = _contents(fold)
+            needs = {loop_of[inner] for inner in inner_folds}
             loop = SharedLoop(fold.over, fold.free & looped, after_scan)
             waits_for = set(postorder(needs, lambda other: list(other.needs)))
             peers = (
@@ -50,9 +49,21 @@ def share_loops(nest: Nest) -> dict[Fold, SharedLoop]:
             loop.folds.append(fold)
             loop.operands |= operands
             loop.needs |= needs
-    for loop in loop_of.values():
-        loop.conditions = loop_conditions(loop.folds)
+    for loop in dict.fromkeys(loop_of.values()):
+        loop.conditions = _conditions(tuple(loop.folds))
     return loop_of
+
+
+_conditions = lru_cache(maxsize=2**12)(loop_conditions)
+
+
+@lru_cache(maxsize=2**12)
+def _contents(fold: Fold) -> tuple[frozenset[Expr], list[Fold], bool]:
+    """Return the operands that change along the fold, the folds in it, and whether it reads a scan's last state."""
+    parts = postorder([fold.body], lambda part: () if isinstance(part, RunningMax) else part.operands)
+    operands = frozenset([p for p in parts if isinstance(p, Fetch | Fold) and not p.free.isdisjoint(fold.over)])
+    after_scan = any(isinstance(part, ScanState) and part.serial is None for part in parts)
+    return operands, [part for part in parts if isinstance(part, Fold)], after_scan
 
 
 def _same_place(a: SharedLoop, b: SharedLoop) -> bool:

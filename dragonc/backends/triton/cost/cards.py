@@ -1,15 +1,17 @@
 """The GPUs that Triton kernels are planned for, and the ways to run one tiling on them."""
 
+from collections.abc import Iterable
 from dataclasses import asdict
+from functools import lru_cache
 from types import MappingProxyType
 
 from dragonc.backends.triton.cost import calibration
 from dragonc.backends.triton.cost.resources import SharedMemory, registers, tensor_columns, uses_warp_groups
-from dragonc.backends.triton.cost.timing import UNROLLS, Demand, Hardware
+from dragonc.backends.triton.cost.timing import UNROLLS, Demand, Hardware, Traffic
 from dragonc.errors import TargetError
 from dragonc.ir.types import DType
 from dragonc.kernel_ir.plan import Launch
-from dragonc.kernel_ir.target import Price, Work
+from dragonc.kernel_ir.target import Access, Price, Work
 from dragonc.kernel_ir.tma import ALIGNMENT_BYTES
 
 LEAST_CAPABILITY = (8, 0)
@@ -52,19 +54,20 @@ class Card(Hardware):
         return not (self.has_warp_groups or self.is_amd)
 
     def price(self, work: Work) -> Price | None:
-        return min(self.prices(work), default=None)
+        prices = self.prices(work)
+        return min(prices) if prices else None
 
     def prices(self, work: Work, every: bool = False) -> list[Price]:
         if work.transposes:  # Triton before 3.7.1 miscompiles that on Hopper.
             return []
         copies = self.may_use_tma(work)
-        ways = (True, False) if copies and every else (copies,)
-        return sorted(
-            price for tma in ways for warps in self._warp_counts(work) for price in self.prices_with(work, warps, tma)
-        )
+        prices = self._prices_for(work, self._warp_counts(work), copies)
+        if copies and every:
+            prices += self._prices_for(work, self._warp_counts(work), False)
+        return sorted(prices)
 
     def may_use_tma(self, work: Work) -> bool:
-        tma = sum([access.is_tma for access in work.accesses])
+        tma = sum([access.is_tma for access in work.accesses]) if work.products else 0
         if not (tma and any(uses_warp_groups(product, self.has_warp_groups) for product in work.products)):
             return False
         if self.tensor_columns and any(a.is_tma and a.is_store and a.in_loop for a in work.accesses):
@@ -88,7 +91,7 @@ class Card(Hardware):
 
     def seconds_as_compiled(self, work: Work, price: Price, registers: int, spills: int, shared_bytes: int) -> float:
         resident = max(min(self.room_for(price.threads, shared_bytes), most_resident(price.threads, registers)), 1)
-        demand = Demand(self, work if price.uses_tma else by_pointers(work), price.threads // self.warp)
+        demand = Demand(Traffic(self, work if price.uses_tma else by_pointers(work)), price.threads // self.warp)
         spilling = 1 + calibration.CONSTANTS.any_kernel.spilled_word * spills
         return demand.seconds(max(price.stages, price.unroll), resident) * spilling
 
@@ -103,24 +106,50 @@ class Card(Hardware):
         """Price each depth of pipeline that fits: as ptxas would have it, and with few enough registers for one more
         program on each processor.
         """
-        work = work if tma else by_pointers(work)
-        threads, grouped = warps * self.warp, self.has_warp_groups and warps >= 4
-        wanted = registers(work, threads, grouped, self.loads_fragments)
-        most = min(_MOST_REGISTERS, _REGISTERS_PER_PROCESSOR // threads)
-        if wanted > most * _WORST_SHORTAGE:
+        return self._prices_for(work, (warps,), tma)
+
+    def _prices_for(self, work: Work, warp_counts: Iterable[int], tma: bool) -> list[Price]:
+        """What the counts of warps have in common is worked out once, and only if one of them fits."""
+        work, by_fragments = work if tma else by_pointers(work), self.loads_fragments
+        prices: list[Price] = []
+        traffic = None
+        pipelines: dict[bool, list[tuple[int, int]]] = {}
+        for warps in warp_counts:
+            threads, grouped = warps * self.warp, self.has_warp_groups and warps >= 4 and bool(work.products)
+            wanted = registers(work, threads, grouped, by_fragments)
+            most = min(_MOST_REGISTERS, _REGISTERS_PER_PROCESSOR // threads)
+            if wanted > most * _WORST_SHORTAGE:
+                continue
+            if grouped and self.tensor_columns and tensor_columns(work) > self.tensor_columns:
+                continue
+            if grouped not in pipelines:
+                pipelines[grouped] = self._pipelines(work, grouped)
+            if pipelines[grouped]:
+                traffic = traffic or Traffic(self, work)
+                prices += self._staged_prices(Demand(traffic, warps), pipelines[grouped], wanted, most, tma)
+        return prices
+
+    def _pipelines(self, work: Work, grouped: bool) -> list[tuple[int, int]]:
+        """Return each depth of pipeline that fits, with the shared memory that it takes."""
+        streaming = any([access.in_loop and not access.is_store for access in work.accesses])
+        if not (counts := _stage_counts(work, grouped, streaming)):
             return []
-        if grouped and self.tensor_columns and tensor_columns(work) > self.tensor_columns:
-            return []
-        demand, memory = Demand(self, work, warps), SharedMemory(work, grouped, self.is_amd, self.loads_fragments)
+        memory = SharedMemory(work, grouped, self.is_amd, self.loads_fragments)
+        return [(stages, shared) for stages in counts if (shared := memory.bytes_for(stages)) <= self.shared_bytes]
+
+    def _staged_prices(
+        self, demand: Demand, pipelines: list[tuple[int, int]], wanted: float, most: int, tma: bool
+    ) -> list[Price]:
+        """Each thread wants `wanted` registers, and may have `most`."""
+        work, threads, loads = demand.work, demand.warps * self.warp, demand.traffic.streamed_elements
+        grouped = self.has_warp_groups and demand.warps >= 4
         spilling = 1 + demand.costs.spill * max(wanted / most - demand.costs.spill_onset, 0)
-        loads = sum([access.elements for access in work.accesses if access.in_loop and not access.is_store])
-        may_limit = any(uses_warp_groups(product, grouped) for product in work.products)
+        may_limit = any([uses_warp_groups(product, grouped) for product in work.products])
         least = max(wanted / _WORST_SHORTAGE, (work.held + work.widest_temporary) / threads + _BESIDE_ACCUMULATORS)
         prices, doubt = [], calibration.CONSTANTS.registers.doubt
-        for stages in _stage_counts(work, grouped, streaming=loads > 0):
-            shared = memory.bytes_for(stages)
+        for stages, shared in pipelines:
             ahead = 0 if work.products else loads * (stages - 1) / threads
-            if shared > self.shared_bytes or (ahead and wanted + ahead > most):
+            if ahead and wanted + ahead > most:
                 continue
             settings = (threads, stages, 1, tma) if work.products else (threads, 1, stages, tma)
             room = self.room_for(threads, shared)
@@ -134,9 +163,14 @@ class Card(Hardware):
 
 
 def by_pointers(work: Work) -> Work:
-    if not any(access.is_tma for access in work.accesses):
+    if not any([access.is_tma for access in work.accesses]):
         return work
-    return work._replace(accesses=[access._replace(is_tma=False) for access in work.accesses])
+    return work._replace(accesses=[_by_pointers(access) if access.is_tma else access for access in work.accesses])
+
+
+@lru_cache(maxsize=2**10)
+def _by_pointers(access: Access) -> Access:
+    return access._replace(is_tma=False)
 
 
 def most_resident(threads: int, registers_each: float) -> int:
@@ -168,8 +202,10 @@ def _may_overlay_narrow_operand(work: Work, pipelined: bool) -> bool:
     placed = [one_loop if a.is_hoisted else (pipelined and a.in_loop and a.is_tma) for a in loaded]
     rows = [a.vector * a.element_bytes for a, is_placed in zip(loaded, placed, strict=True) if not is_placed]
     for p in work.products:
-        in_registers = p.loaded[0] or p.from_products[0]
-        rows += [p.k * p.dtype.bits // 8] * (not in_registers) + [min(p.k, p.n) * p.dtype.bits // 8] * (not p.loaded[1])
+        if not (p.loaded[0] or p.from_products[0]):  # Otherwise it is in registers.
+            rows.append(p.k * p.dtype.bits // 8)
+        if not p.loaded[1]:
+            rows.append(min(p.k, p.n) * p.dtype.bits // 8)
     return len(rows) > 1 and min(rows) < _WIDE_ROW_BYTES
 
 

@@ -1,6 +1,6 @@
 """The registers and shared memory that Triton is likely to give one tiling."""
 
-from collections import defaultdict
+from functools import lru_cache
 from math import ceil, sqrt
 
 from dragonc.backends.triton.cost import calibration
@@ -28,10 +28,23 @@ def registers(work: Work, threads: int, has_warp_groups: bool, by_fragments: boo
     """
     if not work.products:
         return 20 + (work.held + 1.7 * work.largest_tile) / threads
-    plain = [a for a in work.accesses if not a.feeds_product and not a.is_store]
-    late_stores = [a.elements for a in work.accesses if a.is_store and not a.in_loop]
-    computed = sum([p.m * p.k * (not p.loaded[0]) + p.k * p.n * (not p.loaded[1]) for p in work.products])
-    stepped = [a.elements * a.element_bytes for a in work.accesses if a.in_loop and not a.is_tma]
+    pointer_bytes = in_loops = outside_loops = by_pointers = computed = 0
+    late_stores = [0]
+    for a in work.accesses:
+        if a.in_loop and not a.is_tma:
+            pointer_bytes += a.elements * a.element_bytes
+        if a.is_store:
+            if not a.in_loop:
+                late_stores.append(a.elements)
+        elif not a.feeds_product:
+            if a.in_loop:
+                in_loops += a.elements
+            else:
+                outside_loops += a.elements
+            if not a.is_tma:
+                by_pointers += a.elements
+    for p in work.products:
+        computed += (0 if p.loaded[0] else p.m * p.k) + (0 if p.loaded[1] else p.k * p.n)
     deepest, each = _DEEPEST * work.largest_tile, calibration.CONSTANTS.registers
     tiles = (
         each.held * work.held
@@ -39,11 +52,11 @@ def registers(work: Work, threads: int, has_warp_groups: bool, by_fragments: boo
         + each.widest_temporary * work.widest_temporary
         + each.largest_tile * work.largest_tile
         + each.computed_operands * computed
-        + each.pointer_bytes * sum(stepped)
-        + each.loaded_in_loops * sum([a.elements for a in plain if a.in_loop])
-        + each.loaded_outside_loops * sum([a.elements for a in plain if not a.in_loop])
-        + each.loaded_by_pointers * sum([a.elements for a in plain if not a.is_tma])
-        + each.stored * (sum(late_stores) - max(late_stores, default=0))
+        + each.pointer_bytes * pointer_bytes
+        + each.loaded_in_loops * in_loops
+        + each.loaded_outside_loops * outside_loops
+        + each.loaded_by_pointers * by_pointers
+        + each.stored * (sum(late_stores) - max(late_stores))
         + each.swapped * work.swapped
         + each.operations_outside_loops * min(work.late_operations, deepest)
         + each.operations_in_loops * min((work.operations - work.late_operations) / max(work.iterations, 1), deepest)
@@ -56,7 +69,7 @@ def registers(work: Work, threads: int, has_warp_groups: bool, by_fragments: boo
         elif not uses_warp_groups(p, has_warp_groups):
             tiles += p.k * sqrt(p.m * p.n * threads) * (1 if p.dtype is DType.F32 else 0.15)
     tiles += fragments
-    return (each.base_with_pointers if stepped else each.base) + tiles / threads
+    return (each.base_with_pointers if pointer_bytes else each.base) + tiles / threads
 
 
 def tensor_columns(work: Work) -> int:
@@ -76,33 +89,50 @@ class SharedMemory:
     def __init__(self, work: Work, has_warp_groups: bool, is_amd: bool = False, by_fragments: bool = False) -> None:
         # An iteration that has its operands in registers can refill their buffer.
         self._spared_stages = int(by_fragments)
+        if not work.products:  # Nothing is pipelined, and tiles only pass through.
+            tiles = [(a.elements * a.element_bytes, a.is_tma) for a in work.accesses if a.is_tma or a.in_loop]
+            self._needs = [(max([0] + [size if tma else min(size, _LAYOUT_BYTES) for size, tma in tiles]), 0)]
+            return
+        enclosing, outer = _nesting(frozenset([a.loops for a in work.accesses] + [p.loops for p in work.products]))
         # By loops: what lasts throughout them, what each stage adds, and what one use needs for a moment.
-        lasting, staged, passing = (defaultdict[Loops, int](int) for _ in range(3))
-        places = {(), *(a.loops for a in work.accesses), *(p.loops for p in work.products)}
-        outer = {loops[:depth] for loops in places for depth in range(len(loops))} | {()}
+        lasting = dict.fromkeys(enclosing, 0)
+        staged, passing = lasting.copy(), lasting.copy()
         for a in work.accesses:
-            size, is_piped = a.elements * a.element_bytes, bool(work.products) and a.loops not in outer
+            size, loops = a.elements * a.element_bytes, a.loops
+            is_piped = loops not in outer
             if is_piped and not a.is_store:
-                staged[a.loops] += size
+                staged[loops] += size
                 # A tile that goes on to registers by pointers has one stage less, unless it must be turned.
-                lasting[a.loops] -= size * (not (by_fragments or a.is_tma or a.feeds_product or a.crosswise))
+                if not (by_fragments or a.is_tma or a.feeds_product or a.crosswise):
+                    lasting[loops] -= size
             elif a.feeds_product or (is_piped and a.is_tma):
-                lasting[a.loops] += size
-            elif is_amd and work.products and not a.is_store:  # A whole f32 result may change to this tile's layout.
-                passing[a.loops] = max(passing[a.loops], 4 * a.elements)
-            elif a.is_tma or work.products or a.in_loop:
-                passing[a.loops] = max(passing[a.loops], size if a.is_tma else min(size, _LAYOUT_BYTES))
+                lasting[loops] += size
+            elif is_amd and not a.is_store:  # A whole f32 result may change to this tile's layout.
+                passing[loops] = max(passing[loops], 4 * a.elements)
+            elif size > passing[loops]:
+                passing[loops] = size if a.is_tma else max(passing[loops], min(size, _LAYOUT_BYTES))
         for p in work.products:
             # Only another product leaves its result in the layout of a left operand.
-            stays_in_registers = uses_warp_groups(p, has_warp_groups) and p.from_products[0]
-            sizes = (0 if stays_in_registers else p.m * p.k, p.k * p.n)
-            computed = sum([size for size, loaded in zip(sizes, p.loaded, strict=True) if not loaded])
-            passing[p.loops] = max(passing[p.loops], computed * p.dtype.bits // 8)
+            stays_in_registers = p.from_products[0] and uses_warp_groups(p, has_warp_groups)
+            computed = (0 if p.loaded[0] or stays_in_registers else p.m * p.k) + (0 if p.loaded[1] else p.k * p.n)
+            if computed:
+                passing[p.loops] = max(passing[p.loops], computed * p.dtype.bits // 8)
         self._needs = [
-            (passing[loops] + sum([lasting[loops[:depth]] for depth in range(len(loops) + 1)]), staged[loops])
-            for loops in places
+            (passing[loops] + sum(map(lasting.__getitem__, around)), staged[loops])
+            for loops, around in enclosing.items()
         ]
 
     def bytes_for(self, stages: int) -> int:
-        buffers = max(stages - self._spared_stages, 1)
-        return max([fixed + per_stage * buffers for fixed, per_stage in self._needs])
+        buffers, most = stages - self._spared_stages or 1, 0
+        for fixed, per_stage in self._needs:
+            if (needed := fixed + per_stage * buffers) > most:
+                most = needed
+        return most
+
+
+@lru_cache(maxsize=2**10)
+def _nesting(places: frozenset[Loops]) -> tuple[dict[Loops, list[Loops]], set[Loops]]:
+    """Return those places that are at or around each one, and all that have a loop inside. The top level is both."""
+    places |= {()}
+    enclosing = {loops: [other for other in places if loops[: len(other)] == other] for loops in places}
+    return enclosing, {loops[:depth] for loops in places for depth in range(len(loops))} | {()}

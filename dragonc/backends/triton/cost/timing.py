@@ -35,45 +35,94 @@ class Hardware(Target):
     launch_seconds = 3.5e-6
 
 
+class Traffic:
+    """What one program's loads and stores take, however many warps it has. The `late` ones are outside all loops."""
+
+    def __init__(self, card: Hardware, work: Work) -> None:
+        self.card, self.work, constants = card, work, calibration.CONSTANTS
+        self.costs = constants.for_kernel(bool(work.products))
+        self.common, self.matrix = constants.any_kernel, constants.with_products
+        self.seconds = self.late_seconds = self.streamed_bytes = self.tma_wait = self.tile_wait = 0.0
+        self.late_bytes = self.streamed_elements = 0
+        matrix = self.matrix
+        for a in work.accesses:
+            self.seconds += (seconds := self._access_seconds(a))
+            if a.in_loop:
+                if not a.is_store:
+                    self.streamed_elements += a.elements
+                    self.streamed_bytes += a.elements * a.element_bytes * a.times
+                if a.is_tma:
+                    self.tma_wait += (matrix.tma_operand_wait if a.feeds_product else matrix.tma_wait) * a.times
+            elif not a.feeds_product:
+                self.late_seconds += seconds
+                self.late_bytes += a.elements * a.element_bytes
+            if not a.feeds_product and a.elements > 1024 and (a.is_store or not a.in_loop):
+                self.tile_wait += (matrix.store_wait if a.is_store else matrix.load_wait) * a.times
+
+    def _access_seconds(self, access: Access) -> float:
+        costs, matrix = self.costs, self.matrix
+        # Triton sees that elements are adjacent only along one lane.
+        run = access.vector * access.element_bytes
+        short_run = matrix.short_run_by_tma if access.is_tma else costs.short_run
+        waste = 1 + short_run / run if run >= _SECTOR_BYTES else _SECTOR_BYTES / run * (1 + short_run / _SECTOR_BYTES)
+        is_strided = 1 < access.step <= _SHORT_STEP and access.step * access.element_bytes < _SECTOR_BYTES
+        if is_strided or (run >= _SECTOR_BYTES and not (access.is_aligned or access.is_tma)):
+            unaligned = matrix.unaligned_operand if access.feeds_product else costs.unaligned
+            waste = (access.step if is_strided else waste) * unaligned
+            waste *= self.common.scattered if is_strided and self.work.rank > 2 else 1
+        if not self.work.products:
+            cost = costs.store if access.is_store else costs.load
+        elif access.feeds_product:
+            by_pointers = matrix.operand_in_loop if access.in_loop else matrix.operand
+            cost = matrix.operand_by_tma if access.is_tma else by_pointers
+        else:
+            if access.is_tma:
+                cost = matrix.store_by_tma if access.is_store else matrix.load_by_tma
+            else:
+                cost = matrix.store if access.is_store else matrix.load
+            cost += (matrix.crosswise_in_loop if access.in_loop else matrix.crosswise) * access.crosswise
+        return access.elements * access.element_bytes * waste * cost * access.times / self.card.cache_rate
+
+
 class Demand:
     """Seconds for one program: `busy` of a processor that overlaps it with others, `alone` of one that does not."""
 
-    def __init__(self, card: Hardware, work: Work, warps: int) -> None:
-        self.card, self.work, self.warps = card, work, warps
+    def __init__(self, traffic: Traffic, warps: int) -> None:
+        card, work = traffic.card, traffic.work
+        self.card, self.work, self.traffic, self.warps = card, work, traffic, warps
         has_products, constants = bool(work.products), calibration.CONSTANTS
         self.costs = costs = constants.for_kernel(has_products)
         self.common, self.plain, self.matrix = constants.any_kernel, constants.without_products, constants.with_products
         common, matrix = self.common, self.matrix
-        products = sum([self._product_seconds(product) for product in work.products])
+        products = sum(map(self._product_seconds, work.products))
         operations = work.operations + matrix.swap * work.swapped * has_products
-        # Threads that the other lanes cannot fill with whole vectors must share the reduction through memory.
-        filled = _VECTOR * warps * card.warp
-        operations += common.exchange * filled * sum([n for kept, n in work.crosswise_reductions if kept < filled])
+        if work.crosswise_reductions:
+            # Threads that the other lanes cannot fill with whole vectors must share the reduction through memory.
+            filled = _VECTOR * warps * card.warp
+            operations += common.exchange * filled * sum([n for kept, n in work.crosswise_reductions if kept < filled])
         arithmetic = operations / card.scalar_rate * costs.arithmetic
-        timed = [(access, self._access_seconds(access)) for access in work.accesses]
-        late = [(a, seconds) for a, seconds in timed if not (a.in_loop or a.feeds_product)]
         # Where every operand comes from memory, the other work cannot start until the products are done.
-        has_epilogue = has_products and all(p.loaded[0] and p.loaded[1] for p in work.products)
-        parts = (products, sum([seconds for _, seconds in timed]), arithmetic)
+        has_epilogue = has_products and all([p.loaded == (True, True) for p in work.products])
+        greatest = max(products, traffic.seconds, arithmetic)
         overlap = matrix.overlap_with_epilogue if has_epilogue else costs.overlap
-        busy = max(parts) + overlap * (sum(parts) - max(parts))
+        busy = greatest + overlap * (products + traffic.seconds + arithmetic - greatest)
         # Loads run ahead, but a warp waits for its products before it does arithmetic on them.
         if has_epilogue:
             serial = matrix.serial_wide_with_epilogue if warps > 4 else matrix.serial_with_epilogue
         else:
             serial = matrix.serial_wide if warps > 4 else matrix.serial
         alone = max(max(products, arithmetic) + serial * min(products, arithmetic), busy)
-        alone += matrix.late_traffic * sum([seconds for _, seconds in late]) * has_products
+        alone += matrix.late_traffic * traffic.late_seconds * has_products
         scale = 1.0 if work.rank <= 2 else common.three_lanes if work.rank == 3 else common.more_lanes
         self.busy, self.alone = scale * busy, scale * alone * max(4 / warps, 1) + self._waiting()
-        streamed = sum([a.elements * a.element_bytes * a.times for a in work.accesses if a.in_loop and not a.is_store])
+        streamed = traffic.streamed_bytes
         missed = min(work.memory_bytes / max(streamed * work.programs, 1), 1)
         # The wait of an iteration for its loads, in units of the wait for the cache.
         self.streams = 1 + costs.miss * sqrt(missed) if streamed else 0
         # For the whole launch, where the work before or after the products cannot overlap them.
         self.in_turn = 0.0
         if has_epilogue or len(work.products) == 1:
-            late_bytes = sum([a.elements * a.element_bytes for a, _ in late])
+            late_bytes = traffic.late_bytes
             computing = matrix.products_in_turn * products + matrix.arithmetic_in_turn * arithmetic
             self.in_turn = matrix.memory_in_turn * min(late_bytes * work.programs, work.memory_bytes) / card.memory_rate
             self.in_turn += computing * work.programs / card.processors
@@ -82,10 +131,11 @@ class Demand:
         card, work, costs = self.card, self.work, self.costs
         per_processor = ceil(work.programs / card.processors)
         alone = self.alone + work.iterations * costs.unhidden[stages] * self.streams
-        waves = max(per_processor / resident, 1)
+        together = resident if resident < per_processor else per_processor
+        waves = per_processor / resident if resident < per_processor else 1
         waves += costs.last_wave * (ceil(waves) - waves)
         # Programs that share a processor get in each other's way before any unit of it is full.
-        alone += costs.crowding * self.busy * (min(resident, per_processor) - 1)
+        alone += costs.crowding * self.busy * (together - 1)
         sharpness, memory = costs.sharpness, work.memory_bytes / card.memory_rate
         if work.reloaded:
             running = min(work.programs, card.processors * resident)
@@ -95,7 +145,7 @@ class Demand:
             warps = self.warps * min(work.programs / card.processors, resident)
             memory *= hypot(1, self.plain.saturating_warps / warps)
         overlapped = _soft_maximum(per_processor * self.busy, waves * alone, sharpness)
-        on_chip = _soft_maximum(overlapped, self.in_turn, sharpness)
+        on_chip = _soft_maximum(overlapped, self.in_turn, sharpness) if self.in_turn else overlapped
         return card.launch_seconds + _soft_maximum(on_chip, memory, costs.memory_sharpness)
 
     def _waiting(self) -> float:
@@ -107,11 +157,8 @@ class Demand:
         if work.products:
             waiting += matrix.restart * work.nested_loops
             waiting += sum([matrix.product_wait[p.loaded.count(False)] * p.times for p in work.products])
-            tma = [a for a in work.accesses if a.is_tma and a.in_loop]
-            waiting += sum([(matrix.tma_operand_wait if a.feeds_product else matrix.tma_wait) * a.times for a in tma])
-            large = [a for a in work.accesses if not a.feeds_product and a.elements > 1024]
-            tiles = [a for a in large if a.is_store or not a.in_loop]
-            waiting += sum([(matrix.store_wait if a.is_store else matrix.load_wait) * a.times for a in tiles])
+            waiting += self.traffic.tma_wait
+            waiting += self.traffic.tile_wait
         return waiting
 
     def _product_seconds(self, product: Product) -> float:
@@ -136,30 +183,6 @@ class Demand:
         if product.dtype is DType.I8 and not product.k_major:  # The instruction cannot transpose bytes.
             staged += k * n * matrix.byte_transpose
         return (2 * m * n * k / rate + staged / card.scalar_rate) * product.times
-
-    def _access_seconds(self, access: Access) -> float:
-        costs, matrix = self.costs, self.matrix
-        # Triton sees that elements are adjacent only along one lane.
-        run = access.vector * access.element_bytes
-        short_run = matrix.short_run_by_tma if access.is_tma else costs.short_run
-        waste = max(_SECTOR_BYTES / run, 1) * (1 + short_run / max(run, _SECTOR_BYTES))
-        is_strided = 1 < access.step <= _SHORT_STEP and access.step * access.element_bytes < _SECTOR_BYTES
-        if is_strided or (run >= _SECTOR_BYTES and not (access.is_aligned or access.is_tma)):
-            unaligned = matrix.unaligned_operand if access.feeds_product else costs.unaligned
-            waste = (access.step if is_strided else waste) * unaligned
-            waste *= self.common.scattered if is_strided and self.work.rank > 2 else 1
-        if not self.work.products:
-            cost = costs.store if access.is_store else costs.load
-        elif access.feeds_product:
-            by_pointers = matrix.operand_in_loop if access.in_loop else matrix.operand
-            cost = matrix.operand_by_tma if access.is_tma else by_pointers
-        else:
-            if access.is_tma:
-                cost = matrix.store_by_tma if access.is_store else matrix.load_by_tma
-            else:
-                cost = matrix.store if access.is_store else matrix.load
-            cost += (matrix.crosswise_in_loop if access.in_loop else matrix.crosswise) * access.crosswise
-        return access.elements * access.element_bytes * waste * cost * access.times / self.card.cache_rate
 
 
 def _soft_maximum(a: float, b: float, sharpness: float) -> float:

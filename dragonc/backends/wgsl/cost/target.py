@@ -1,6 +1,7 @@
 """The cost model, for a large desktop GPU that is held to WebGPU's default limits."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from math import log1p
 from types import MappingProxyType
 
@@ -27,6 +28,8 @@ _LONE_ISSUE = 1.3  # Between two instructions of a warp that has its scheduler t
 _THRIFT_SECONDS = 4e-6
 # For each access that a shader spells out. Where speed hardly differs, this picks the shader that compiles sooner.
 _SECONDS_PER_ACCESS = 5e-8
+
+_register_block = lru_cache(maxsize=2**10)(register_block)
 
 
 @dataclass
@@ -60,9 +63,10 @@ class WebGpuTarget(Target):
         choices = dict.fromkeys(
             min(max(largest // share, min(largest // VECTOR, _WARP), 1), MOST_THREADS) for share in shares
         )
-        return sorted(filter(None, (self._price(work, largest, threads) for threads in choices)))
+        transfers = sum(map(_access_cycles, work.accesses))
+        return sorted(filter(None, [self._price(work, largest, transfers, threads) for threads in choices]))
 
-    def _price(self, work: Work, largest: int, threads: int) -> Price | None:
+    def _price(self, work: Work, largest: int, transfers: float, threads: int) -> Price | None:
         tile = largest // threads
         live = max(tile, (work.held + work.temporaries) // threads)
         if largest > 1 and (tile > _MOST_TILE_REGISTERS or live > _MOST_LIVE_REGISTERS):
@@ -70,7 +74,7 @@ class WebGpuTarget(Target):
         warps = -(-threads // _WARP)
         instructions = _elementwise_instructions(work) / threads + 8 * work.iterations + _GROUP_START
         cycles = _Cycles(arithmetic=instructions * warps / _SCHEDULERS)
-        cycles.transfers = sum(map(_access_cycles, work.accesses)) + work.lane_reductions * warps * 12
+        cycles.transfers = transfers + work.lane_reductions * warps * 12
         cycles.waits = _LOAD_LATENCY * (2 + work.iterations) + 3 * _EXCHANGE_LATENCY * work.lane_reductions
         for product in work.products:
             _add_product(cycles, product, threads)
@@ -103,9 +107,11 @@ def _elementwise_instructions(work: Work) -> float:
 
 
 def _written_accesses(work: Work, threads: int) -> float:
-    moved = sum(max(access.elements / threads, 1) for access in work.accesses if not access.feeds_product)
-    staged = sum(min((p.m + p.n) * p.k, SLOTS * VECTOR) / threads for p in work.products)
-    multiplied = sum(VECTOR * sum(register_block(p.m, p.n, threads)) for p in work.products)
+    moved = sum([a.elements / threads if a.elements > threads else 1 for a in work.accesses if not a.feeds_product])
+    staged = multiplied = 0.0
+    for p in work.products:
+        staged += min((p.m + p.n) * p.k, SLOTS * VECTOR) / threads
+        multiplied += VECTOR * sum(_register_block(p.m, p.n, threads))
     # Work does not say how many reductions there are, only how often they run.
     return moved + 2 * staged + multiplied + 12 * min(work.lane_reductions, 4)
 
@@ -116,7 +122,7 @@ def _access_cycles(access: Access) -> float:
 
 
 def _add_product(cycles: _Cycles, product: Product, threads: int) -> None:
-    tall, wide = register_block(product.m, product.n, threads)
+    tall, wide = _register_block(product.m, product.n, threads)
     in_words = product.dtype is DType.I8
     terms = product.k // WORD_BYTES if in_words else product.k
     warps = -(-threads // _WARP)
