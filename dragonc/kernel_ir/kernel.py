@@ -1,4 +1,4 @@
-"""The tile IR: what one program of a kernel does.
+"""The tile program says what one program of a kernel does.
 
 A tile is an expression whose free axes are *lanes*: `Axis` nodes with a constant power-of-two size of at least 2.
 One without free axes is a scalar, the same for the whole program. Expressions are pure DAGs of `Const`, `Size`,
