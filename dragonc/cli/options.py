@@ -63,7 +63,16 @@ def choices_of(given: Namespace) -> Choices:
     values = _assignments("--set", consts, "NAME=INTEGER, NAME=true or NAME=false", {"true": True, "false": False})
     if given.tune and given.target != "triton":
         raise UsageError(f"--tune: only --target triton can be tuned, not {given.target}")
-    return Choices(DType(given.dtype or "f32"), sizes, values, shared, without, given.wrt, given.tune, _options(given))
+    return Choices(
+        precision=DType(given.dtype or "f32"),
+        dims=sizes,
+        consts=values,
+        shared=shared,
+        without=without,
+        wrt=given.wrt,
+        tune=given.tune,
+        options=_options(given),
+    )
 
 
 def _options(given: Namespace) -> Options:

@@ -52,8 +52,20 @@ class _KernelLowering(ReductionLowering):
         dims = [*(size for _, size in grid), *(part.dim for part in parts if isinstance(part, Size))]
         sizes = symbols(*dims, *(stride for buffer in reads + writes for stride in buffer.strides))
         lanes, body = tuple(self.lanes.values()), tuple(self.top.statements)
-        settings = price.threads, price.stages, price.uses_tma, price.most_registers
-        return Kernel(name, grid, lanes, body, reads, writes, tuple(sizes), *settings, self.labels)
+        return Kernel(
+            name,
+            grid=grid,
+            lanes=lanes,
+            body=body,
+            reads=reads,
+            writes=writes,
+            sizes=tuple(sizes),
+            threads=price.threads,
+            stages=price.stages,
+            uses_tma=price.uses_tma,
+            most_registers=price.most_registers,
+            labels=self.labels,
+        )
 
     def store(self, write: TensorWrite, scope: LoopScope) -> None:
         place = self.place(write.tensor)

@@ -267,11 +267,19 @@ class Workload:
 
         products = [
             Product(
-                blocks[term.m], blocks[term.n], blocks[term.k], dtype, times[place], loaded,
-                (times[left] > 1, times[right] > 1), k_major, chained, around[place],
+                m=blocks[term.m],
+                n=blocks[term.n],
+                k=blocks[term.k],
+                dtype=dtype,
+                times=times[place],
+                loaded=loaded,
+                streams=(times[left] > 1, times[right] > 1),
+                k_major=k_major,
+                from_products=chained,
+                loops=around[place],
             )
             for place, term, dtype, k_major, chained, loaded, (left, right) in self.multiplications
-        ]  # fmt: skip
+        ]
         accesses, sweeps, largest_tile = [], [], 1
         for transfer in self._distinct_transfers(stepping):
             place, (element_bytes, contiguous, sides, is_aligned, _, _) = transfer.place, transfer.addressing

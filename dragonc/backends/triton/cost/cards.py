@@ -87,7 +87,7 @@ class Card(Hardware):
         if launch.is_alternative or not work.products:
             return [planned]
         prices = self.prices_with(work, planned.threads // self.warp, planned.uses_tma)
-        return [planned, *sorted(price for price in prices if price[1:] != planned[1:])]
+        return [planned, *sorted(price for price in prices if price._replace(seconds=planned.seconds) != planned)]
 
     def seconds_as_compiled(self, work: Work, price: Price, registers: int, spills: int, shared_bytes: int) -> float:
         resident = max(min(self.room_for(price.threads, shared_bytes), most_resident(price.threads, registers)), 1)
@@ -151,14 +151,15 @@ class Card(Hardware):
             ahead = 0 if work.products else loads * (stages - 1) / threads
             if ahead and wanted + ahead > most:
                 continue
-            settings = (threads, stages, 1, tma) if work.products else (threads, 1, stages, tma)
+            depth, unroll = (stages, 1) if work.products else (1, stages)
             room = self.room_for(threads, shared)
             resident = min(most_resident(threads, min((wanted + ahead) * doubt, most)), room)
-            prices.append(Price(demand.seconds(stages, resident) * spilling, *settings))
+            prices.append(Price(demand.seconds(stages, resident) * spilling, threads, depth, unroll, uses_tma=tma))
             limit = _REGISTERS_PER_PROCESSOR // (threads * (resident + 1)) // 8 * 8
             if may_limit and resident < room and least <= limit:
                 squeezing = 1 + demand.matrix.squeeze * max(wanted / limit - demand.matrix.squeeze_onset, 0)
-                prices.append(Price(demand.seconds(stages, resident + 1) * squeezing, *settings, limit))
+                seconds = demand.seconds(stages, resident + 1) * squeezing
+                prices.append(Price(seconds, threads, depth, unroll, uses_tma=tma, most_registers=limit))
         return prices
 
 
@@ -217,19 +218,37 @@ class _InterpreterCard(Card):
         return [price._replace(seconds=price.seconds + 1e-5 * excess) for price in super().prices(work, every)]
 
 
-H100 = Card("sm_90", 132, 227 * 1024, 3.0e12, 80e9, 6.0e12, 220e9, has_warp_groups=True)
+H100 = Card(
+    "sm_90", processors=132, shared_bytes=227 * 1024, has_warp_groups=True,
+    memory_rate=3.0e12, cache_rate=80e9, matrix_rate=6.0e12, scalar_rate=220e9,
+)  # fmt: skip
 INTERPRETER = _InterpreterCard(**asdict(H100))
 TARGETS = {
     card.name: card
     for card in (
         H100,
-        Card("sm_80", 108, 163 * 1024, 1.7e12, 50e9, 2.6e12, 90e9),
-        Card("sm_89", 128, 99 * 1024, 0.9e12, 45e9, 1.3e12, 300e9),
-        Card("sm_100", 148, 227 * 1024, 7.0e12, 120e9, 9.0e12, 240e9, has_warp_groups=True, tensor_columns=512),
-        Card("sm_120", 170, 99 * 1024, 1.6e12, 50e9, 1.3e12, 300e9),
-        Card("gfx942", 304, 64 * 1024, 4.0e12, 50e9, 2.2e12, 130e9, warp=64),
+        Card(
+            "sm_80", processors=108, shared_bytes=163 * 1024,
+            memory_rate=1.7e12, cache_rate=50e9, matrix_rate=2.6e12, scalar_rate=90e9,
+        ),
+        Card(
+            "sm_89", processors=128, shared_bytes=99 * 1024,
+            memory_rate=0.9e12, cache_rate=45e9, matrix_rate=1.3e12, scalar_rate=300e9,
+        ),
+        Card(
+            "sm_100", processors=148, shared_bytes=227 * 1024, has_warp_groups=True, tensor_columns=512,
+            memory_rate=7.0e12, cache_rate=120e9, matrix_rate=9.0e12, scalar_rate=240e9,
+        ),
+        Card(
+            "sm_120", processors=170, shared_bytes=99 * 1024,
+            memory_rate=1.6e12, cache_rate=50e9, matrix_rate=1.3e12, scalar_rate=300e9,
+        ),
+        Card(
+            "gfx942", processors=304, shared_bytes=64 * 1024, warp=64,
+            memory_rate=4.0e12, cache_rate=50e9, matrix_rate=2.2e12, scalar_rate=130e9,
+        ),
     )
-}
+}  # fmt: skip
 
 
 def nearest_card(name: str, capability: tuple[int, int]) -> Card:

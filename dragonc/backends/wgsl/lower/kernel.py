@@ -67,16 +67,16 @@ class _ThreadLowering:
         self._unravel(program, self._kernel.grid)
         self._statements(self._kernel.body, None)
         return ThreadProgram(
-            builder.thread,
-            program,
-            tuple(builder.body),
-            builder.name_hints,
-            self._evaluator.labels,
-            builder.slots,
-            min(builder.slot_kinds, default=Kind.FLOAT),
-            tuple(builder.fetches),
-            tuple(builder.writes),
-            builder.has_loops,
+            thread=builder.thread,
+            program=program,
+            body=tuple(builder.body),
+            name_hints=builder.name_hints,
+            labels=self._evaluator.labels,
+            slots=builder.slots,
+            slot_kind=min(builder.slot_kinds, default=Kind.FLOAT),
+            fetches=tuple(builder.fetches),
+            writes=tuple(builder.writes),
+            has_loops=builder.has_loops,
         )
 
     def _unravel(self, number: Expr, grid: Sequence[tuple[TileValue, Dim]]) -> None:
