@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from dragonc.driver.options import DEFAULT_OPTIONS, Options
+from dragonc.driver.options import Options
 from dragonc.driver.source import Source
 from dragonc.errors import ArgumentError, TargetError, UnknownOpError
 from dragonc.ir.printer import format_conditions
@@ -82,7 +82,9 @@ class Op:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self._runtime.source, self._target, self._runtime.tunes, self._runtime.options)
+        from dragonc.pickling.format import describe_op
+
+        return _unpickle, (describe_op(self._runtime, self._target),)
 
 
 class Ops(Mapping[str, Op]):
@@ -151,6 +153,15 @@ def _declaration(parameter: Parameter) -> str:
     return f"{parameter.name}: {format_type(parameter)}" + ("" if parameter.default is None else f" = {default}")
 
 
-def _restore(source: Source, target: str | None, tunes: bool, options: Options = DEFAULT_OPTIONS) -> Op:
-    """Pickles name this function, and older ones hold no options."""
-    return Op(Runtime(source.with_fresh_loops(), tunes, options), target)
+def _unpickle(data: dict[str, Any]) -> Op:
+    """Pickles name this function."""
+    from dragonc.pickling.format import rebuild_op
+
+    return Op(*rebuild_op(data))
+
+
+def _restore(source: Any, target: str | None, tunes: bool) -> Op:
+    """The pickles of version 0.1.0 name this function."""
+    from dragonc.pickling.format import describe_released_op
+
+    return _unpickle(describe_released_op(source, target, tunes))

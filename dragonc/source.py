@@ -1,5 +1,12 @@
-"""Ops that version 0.1.0 pickled name these classes by this path."""
+"""Ops that version 0.1.0 pickled name these classes by this path. They only hold the fields for `op._restore`."""
 
-from dragonc.driver.source import Derivative, Source
+from typing import Any
 
-__all__ = ["Derivative", "Source"]
+
+class Derivative:
+    wrt: tuple[tuple[str, str], ...]
+
+
+class Source:
+    definition: Any
+    derivatives: tuple[Derivative, ...]

@@ -4,6 +4,8 @@ import os
 import pytest
 import torch
 
+import tests  # noqa: F401  (moves the disk cache)
+
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")

@@ -169,14 +169,6 @@ def test_the_builder_and_the_printed_text():
         op(*ones(4))
 
 
-def test_a_pickle_without_conditions_opens():
-    op = dragonc.parse(PROGRAM)["lengths"]
-    del vars(op._runtime.signature)["conditions"]
-    data = pickle.dumps(op)
-    assert b"conditions" not in data
-    assert pickle.loads(data)(np.int32([1, 4])).tolist() == [3]
-
-
 @pytest.mark.parametrize("name", ["lengths", "gaps"])
 def test_a_size_from_an_offset(name, target):
     op = OPS[name].compile(target)

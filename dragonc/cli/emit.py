@@ -6,6 +6,7 @@ from pathlib import Path
 from dragonc.cli.output import write_files
 from dragonc.cli.selection import Job, kernel_target
 from dragonc.driver import pipeline
+from dragonc.driver.cache import cached
 from dragonc.errors import DragonError
 from dragonc.ir.printer import format_conditions, format_program
 
@@ -48,7 +49,7 @@ def _files_of(job: Job, target: str, arch: str) -> Iterator[tuple[str, str]]:
         from dragonc.cli.web import emit_es_module
 
         plans = [part.plan(WEBGPU) for part in job.parts]
-        yield from emit_bundle(*plans[0], *plans[1:]).items()
+        yield from cached(("bundle", plans), lambda: emit_bundle(*plans[0], *plans[1:])).items()
         yield from emit_es_module(*(signature for _, signature in plans)).items()
 
 
@@ -56,4 +57,5 @@ def _triton_module(jobs: list[Job], arch: str) -> str:
     from dragonc.backends.triton import TARGETS, emit_library
 
     card = kernel_target("triton", arch)
-    return emit_library([part.plan(card) for job in jobs for part in job.parts], TARGETS[arch])
+    plans = [part.plan(card) for job in jobs for part in job.parts]
+    return cached(("Triton library", plans, card), lambda: emit_library(plans, TARGETS[arch]))

@@ -1,12 +1,20 @@
-"""The order of the passes, from an op's source to a plan."""
+"""The order of the passes, from an op's source to a plan.
 
-from collections.abc import Collection, Mapping
+The slow steps go through the disk cache. Passes are imported where they run, so that a hit does not pay for them.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple, TypeVar
 
-from dragonc.autodiff import differentiate, drop_gradient_marks
+from dragonc.driver.cache import cached
+from dragonc.driver.options import Options
+from dragonc.driver.progress import progress
 from dragonc.driver.source import Derivative, Source
 from dragonc.driver.variant import Variant
+from dragonc.errors import TargetError
 from dragonc.ir import traverse
 from dragonc.ir.nodes import Apply, Input, Node, Note, Tensor
 from dragonc.ir.program import Program, SizeFacts
@@ -15,9 +23,8 @@ from dragonc.ir.tensors import filled
 from dragonc.ir.types import DType
 from dragonc.kernel_ir.plan import Plan
 from dragonc.kernel_ir.target import Target
-from dragonc.rewrite import before_derivative, before_schedule, scan_forms, stabilise_logarithms
-from dragonc.schedule import schedule, split_for_training
-from dragonc.schedule.prepare.outline import outline_candidates
+
+T = TypeVar("T")
 
 _PYTHON_TYPES = (bool, int, float)  # By kind.
 
@@ -29,18 +36,57 @@ def as_written(source: Source, variant: Variant) -> Program:
 
 def optimised(source: Source, variant: Variant) -> Program:
     """The program that the scheduler gets. Its inputs are the parameters of `variant.signature`, in order."""
-    return _finish(_derive(source, variant, rewrite=True), variant, rewrite=True)
+
+    @progress(source.signature.name, "rewriting")
+    def rewrite() -> Program:
+        return _finish(_derive(source, variant, rewrite=True), variant, rewrite=True)
+
+    return cached(("optimised", source, variant), rewrite)
+
+
+def scheduled(name: str, program: Program, variant: Variant, target: Target) -> Plan:
+    """Return the plan of an optimised program."""
+    facts, layouts, options = variant.facts, variant.layouts, variant.options
+
+    @progress(name, "planning kernels")
+    def search(options: Options) -> Plan:
+        from dragonc.schedule import schedule
+
+        return schedule(program, name, target, facts, layouts, options)
+
+    # A hit would not repeat a warning, so only a plan that has nothing to warn of is kept.
+    strict = replace(options, warn_only=False)
+    with suppress(*[TargetError] if options.warn_only else []):
+        return cached(("plan", name, program, facts, layouts, strict, target), partial(search, strict))
+    return search(options)
 
 
 def plan(source: Source, variant: Variant, target: Target) -> Plan:
-    program = optimised(source, variant)
-    return schedule(program, source.signature.name, target, variant.facts, variant.layouts, variant.options)
+    return scheduled(source.signature.name, optimised(source, variant), variant, target)
 
 
 def forms_of_scans(source: Source, variant: Variant) -> list[tuple[Note, str]]:
     """The form that each scan in the source takes. A quadratic one leaves no scan in the plan to show it."""
-    primal = replace(variant, absent=_constant_from_the_start(source, variant))
-    return scan_forms(_derive(Source.of(source.definition), primal, rewrite=False), variant.facts, variant.options)
+
+    def choose() -> list[tuple[Note, str]]:
+        from dragonc.rewrite import scan_forms
+
+        primal = replace(variant, absent=_constant_from_the_start(source, variant))
+        return scan_forms(_derive(Source.of(source.definition), primal, rewrite=False), variant.facts, variant.options)
+
+    return cached(("forms of scans", source, variant), choose)
+
+
+class _Cut(NamedTuple):
+    """The programs find their common tensors by identity, so they are one entry of the cache.
+
+    `saved` holds the backward program's input for each forward output that it reads, by position.
+    """
+
+    primal: Program
+    forward: Program
+    backward: Program | None
+    saved: dict[int, Input]
 
 
 class Training:
@@ -55,38 +101,51 @@ class Training:
     ) -> None:
         derived = source.vjp(wrt, avoid=[result.name for result in source.signature.results])
         self._derivative, self._parameters = derived.derivatives[-1], _parameters(derived, variant)
-        self._variant, self._rewrite = variant, rewrite
-        self._primal = _before_derivative(_derive(source, variant, rewrite), variant, rewrite)
+        self._source, self._variant, self._rewrite = source, variant, rewrite
         self._outputs = tuple(name for name, _ in self._derivative.cotangents)
-        self._whole_backward: Program | None = None
-        self._saved: dict[int, Input] = {}
-        self.forward = _finish(self._primal, variant, rewrite)
-        if cut_for is not None:
-            self._cut(cut_for)
-        self.kept = tuple(self._saved)
+        self._cut = self._stage("choosing what to save", (source, wrt, cut_for), partial(self._make_cut, cut_for))
+        self.forward, self.kept = self._cut.forward, tuple(self._cut.saved)
 
     def backward(self, used: tuple[str, ...]) -> Program:
         """The gradients when only the results `used` have cotangents."""
-        if used == self._outputs and self._whole_backward is not None:
-            return self._whole_backward
+        if used == self._outputs and self._cut.backward is not None:
+            return self._cut.backward
+        key = (self._cut, self._derivative, self._parameters, used)
+        return self._stage("deriving the gradients", key, partial(self._backward_for, used))
+
+    def _stage(self, doing: str, key: tuple[object, ...], compute: Callable[[], T]) -> T:
+        if not self._rewrite:  # The interpreter is the reference, so it trusts nothing from before.
+            return compute()
+        return cached((doing, self._variant, *key), progress(self._source.signature.name, doing)(compute))
+
+    def _backward_for(self, used: tuple[str, ...]) -> Program:
+        from dragonc.schedule.prepare.outline import outline_candidates
+
         # The cut was made for all cotangents. Whatever this program shares with that one is read, not recomputed.
-        program = self._uncut_backward(used)
-        saved = {self.forward.outputs[position].tensor: stored for position, stored in self._saved.items()}
+        program = self._uncut_backward(self._cut.primal, used)
+        saved = {self.forward.outputs[position].tensor: stored for position, stored in self._cut.saved.items()}
         if saved:  # Saved tensors are in the scheduler's form, so only that form of this program holds them.
             program = program.with_roots(traverse.replace(outline_candidates(program.roots), saved))
-        return replace(program, inputs=(*program.inputs, *self._saved.values()))
+        return replace(program, inputs=(*program.inputs, *self._cut.saved.values()))
 
-    def _uncut_backward(self, used: Collection[str]) -> Program:
+    def _uncut_backward(self, primal: Program, used: Collection[str]) -> Program:
         unused = {parameter.name for name, parameter in self._derivative.cotangents if name not in used}
-        program = _differentiate(self._primal, self._derivative, self._parameters, unused, self._variant.facts)
+        program = _differentiate(primal, self._derivative, self._parameters, unused, self._variant.facts)
         return _finish(program, self._variant, self._rewrite)
 
-    def _cut(self, target: Target) -> None:
-        uncut = self._uncut_backward(self._outputs)
-        facts, options = self._variant.facts, self._variant.options
-        self.forward, self._whole_backward = split_for_training(self.forward, uncut, target, facts, options)
-        positions = {output.name: position for position, output in enumerate(self.forward.outputs)}
-        self._saved = {positions[extra.name]: extra for extra in self._whole_backward.inputs[len(uncut.inputs) :]}
+    def _make_cut(self, target: Target | None) -> _Cut:
+        variant, rewrite = self._variant, self._rewrite
+        primal = _before_derivative(_derive(self._source, variant, rewrite), variant, rewrite)
+        forward = _finish(primal, variant, rewrite)
+        if target is None:
+            return _Cut(primal, forward, None, {})
+        from dragonc.schedule import split_for_training
+
+        uncut = self._uncut_backward(primal, self._outputs)
+        forward, backward = split_for_training(forward, uncut, target, variant.facts, variant.options)
+        positions = {output.name: position for position, output in enumerate(forward.outputs)}
+        saved = {positions[extra.name]: extra for extra in backward.inputs[len(uncut.inputs) :]}
+        return _Cut(primal, forward, backward, saved)
 
 
 def _parameters(source: Source, variant: Variant) -> dict[str, Parameter]:
@@ -112,6 +171,8 @@ def _constant_from_the_start(source: Source, variant: Variant) -> frozenset[str]
 
 
 def _specialise(source: Source, variant: Variant, parameters: Mapping[str, Parameter]) -> Program:
+    from dragonc.rewrite import stabilise_logarithms
+
     general = source.definition.program
     count = len(general.inputs)
     nodes: list[Tensor] = traverse.resize([*general.inputs, *general.roots], variant.sizes(source.signature))
@@ -149,15 +210,22 @@ def _differentiate(
     zero: Collection[str],
     facts: SizeFacts,
 ) -> Program:
+    from dragonc.autodiff import differentiate
+
     wrt = [(result, parameters[name].input) for result, name in derivative.wrt]
     cotangents = {output: parameters[p.name].input for output, p in derivative.cotangents if p.name not in zero}
     return differentiate(program, wrt, cotangents, facts)
 
 
 def _before_derivative(program: Program, variant: Variant, rewrite: bool) -> Program:
+    from dragonc.rewrite import before_derivative
+
     return before_derivative(program, variant.facts, variant.options) if rewrite else program
 
 
 def _finish(program: Program, variant: Variant, rewrite: bool) -> Program:
+    from dragonc.autodiff import drop_gradient_marks
+    from dragonc.rewrite import before_schedule
+
     program = drop_gradient_marks(program)
     return before_schedule(program, variant.facts, variant.options) if rewrite else program

@@ -7,9 +7,7 @@ from dataclasses import dataclass, replace
 
 from dragonc.errors import ArgumentError
 from dragonc.ir.dims import Dim, substitute_dim, symbol_and_offset, symbols
-from dragonc.ir.nodes import Loop
 from dragonc.ir.signature import Definition, Parameter, Signature
-from dragonc.ir.traverse import transform
 from dragonc.ir.types import Kind
 
 
@@ -32,12 +30,6 @@ class Source:
     @staticmethod
     def of(definition: Definition) -> Source:
         return Source(definition, definition.signature)
-
-    def with_fresh_loops(self) -> Source:
-        """Loops are numbered per process, so those from another one could be mistaken for new ones."""
-        program = self.definition.program
-        roots = transform(program.roots, lambda n: Loop.fresh(n.name, n.length) if isinstance(n, Loop) else None)
-        return replace(self, definition=replace(self.definition, program=program.with_roots(roots)))
 
     def vjp(self, wrt: Sequence[str] | None = None, avoid: Iterable[str] = ()) -> Source:
         """Gradients of `wrt`, or of every floating parameter. The new names also stay clear of `avoid`."""

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
 
@@ -10,7 +10,9 @@ from dragonc.errors import DragonError
 from dragonc.frontend import limits, syntax
 from dragonc.frontend.diagnostics import Position, SourceError, did_you_mean
 from dragonc.frontend.modules import Declared, Module
+from dragonc.frontend.origin import SourceFile, move_to_places, places_of
 from dragonc.frontend.parser import parse, split_lines
+from dragonc.frontend.unparse import format_items
 from dragonc.ir.signature import Definition
 
 _STANDARD_OPS = Path(__file__).with_name("standard_ops.dragon")
@@ -27,11 +29,31 @@ def load_definitions(path: str | os.PathLike[str]) -> Mapping[str, Definition]:
 
 def parse_definitions(text: str, filename: str = "<text>") -> Mapping[str, Definition]:
     """The ops that a text defines, all checked. Its imports are relative to the folder of `filename`."""
-    return check_items(parse(text, filename), filename)
+    filename = os.fspath(filename)
+    return _Importer().module(parse(text, filename), filename, text)
 
 
-def check_items(items: Iterable[syntax.Item], filename: str = "<text>") -> Mapping[str, Definition]:
-    return _Importer().module(items, filename)
+def check_items(items: Sequence[syntax.Item], filename: str = "<text>") -> Mapping[str, Definition]:
+    """The ops of a syntax tree that has no text."""
+    return _Importer().module(items, filename, None)
+
+
+def recheck_definitions(files: Sequence[SourceFile]) -> Mapping[str, Definition]:
+    """The ops of the last file, from the `files` of one of them. Nothing is read from the disk."""
+    modules: list[Module] = []
+    for file in files:
+        items, imports = parse(file.text, file.name), iter(file.imports)
+        if file.places:
+            move_to_places(items, file.places)
+        module = Module(_standard_module)
+        for item in items:
+            if isinstance(item, syntax.Import):
+                module.include(modules[next(imports)])
+            else:
+                module.add(item)
+        modules.append(module)
+    modules[-1].files = tuple(files)
+    return modules[-1]
 
 
 def standard_definitions() -> Mapping[str, Definition]:
@@ -60,20 +82,26 @@ class _Importer:
     def __init__(self) -> None:
         self._loaded: dict[str, Module] = {}
         self._loading: dict[str, str] = {}
+        self._files: list[SourceFile] = []
 
-    def module(self, items: Iterable[syntax.Item], filename: str) -> Module:
+    def module(self, items: Sequence[syntax.Item], filename: str, text: str | None) -> Module:
         identity = os.path.realpath(filename)
         self._loading[identity] = filename
+        imports = []
         try:
             module = Module(_standard_module)
             for item in items:
                 if isinstance(item, syntax.Import):
-                    module.include(self._follow(item, Path(filename).parent))
+                    module.include(imported := self._follow(item, Path(filename).parent))
+                    imports.append(len(imported.files) - 1)
                 else:
                     module.add(item)
             module.check()
         finally:
             del self._loading[identity]
+        text, places = (format_items(items), places_of(items)) if text is None else (text, {})
+        self._files.append(SourceFile(filename, text, tuple(imports), places))
+        module.files = tuple(self._files)
         self._loaded[identity] = module
         return module
 
@@ -93,7 +121,7 @@ class _Importer:
             raise SourceError(item.at, message, "move what they share into a file of its own")
         if len(self._loading) > limits.IMPORT_DEPTH:
             raise SourceError(item.at, f"imports are nested deeper than the limit of {limits.IMPORT_DEPTH}")
-        return self.module(parse(text, str(path)), str(path))
+        return self.module(parse(text, str(path)), str(path), text)
 
 
 def _read(path: Path) -> str:

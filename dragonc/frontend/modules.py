@@ -9,6 +9,7 @@ from itertools import islice
 from dragonc.frontend import builtins, limits, syntax
 from dragonc.frontend.diagnostics import SourceError, did_you_mean
 from dragonc.frontend.expressions import check_distinct, lower_expression
+from dragonc.frontend.origin import SourceFile, WrittenDefinition
 from dragonc.frontend.scope import Scope
 from dragonc.frontend.statements import lower_op
 from dragonc.frontend.trampoline import Task, run
@@ -104,6 +105,7 @@ class Module(Mapping[str, Definition]):
         self.definitions: dict[str, Declared] = {}
         self._imported: dict[str, list[Declared]] = {}
         self._load_standard = standard
+        self.files: tuple[SourceFile, ...] = ()
 
     def add(self, item: syntax.OpDeclaration | syntax.FunctionDeclaration) -> None:
         if earlier := self.definitions.get(item.name):
@@ -159,7 +161,7 @@ class Module(Mapping[str, Definition]):
     def __getitem__(self, name: str) -> Definition:
         if name not in self:
             raise KeyError(name)
-        return self.definitions[name].definition
+        return WrittenDefinition(**vars(self.definitions[name].definition), files=self.files)
 
     def __contains__(self, name: object) -> bool:
         return name in self.definitions and self.definitions[name].is_op

@@ -1,14 +1,13 @@
 """Text to syntax tree."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from functools import cache
 from typing import Any
 
 from lark import Lark, Token, Tree, UnexpectedCharacters, UnexpectedToken
 from lark.lark import PostLex
-from platformdirs import user_cache_path
 
+from dragonc.cache_folder import private_folder
 from dragonc.frontend import limits, syntax
 from dragonc.frontend.diagnostics import Position, SourceError
 from dragonc.frontend.syntax_errors import unexpected_character, unexpected_token
@@ -47,10 +46,9 @@ def _mark_require(stream: Iterator[Token]) -> Iterator[Token]:
 def _lark() -> Lark:
     grammar = (GRAMMAR / "dragon.lark").read_text(encoding="utf-8")
     # The tables take longer to build than a file to parse. Lark rebuilds a cache that is stale, damaged or absent.
-    folder = user_cache_path("dragonc")
-    with suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    return Lark(grammar, parser="lalr", lexer="basic", postlex=_Statements(), cache=str(folder / "parser-tables"))
+    folder = private_folder("parser")  # Lark unpickles them.
+    tables = str(folder / "tables") if folder else False
+    return Lark(grammar, parser="lalr", lexer="basic", postlex=_Statements(), cache=tables)
 
 
 def split_lines(text: str) -> list[str]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
+from dragonc.driver import pipeline
 from dragonc.driver.variant import Variant
 from dragonc.errors import TargetError
 from dragonc.ir.program import Program
@@ -49,12 +50,10 @@ def machine(target: str, device: str) -> Target:
 
 def load(name: str, program: Program, variant: Variant, target: str, device: str) -> Callable[..., Any]:
     """Schedules the program, and returns the function that launches its kernels."""
-    from dragonc.schedule import schedule
-
     if target == "triton":
         _refuse_interpreted_bf16(name, program)
     limits = machine(target, device)
-    plan = schedule(program, name, limits, variant.facts, variant.layouts, variant.options)
+    plan = pipeline.scheduled(name, program, variant, limits)
     if target == "wgsl":
         from dragonc.runtime.wgsl import launch as wgsl
 

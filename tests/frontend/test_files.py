@@ -112,13 +112,13 @@ def lower_in_new_process(cache_home):
         "import sys; from dragonc.frontend import standard_definitions; standard_definitions()['quantize'];"
         "print([name for name in ('numpy', 'torch', 'triton', 'wgpu') if name in sys.modules])"
     )
-    environment = {**os.environ, "XDG_CACHE_HOME": str(cache_home)}
+    environment = {**os.environ, "DRAGONC_CACHE_DIR": str(cache_home)}
     finished = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
     return finished.stdout + finished.stderr
 
 
 def test_parsing_needs_no_array_library_and_no_sound_cache(tmp_path):
-    tables = tmp_path / "dragonc" / "parser-tables"
+    tables = tmp_path / "parser" / "tables"
     assert lower_in_new_process(tmp_path) == "[]\n"
     assert lower_in_new_process(tmp_path) == "[]\n"
     tables.write_bytes(tables.read_bytes()[:1000])

@@ -23,7 +23,7 @@ class Kernel:
         self.launch, self.fitting, self.spills = launch, fitting, spills
         self.compiled, self.launched = [], []
 
-    def warmup(self, *arguments, grid, num_warps, num_stages, maxnreg=0):
+    def warmup(self, *arguments, grid, num_warps, num_stages, enable_fp_fusion, maxnreg=0):
         self.compiled.append((num_stages, maxnreg))
         return Compiled(self, num_stages, maxnreg)
 
@@ -67,6 +67,14 @@ def test_only_values_that_triton_compiles_alike_share_a_kernel():
 def test_a_limit_on_registers_goes_if_it_makes_the_kernel_spill():
     assert PROJECTION.kernel.most_registers
     assert [limit for _, limit in Kernel(spills=300).call().launched] == [0]
+
+
+def test_the_next_process_loads_only_the_setting_that_won(tmp_path, monkeypatch):
+    monkeypatch.setenv("DRAGONC_CACHE_DIR", str(tmp_path))
+    monkeypatch.delenv("DRAGONC_CACHE_MB")
+    first, second = Kernel(spills=300).call(), Kernel(spills=300).call()
+    assert len(first.compiled) > 1 and second.compiled == second.launched == first.launched
+    assert [stages for stages, _ in Kernel(fitting=1).call().launched] == [1]
 
 
 def test_a_tiling_that_tuning_chose_is_left_as_it_is():

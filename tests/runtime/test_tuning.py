@@ -92,6 +92,15 @@ def test_the_fastest_tiling_is_chosen_and_remembered(timed, folder):
     assert not timed
 
 
+def test_a_remembered_choice_is_not_planned_again(timed, tmp_path, monkeypatch):
+    monkeypatch.setenv("DRAGONC_CACHE_DIR", str(tmp_path))
+    monkeypatch.delenv("DRAGONC_CACHE_MB")
+    x = data()
+    first = tuned()(x)
+    monkeypatch.setattr(tuning_plans, "schedule", lambda *given: pytest.fail("it planned again"))
+    assert torch.equal(tuned()(x), first)
+
+
 def test_other_sizes_and_strides_are_tuned_apart(timed, folder):
     op = tuned()
     for x in (data(), data()[:5], data().repeat(1, 2)[:, ::2]):

@@ -7,10 +7,9 @@ alone, and never by a number handed out in this process.
 import hashlib
 import json
 from collections.abc import Sequence
-from functools import cache, lru_cache
-from pathlib import Path
+from functools import lru_cache
 
-import dragonc
+from dragonc.driver.cache import COMPILER_DIGEST
 from dragonc.driver.variant import Variant
 from dragonc.errors import TargetError
 from dragonc.ir.printer import format_program
@@ -29,7 +28,7 @@ def fingerprint(runtime: Runtime) -> str:
     source = runtime.source
     content = repr(
         (
-            compiler_digest(),
+            COMPILER_DIGEST,  # Another version may save other tensors for the backward pass.
             source.signature,
             source.derivatives,
             format_program(source.definition.program),
@@ -63,10 +62,3 @@ def decode(key: str) -> tuple[Runtime, Request, list[str]]:
     runtime = runtime_for(op)
     variant = Variant(DType(precision), fixed, frozenset(full), frozenset(absent), facts, layouts, runtime.options)
     return runtime, Request(target, variant, device, tuple(wrt), None if used is None else tuple(used)), size_names
-
-
-@cache
-def compiler_digest() -> str:
-    """Another version of the compiler may save other tensors for the backward pass."""
-    files = sorted(file for pattern in ("*.py", "*.json") for file in Path(dragonc.__file__).parent.rglob(pattern))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

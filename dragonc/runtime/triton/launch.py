@@ -18,6 +18,7 @@ from dragonc.backends.triton import INTERPRETER, TARGETS, Card, emit_module
 from dragonc.backends.triton.cost.cards import nearest_card
 from dragonc.backends.triton.emit.module import launch_sizes
 from dragonc.backends.triton.emit.operations import FUNCTIONS
+from dragonc.driver.cache import cached
 from dragonc.ir.types import STORAGE_NAMES
 from dragonc.kernel_ir.plan import Plan
 from dragonc.kernel_ir.target import Target
@@ -75,13 +76,17 @@ def kernels_in(module: ModuleType) -> dict[str, Any]:
     return {name: function for name, function in functions.items() if name not in FUNCTIONS}
 
 
+def module_source(plan: Plan, card: Card) -> str:
+    return cached(("Triton module", plan, card), lambda: emit_module(plan, card=card))
+
+
 def load_plan(plan: Plan, target: Target) -> Launcher:
     """A function of (device, *arguments, sizes)."""
     assert isinstance(target, Card)
-    module = import_source(emit_module(plan, card=target))
+    module = import_source(module_source(plan, target))
     # There are none if the module was loaded before, or if Triton interprets.
     for (name, kernel), step in zip(kernels_in(module).items(), plan.launches, strict=False):
-        vars(module).update({name: KernelLauncher(kernel, step, target), "torch": _QUICK_TORCH})
+        vars(module).update({name: KernelLauncher(kernel, step, target, module.__name__), "torch": _QUICK_TORCH})
     launch, needed = module.launch, launch_sizes(plan)
 
     def run(device: torch.device, *arguments: Any, sizes: Mapping[str, int]) -> tuple[torch.Tensor, ...]:

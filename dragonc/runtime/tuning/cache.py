@@ -10,15 +10,15 @@ from typing import Any
 
 import torch
 import triton
-from platformdirs import user_cache_path
 
 from dragonc.backends.triton import Card
+from dragonc.cache_folder import CACHE_VARIABLE, cache_root
+from dragonc.driver.cache import COMPILER_DIGEST
 from dragonc.driver.variant import Variant
 from dragonc.ir.printer import format_program
 from dragonc.ir.program import Program
-from dragonc.runtime.torch.keys import compiler_digest
 
-CACHE_VARIABLE, FOLDER_VARIABLE = "DRAGONC_CACHE_DIR", "DRAGONC_TUNING_DIR"
+FOLDER_VARIABLE = "DRAGONC_TUNING_DIR"
 
 
 def digest(text: str) -> str:
@@ -31,10 +31,9 @@ def entry_path(name: str, program: Program, variant: Variant, card: Card, device
         [name, format_program(program), program.precision.value, repr(variant.options)],
         [facts.typical, facts.limit, sorted(layouts.numbers), layouts.strides, layouts.far],
         [torch.cuda.get_device_name(device) if device.type == "cuda" else device.type, repr(card)],
-        [compiler_digest(), torch.__version__, triton.__version__],
+        [COMPILER_DIGEST, torch.__version__, triton.__version__],
     ]
-    cache = Path(os.environ.get(CACHE_VARIABLE) or user_cache_path("dragonc"))
-    folder = Path(os.environ.get(FOLDER_VARIABLE) or cache / "tuning")
+    folder = Path(os.environ.get(FOLDER_VARIABLE) or cache_root() / "tuning")
     return folder / f"{digest(json.dumps(key, sort_keys=True))}.json"
 
 

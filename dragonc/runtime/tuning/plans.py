@@ -5,6 +5,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from dragonc.backends.triton import Card
+from dragonc.driver.cache import cached
+from dragonc.driver.progress import progress
 from dragonc.driver.variant import Variant
 from dragonc.ir.program import Program
 from dragonc.kernel_ir.plan import Launch, Plan, PlanStep, Repeat
@@ -45,6 +47,17 @@ class Plans:
         pairs = zip(plan.launches, choice.tilings, strict=True)
         others = {id(launch): (launch, *launch.alternatives)[tiling] for launch, tiling in pairs}
         return replace(plan, steps=with_launches(plan.steps, others))
+
+    def kept(self, choice: Choice) -> Plan:
+        """Return the chosen plan without its alternatives, from the disk cache if it was made before."""
+
+        @progress(self.name, "planning kernels")
+        def choose() -> Plan:
+            plan = self.chosen(choice)
+            others = {id(launch): replace(launch, alternatives=()) for launch in plan.launches}
+            return replace(plan, steps=with_launches(plan.steps, others))
+
+        return cached(("tuned plan", self.name, self.program, self._variant, self._card, choice), choose)
 
 
 def with_launches(steps: Sequence[PlanStep], others: Mapping[int, Launch]) -> tuple[PlanStep, ...]:

@@ -10,12 +10,12 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from dragonc.backends.triton import Card, emit_module
+from dragonc.backends.triton import Card
 from dragonc.driver.variant import Variant
 from dragonc.errors import TargetError
 from dragonc.ir.program import Program
 from dragonc.kernel_ir.plan import Plan
-from dragonc.runtime.triton.launch import Launcher, load_plan, target_for
+from dragonc.runtime.triton.launch import Launcher, load_plan, module_source, target_for
 from dragonc.runtime.tuning.cache import digest, entry_path, read_entry, write_entry
 from dragonc.runtime.tuning.plans import Choice, Plans
 from dragonc.runtime.tuning.search import ShowProgress, TuningSearch
@@ -46,18 +46,18 @@ def tuned_plan(name: str, program: Program, variant: Variant, device: torch.devi
         if remembered := _remembered(plans, card, read_entry(path)):
             return remembered
         choice = _search(plans, Bench(card, device, sizes, timer_for(device)))
-        plan = plans.chosen(choice)
-        write_entry(path, {"op": name, **choice._asdict(), "kernels": digest(emit_module(plan, card=card))})
+        plan = plans.kept(choice)
+        write_entry(path, {"op": name, **choice._asdict(), "kernels": digest(module_source(plan, card))})
         return plan
 
 
 def _remembered(plans: Plans, card: Card, entry: Any) -> Plan | None:
     """An entry counts only if it leads to the very kernels that were checked and timed."""
     try:
-        kernels, plan = entry["kernels"], plans.chosen(Choice(entry["bias"], entry["tilings"]))
+        kernels, plan = entry["kernels"], plans.kept(Choice(entry["bias"], tuple(entry["tilings"])))
     except (LookupError, TypeError, ValueError):
         return None
-    return plan if digest(emit_module(plan, card=card)) == kernels else None
+    return plan if digest(module_source(plan, card)) == kernels else None
 
 
 def _search(plans: Plans, bench: Bench) -> Choice:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import wgpu
 
-from dragonc.backends.wgsl.emit.manifest import LOOP_ALARM, Description, Json, evaluate_size
+from dragonc.backends.wgsl.emit.manifest import LOOP_ALARM, Json, evaluate_size
 from dragonc.backends.wgsl.emit.shader import MOST_WORKGROUPS
 from dragonc.errors import TargetError
 from dragonc.ir.types import I32_MAX
@@ -14,6 +14,13 @@ from dragonc.runtime.wgsl.device import UNIFORM_STRIDE, WebGpuDevice
 
 _UNIFORM_TYPES = {"f32": np.float32, "i32": np.int32}
 _STRIDE_WORDS = UNIFORM_STRIDE // 4
+
+
+class Shaders(NamedTuple):
+    """A plan as a manifest describes it, and the text of each shader by file name."""
+
+    program: Json
+    files: dict[str, str]
 
 
 class Dispatch(NamedTuple):
@@ -41,7 +48,7 @@ class Lifetime(NamedTuple):
 
 
 class Commands:
-    def __init__(self, device: WebGpuDevice, description: Description, sizes: Mapping[str, int]) -> None:
+    def __init__(self, device: WebGpuDevice, description: Shaders, sizes: Mapping[str, int]) -> None:
         self._device, self._files, self._kernels = device, description.files, description.program["kernels"]
         self.bytes = {name: evaluate_size(b["bytes"], sizes) for name, b in description.program["buffers"].items()}
         self._views = [self._views_of(kernel, sizes) for kernel in self._kernels]

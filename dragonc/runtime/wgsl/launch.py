@@ -12,13 +12,15 @@ import numpy as np
 import wgpu
 
 from dragonc.backends.wgsl.emit.manifest import LOOP_ALARM, Description, evaluate_size
+from dragonc.backends.wgsl.emit.storage import Limits
+from dragonc.driver.cache import cached
 from dragonc.errors import ArgumentError, TargetError
 from dragonc.ir.dims import extent
 from dragonc.ir.types import STORAGE_NAMES, DType
 from dragonc.kernel_ir.kernel import Buffer, Role
 from dragonc.kernel_ir.plan import Plan
 from dragonc.runtime.wgsl.array import DeviceArray, as_array, to_device
-from dragonc.runtime.wgsl.commands import Commands
+from dragonc.runtime.wgsl.commands import Commands, Shaders
 from dragonc.runtime.wgsl.device import WebGpuDevice, adapter_name, choose_device, current_device, usable_adapters
 
 _SIZES_KEPT = 64
@@ -40,6 +42,14 @@ def _stored_shape(result: Buffer, sizes: Mapping[str, int]) -> tuple[int, ...]:
     return (*shape[:-1], shape[-1] // result.dtype.lanes) if result.in_words else shape
 
 
+def _described(plan: Plan, limits: Limits, sizes: dict[str, int]) -> Shaders:
+    def emit() -> Shaders:
+        description = Description(plan, limits, sizes)
+        return Shaders(description.program, description.files)
+
+    return cached(("shaders", plan, limits, sizes), emit)
+
+
 class LoadedPlan:
     """Takes the plan's arguments in their stored types, and the run-time sizes. Each call is one submission."""
 
@@ -48,7 +58,7 @@ class LoadedPlan:
         self._types = [
             np.dtype(STORAGE_NAMES[DType.I32 if result.in_words else result.dtype]) for result in plan.results
         ]
-        self._general = lru_cache(_SIZES_KEPT)(lambda limits: Description(plan, limits, {}))
+        self._general = lru_cache(_SIZES_KEPT)(lambda limits: _described(plan, limits, {}))
         self._commands = lru_cache(_SIZES_KEPT)(self._prepare)
 
     def __call__(self, *arguments: Any, sizes: Mapping[str, int]) -> tuple[Any, ...]:
@@ -105,7 +115,7 @@ class LoadedPlan:
         sizes, description = dict(known), self._general(device.limits)
         views = (view for kernel in description.program["kernels"] for view in kernel["bindings"])
         if any(evaluate_size(view["bytes"], sizes) > device.limits.binding_bytes for view in views):
-            description = Description(self.plan, device.limits, sizes)
+            description = _described(self.plan, device.limits, sizes)
         return Commands(device, description, sizes)
 
     @contextmanager

@@ -1,0 +1,1 @@
+"""Ops as pickles, which must open in every later version."""
