@@ -46,6 +46,7 @@ class Partition:
         self.stored: set[Tensor] = set()
         self.group_of: dict[Tensor, Group] = {}
         self._users: dict[Tensor, dict[Group, None]] = defaultdict(dict)
+        self._rents: dict[Group, float] = {}
         self.evaluated: dict[tuple[tuple[Root, ...], tuple[Tensor, ...]], Group] = {}
 
     def start(self) -> list[Tensor]:
@@ -104,7 +105,8 @@ class Partition:
     # --- Order
 
     def producers(self, group: Group) -> list[Group]:
-        return [self.group_of[t] for t in postorder(group.loads, self._host_operands) if t in self.group_of]
+        awaited = postorder(group.loads, self._host_operands) if self.on_host else group.loads
+        return [self.group_of[tensor] for tensor in awaited if tensor in self.group_of]
 
     def upstream(self, groups: Iterable[Group]) -> set[Group]:
         """Return the kernels that must run before these."""
@@ -136,19 +138,21 @@ class Partition:
         return self.evaluated[roots, loads]
 
     def bytes_of(self, tensor: Tensor) -> int:
-        return self.setting.sizes.elements(tensor.shape) * self.setting.buffer(tensor).dtype.bits // 8
+        return self.setting.elements(tensor) * self.setting.buffer(tensor).dtype.bits // 8
 
     def cost(self, groups: Iterable[Group]) -> float:
-        return sum(group.seconds + self._rent([root.tensor for root in group.roots]) for group in groups)
+        return sum(group.seconds + self._rent(group) for group in groups)
 
     def least_cost(self, groups: Iterable[Group]) -> float:
         """Return a lower bound on their cost, without searching for their tilings."""
-        return sum(group.least_seconds + self._rent([root.tensor for root in group.roots]) for group in groups)
+        return sum(group.least_seconds + self._rent(group) for group in groups)
 
-    def _rent(self, tensors: Sequence[Tensor]) -> float:
-        bulky = [tensor for tensor in tensors if self.setting.sizes.elements(tensor.shape) > self._bulky_elements]
-        bulk_rent = self.setting.target.bulk_rent
-        return RENT * sum(map(self.bytes_of, tensors)) + bulk_rent * sum(map(self.bytes_of, bulky))
+    def _rent(self, group: Group) -> float:
+        if group not in self._rents:
+            tensors, bulk_rent = [root.tensor for root in group.roots], self.setting.target.bulk_rent
+            bulky = [tensor for tensor in tensors if self.setting.elements(tensor) > self._bulky_elements]
+            self._rents[group] = RENT * sum(map(self.bytes_of, tensors)) + bulk_rent * sum(map(self.bytes_of, bulky))
+        return self._rents[group]
 
     # --- Changes
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from itertools import filterfalse
 from math import inf, prod
@@ -29,6 +29,12 @@ class Setting:
     sizes: SizeFacts
     precision: DType
     buffer: Callable[[Tensor], Buffer]
+    _elements: dict[Tensor, int] = field(default_factory=dict, init=False, compare=False)
+
+    def elements(self, tensor: Tensor) -> int:
+        if tensor not in self._elements:
+            self._elements[tensor] = self.sizes.elements(tensor.shape)
+        return self._elements[tensor]
 
 
 class NestSummary:
@@ -78,7 +84,7 @@ class NestSummary:
             reached[fetch.tensor] += prod([self.extent[variable] for variable in fetch.free])
         written = {write.tensor: inf for write in self.nest.writes}
         return sum(
-            min(count, setting.sizes.elements(tensor.shape)) * setting.buffer(tensor).dtype.bits / 8
+            min(count, setting.elements(tensor)) * setting.buffer(tensor).dtype.bits / 8
             for tensor, count in (*reached.items(), *written.items())
         )
 

@@ -268,11 +268,12 @@ class TileSearch:
             (w.tensor, w.indices) for w in summary.nest.writes
         ]
         found = []
-        for tensor, indices in sorted(accesses, key=lambda access: -summary.setting.sizes.elements(access[0].shape)):
+        for tensor, indices in sorted(accesses, key=lambda access: -summary.setting.elements(access[0])):
             strides = summary.setting.buffer(tensor).strides
             for index, stride in zip(reversed(indices), reversed(strides), strict=False):
-                terms = sorted(linear_form(index)[0].items(), key=lambda term: abs(term[1]))
-                found += [v for v, _ in terms if stride == 1 and isinstance(v, Axis) and self.most.get(v, 1) > 1]
+                if stride == 1:
+                    terms = sorted(linear_form(index)[0].items(), key=lambda term: abs(term[1]))
+                    found += [v for v, _ in terms if isinstance(v, Axis) and self.most.get(v, 1) > 1]
         return list(dict.fromkeys(found))
 
 
