@@ -38,7 +38,7 @@ class Op:
     def compile(
         self, target: str, *, tune: bool = False, scans: str = "auto", rewrite: bool = True, deterministic: bool = False
     ) -> Op:
-        """This op on "interp", "triton" or "wgsl", wherever its arguments lie. Kernels are built on first use.
+        """Return this op on "interp", "triton" or "wgsl", wherever its arguments lie. Kernels are built on first use.
 
         With `tune`, Triton kernels and those of the gradients are chosen by timing, and the choice is kept on disk.
         `scans` may force the form "sequential" or "chunked". Without `rewrite`, kernels compute the formula as written.
@@ -56,7 +56,7 @@ class Op:
         return Op(self._runtime.with_choices(bool(tune), options), target)
 
     def vjp(self, wrt: str | Sequence[str] | None = None) -> Op:
-        """The op that also takes `d_<result>` for each floating result, and returns `grad_<name>` for each of `wrt`.
+        """Return the op that also takes `d_<result>` for each floating result, and gives `grad_<name>` for `wrt`.
 
         Left out, `wrt` is every floating parameter.
         """
@@ -64,7 +64,7 @@ class Op:
         return Op(self._runtime.vjp(names), self._target)
 
     def torch_operator(self, /, *args: Any, **kwargs: Any) -> tuple[Any, tuple[Any, ...]]:
-        """The registered operator that this call goes through, and its arguments, as `torch.library.opcheck` takes."""
+        """Return the registered operator of this call and its arguments, as `torch.library.opcheck` takes them."""
         from dragonc.runtime.torch import library as torch_library
 
         values = in_order(self.name, self._runtime.names, args, kwargs)
@@ -112,14 +112,14 @@ class Ops(Mapping[str, Op]):
 
 
 def load(path: str | os.PathLike[str]) -> Mapping[str, Op]:
-    """The ops of a .dragon file, by name."""
+    """Return the ops of a .dragon file, by name."""
     from dragonc.frontend import load_definitions
 
     return Ops(load_definitions(path), os.fspath(path))
 
 
 def parse(text: str, filename: str = "<text>") -> Mapping[str, Op]:
-    """The ops of a program's text, by name. `filename` appears in errors, and imports are relative to it."""
+    """Return the ops of a program's text, by name. `filename` appears in errors, and imports are relative to it."""
     from dragonc.frontend import parse_definitions
 
     return Ops(parse_definitions(text, filename), filename)

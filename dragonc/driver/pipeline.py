@@ -30,12 +30,12 @@ _PYTHON_TYPES = (bool, int, float)  # By kind.
 
 
 def as_written(source: Source, variant: Variant) -> Program:
-    """The program that the interpreter runs: specialised and differentiated, but not rewritten."""
+    """Return the program that the interpreter runs: specialised and differentiated, but not rewritten."""
     return _finish(_derive(source, variant, rewrite=False), variant, rewrite=False)
 
 
 def optimised(source: Source, variant: Variant) -> Program:
-    """The program that the scheduler gets. Its inputs are the parameters of `variant.signature`, in order."""
+    """Return the program that the scheduler gets. Its inputs are the parameters of `variant.signature`, in order."""
 
     @progress(source.signature.name, "rewriting")
     def rewrite() -> Program:
@@ -66,7 +66,7 @@ def plan(source: Source, variant: Variant, target: Target) -> Plan:
 
 
 def forms_of_scans(source: Source, variant: Variant) -> list[tuple[Note, str]]:
-    """The form that each scan in the source takes. A quadratic one leaves no scan in the plan to show it."""
+    """Return the form that each scan in the source takes. A quadratic one leaves no scan in the plan to show it."""
 
     def choose() -> list[tuple[Note, str]]:
         from dragonc.rewrite import scan_forms
@@ -107,7 +107,7 @@ class Training:
         self.forward, self.kept = self._cut.forward, tuple(self._cut.saved)
 
     def backward(self, used: tuple[str, ...]) -> Program:
-        """The gradients when only the results `used` have cotangents."""
+        """Return the gradients when only the results `used` have cotangents."""
         if used == self._outputs and self._cut.backward is not None:
             return self._cut.backward
         key = (self._cut, self._derivative, self._parameters, used)
@@ -154,7 +154,7 @@ def _parameters(source: Source, variant: Variant) -> dict[str, Parameter]:
 
 
 def _derive(source: Source, variant: Variant, rewrite: bool) -> Program:
-    """Specialises the definition and takes the pending derivatives. Gradient marks stay in place."""
+    """Specialise the definition and take the pending derivatives. Gradient marks stay in place."""
     variant.signature(source.signature)  # Refuses fixed sizes that do not divide.
     parameters = _parameters(source, variant)
     unwanted = _constant_from_the_start(source, variant)

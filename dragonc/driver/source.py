@@ -32,7 +32,7 @@ class Source:
         return Source(definition, definition.signature)
 
     def vjp(self, wrt: Sequence[str] | None = None, avoid: Iterable[str] = ()) -> Source:
-        """Gradients of `wrt`, or of every floating parameter. The new names also stay clear of `avoid`."""
+        """Return gradients of `wrt`, or of every floating parameter. The new names also stay clear of `avoid`."""
         signature = self.signature
         chosen = _differentiable(signature, wrt)
         taken = {*avoid, *(parameter.name for parameter in signature.parameters), *size_names(signature)}
@@ -60,12 +60,12 @@ def floating(parameters: Iterable[Parameter]) -> list[Parameter]:
 
 
 def size_names(signature: Signature) -> list[str]:
-    """The dimensions and consts that the declared shapes mention."""
+    """Return the dimensions and consts that the declared shapes mention."""
     return symbols(*(dim for declared in (*signature.parameters, *signature.results) for dim in declared.shape))
 
 
 def dimensions_given(parameters: Iterable[Parameter], known: Mapping[str, Dim]) -> set[str]:
-    """The dimensions that the shapes of these arguments tell, once the `known` sizes are filled in."""
+    """Return the dimensions that the shapes of these arguments tell, once the `known` sizes are filled in."""
     parts = (symbol_and_offset(substitute_dim(dim, known)) for parameter in parameters for dim in parameter.shape)
     return {part[0] for part in parts if part}
 

@@ -19,7 +19,7 @@ _STANDARD_OPS = Path(__file__).with_name("standard_ops.dragon")
 
 
 def load_definitions(path: str | os.PathLike[str]) -> Mapping[str, Definition]:
-    """The ops that a file defines, all checked."""
+    """Return the ops that a file defines, all checked."""
     try:
         text = _read(Path(path))
     except (OSError, ValueError) as error:
@@ -28,7 +28,7 @@ def load_definitions(path: str | os.PathLike[str]) -> Mapping[str, Definition]:
 
 
 def parse_definitions(text: str, filename: str = "<text>") -> Mapping[str, Definition]:
-    """The ops that a text defines, all checked. Its imports are relative to the folder of `filename`."""
+    """Return the ops that a text defines, all checked. Its imports are relative to the folder of `filename`."""
     filename = os.fspath(filename)
     return _Importer().module(parse(text, filename), filename, text)
 
@@ -62,7 +62,7 @@ def standard_definitions() -> Mapping[str, Definition]:
 
 @cache
 def _standard_module() -> Module:
-    """Cut into its definitions, so that a command parses only those that it uses."""
+    """Return the module cut into its definitions, so that a command parses only those that it uses."""
     module, text = Module(standard=None), _read(_STANDARD_OPS)
     for found in re.finditer(r"(?ms)^(op|fn) (\w+).*?(?=^(?:op|fn) |\Z)", text):
         at_its_line = "\n" * text.count("\n", 0, found.start()) + found[0]

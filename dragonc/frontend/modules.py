@@ -51,7 +51,7 @@ class Declared:
                 declared._is_checked = True
 
     def measure(self) -> None:
-        """Refuses recursion and runaway inlining from the syntax alone, before any work is spent on them."""
+        """Refuse recursion and runaway inlining from the syntax alone, before any work is spent on them."""
         run(self._measure({}))
 
     def _measure(self, callers: dict[Declared, None]) -> Task[int]:
@@ -125,7 +125,7 @@ class Module(Mapping[str, Definition]):
             declared.check()
 
     def resolve(self, call: syntax.CallExpression) -> Declared | None:
-        """What is called. None is a built-in function."""
+        """Return what is called. None is a built-in function."""
         name = call.name
         if name in self.definitions:
             return self.definitions[name]

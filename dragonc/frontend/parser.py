@@ -23,7 +23,7 @@ class _Statements(PostLex):
 
 
 def _drop_line_ends(stream: Iterator[Token]) -> Iterator[Token]:
-    """Keeps only the line ends that end something."""
+    """Keep only the line ends that end something."""
     depth, last = 0, None
     for token in stream:
         depth += (token in ("(", "[")) - (token in (")", "]"))

@@ -36,7 +36,7 @@ def triton_is_interpreted() -> bool:
 
 
 def machine(target: str, device: str) -> Target:
-    """What the scheduler plans for."""
+    """Return what the scheduler plans for."""
     if target == "wgsl":
         from dragonc.backends.wgsl import WEBGPU
 
@@ -49,7 +49,7 @@ def machine(target: str, device: str) -> Target:
 
 
 def load(name: str, program: Program, variant: Variant, target: str, device: str) -> Callable[..., Any]:
-    """Schedules the program, and returns the function that launches its kernels."""
+    """Schedule the program, and return the function that launches its kernels."""
     if target == "triton":
         _refuse_interpreted_bf16(name, program)
     limits = machine(target, device)
@@ -64,7 +64,7 @@ def load(name: str, program: Program, variant: Variant, target: str, device: str
 
 
 def load_tuned(name: str, program: Program, variant: Variant) -> Callable[..., Any]:
-    """Like `load` for Triton, with the kernels that timing chose."""
+    """Work like `load` for Triton, with the kernels that timing chose."""
     from dragonc.runtime.tuning import tuner as tuning
 
     _refuse_interpreted_bf16(name, program)

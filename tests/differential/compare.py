@@ -58,7 +58,7 @@ def prices_shaken(seed):
             patches.enter_context(patch.object(Group, "seconds", property(lambda g: seconds(g) * factor_of_group(g))))
             patches.enter_context(patch.object(cards, "_DESCRIPTOR_SECONDS", 0))
             patches.enter_context(patch.multiple(alongside, _FEWEST_TERMS=0, _CHUNK_LENGTHS=(2, 3, 16)))
-            patches.enter_context(patch.object(relayout, "_SIDE", 4))
+            patches.enter_context(patch.object(relayout, "MATRIX_SIDE", 4))
             for target in (cards.Card, WebGpuTarget):
                 patches.enter_context(patch.object(target, "prices", shaken(target.prices)))
         yield

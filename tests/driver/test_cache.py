@@ -18,7 +18,7 @@ from dragonc.driver import pipeline
 from dragonc.driver.cache import cached, entries
 from dragonc.driver.cache.encoding import decode, encode
 from dragonc.driver.cache.fingerprint import digest_of_folders
-from dragonc.driver.cache.store import Store
+from dragonc.driver.cache.store import EntryStore
 from dragonc.driver.options import Options
 from dragonc.driver.source import Source
 from dragonc.driver.variant import Variant
@@ -56,8 +56,8 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def misses(folder, monkeypatch):
     """The key of each result that was computed. Such a result is encoded, and none may fail to be."""
-    keys, read = [], Store.read
-    monkeypatch.setattr(Store, "read", lambda store, key: read(store, key) or keys.append(key))
+    keys, read = [], EntryStore.read
+    monkeypatch.setattr(EntryStore, "read", lambda store, key: read(store, key) or keys.append(key))
     monkeypatch.setattr(entries, "EncodingError", ())
     return keys
 
@@ -208,7 +208,7 @@ def test_a_damaged_entry_is_replaced(folder, damage):
 
 
 def test_an_entry_under_another_name_is_not_used(tmp_path):
-    store = Store(tmp_path, 10**6)
+    store = EntryStore(tmp_path, 10**6)
     store.write(KEYS[0], b"data")
     (tmp_path / KEYS[0]).rename(tmp_path / KEYS[1])
     assert store.read(KEYS[1]) is None
@@ -252,7 +252,7 @@ def test_a_size_that_is_no_number_is_refused(monkeypatch):
 
 
 def test_the_least_recently_used_go_first_and_other_files_stay(tmp_path):
-    store = Store(tmp_path, most_bytes := 100_000)
+    store = EntryStore(tmp_path, most_bytes := 100_000)
     (tmp_path / "notes.txt").write_text("mine")
     for age, key in enumerate(KEYS):
         store.write(key, os.urandom(8000))
@@ -265,7 +265,7 @@ def test_the_least_recently_used_go_first_and_other_files_stay(tmp_path):
 
 def test_readers_see_whole_entries_while_others_write_and_trim(tmp_path):
     def work(rank):
-        store, data = Store(tmp_path, 200_000), os.urandom(60_000) + b"end"
+        store, data = EntryStore(tmp_path, 200_000), os.urandom(60_000) + b"end"
         return [store.write(key, data) or store.read(key) for key in KEYS[:5] * 8]
 
     with ThreadPoolExecutor(4) as pool:

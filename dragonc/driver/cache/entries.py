@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from dragonc.cache_folder import private_folder
 from dragonc.driver.cache.encoding import EncodingError, decode, encode
 from dragonc.driver.cache.fingerprint import COMPILER_DIGEST
-from dragonc.driver.cache.store import Store
+from dragonc.driver.cache.store import EntryStore
 from dragonc.errors import TargetError
 
 T = TypeVar("T")
@@ -18,7 +18,7 @@ T = TypeVar("T")
 SIZE_VARIABLE = "DRAGONC_CACHE_MB"
 _DEFAULT_MEGABYTES = 256
 
-_store_at = cache(Store)
+_store_at = cache(EntryStore)
 
 
 def cached(key: tuple[Any, ...], compute: Callable[[], T]) -> T:
@@ -42,7 +42,7 @@ def cached(key: tuple[Any, ...], compute: Callable[[], T]) -> T:
     return value
 
 
-def _current_store() -> Store | None:
+def _current_store() -> EntryStore | None:
     size = os.environ.get(SIZE_VARIABLE) or str(_DEFAULT_MEGABYTES)
     if not size.isdecimal():
         raise TargetError(f"{SIZE_VARIABLE} is {size!r}; set it to a whole number of megabytes, or to 0 for no cache")

@@ -18,7 +18,7 @@ _BLOCK_BYTES = 4096
 _FREE_SHARE = 0.1
 
 
-class Store:
+class EntryStore:
     def __init__(self, folder: Path, most_bytes: int) -> None:
         self._folder, self._most_bytes = folder, most_bytes
         self._free_bytes = 0.0

@@ -31,7 +31,7 @@ _SHAPES_KEPT = 4096
 
 @cache
 def target_for(device: torch.device) -> Card:
-    """The nearest known card, with this device's own limits."""
+    """Return the nearest known card, with this device's own limits."""
     if device.type != "cuda":
         return INTERPRETER
     found = torch.cuda.get_device_properties(device)
@@ -61,7 +61,7 @@ def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """On the current device, in a third of the time that `torch.empty` takes."""
+    """Allocate on the current device, in a third of the time that `torch.empty` takes."""
     allocate: Any = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
     return allocate(shape, _strides(shape), dtype)  # type: ignore[no-any-return]
 
@@ -71,7 +71,7 @@ _QUICK_TORCH = SimpleNamespace(empty=_empty, **{name: getattr(torch, name) for n
 
 
 def kernels_in(module: ModuleType) -> dict[str, Any]:
-    """By name, in the order of the plan's launches."""
+    """Return the kernels by name, in the order of the plan's launches."""
     functions = {name: value for name, value in vars(module).items() if isinstance(value, triton.JITFunction)}
     return {name: function for name, function in functions.items() if name not in FUNCTIONS}
 
@@ -81,7 +81,7 @@ def module_source(plan: Plan, card: Card) -> str:
 
 
 def load_plan(plan: Plan, target: Target) -> Launcher:
-    """A function of (device, *arguments, sizes)."""
+    """Return a function of (device, *arguments, sizes)."""
     assert isinstance(target, Card)
     module = import_source(module_source(plan, target))
     # There are none if the module was loaded before, or if Triton interprets.

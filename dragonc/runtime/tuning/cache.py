@@ -38,7 +38,7 @@ def entry_path(name: str, program: Program, variant: Variant, card: Card, device
 
 
 def read_entry(path: Path) -> Any:
-    """Whatever JSON the file holds, or None."""
+    """Return whatever JSON the file holds, or None."""
     try:
         return json.loads(path.read_bytes())
     except (OSError, ValueError):

@@ -71,5 +71,5 @@ def with_launches(steps: Sequence[PlanStep], others: Mapping[int, Launch]) -> tu
 
 
 def outline(plan: Plan) -> object:
-    """Equal for plans that differ only in their tiles."""
+    """Return a key that is equal for plans that differ only in their tiles."""
     return [(frozenset(launch.kernel.reads), frozenset(launch.kernel.writes)) for launch in plan.launches]

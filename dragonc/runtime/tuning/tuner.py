@@ -27,7 +27,7 @@ _TUNING = Lock()
 
 
 def load_tuned(name: str, program: Program, variant: Variant) -> Launcher:
-    """Tunes at the first call, which brings the run-time sizes and strides. Tuning never sees its arguments."""
+    """Tune at the first call, which brings the run-time sizes and strides. Tuning never sees its arguments."""
     loaded: Launcher | None = None
 
     def run(device: torch.device, *arguments: Any, sizes: Mapping[str, int]) -> tuple[torch.Tensor, ...]:

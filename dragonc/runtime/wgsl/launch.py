@@ -28,12 +28,12 @@ _TIMED_SECONDS, _TIMED_REPEATS = 0.02, (1, 6, 36, 216, 1296)
 
 
 def adapters() -> list[str]:
-    """The adapters that can be used, the default first."""
+    """Return the adapters that can be used, the default first."""
     return [adapter_name(adapter) for adapter in usable_adapters()]
 
 
 def use_adapter(name: str) -> str:
-    """Sends later calls to the first adapter whose name contains `name`, and returns its full name."""
+    """Send later calls to the first adapter whose name contains `name`, and return its full name."""
     return choose_device(name).name
 
 
@@ -84,7 +84,7 @@ class LoadedPlan:
             return tuple(DeviceArray(device, *parts) for parts in zip(kept, shapes, self._types, strict=True))
 
     def launch_seconds(self, *arguments: Any, sizes: Mapping[str, int]) -> list[float]:
-        """The device time of each of the plan's launches: how much longer a call takes for each repeat of it."""
+        """Return the device time of each of the plan's launches: how much longer a call takes for each repeat of it."""
         device = current_device()
         arguments = tuple(to_device(value) if isinstance(value, np.ndarray) else value for value in arguments)
 
@@ -122,7 +122,10 @@ class LoadedPlan:
     def _recorded(
         self, device: WebGpuDevice, arguments: Sequence[Any], sizes: Mapping[str, int], repeats: Mapping[int, int]
     ) -> Iterator[tuple[wgpu.GPUCommandEncoder, dict[str, wgpu.GPUBuffer], bool]]:
-        """The call's commands and buffers, and whether it checks its loops. Buffers left there go back to the pool."""
+        """Yield the call's commands and buffers, and whether it checks its loops.
+
+        Buffers left there go back to the pool.
+        """
         given = dict(zip(self.plan.arguments, arguments, strict=True))
         borrowed = {buffer.name: value._buffer for buffer, value in given.items() if isinstance(value, DeviceArray)}
         buffers = dict(borrowed)

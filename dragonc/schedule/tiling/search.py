@@ -63,7 +63,7 @@ class Tiling:
         return self.workloads[frozenset(self.blocks), self.flipped].kept_work(self.blocks)
 
 
-class _Finding(NamedTuple):
+class _RankedTiling(NamedTuple):
     """A tiling of any nest of one structure: its variables go by rank."""
 
     blocks: tuple[tuple[int, int], ...]
@@ -73,7 +73,7 @@ class _Finding(NamedTuple):
 
 
 @lru_cache(maxsize=_REMEMBERED_NESTS)
-def _findings(structure: Hashable) -> dict[bool, list[_Finding]]:
+def _findings(structure: Hashable) -> dict[bool, list[_RankedTiling]]:
     """The tilings that fit, of all that a quick and a thorough search tried. Threads that race store equal lists."""
     return {}
 
@@ -112,7 +112,7 @@ class TileSearch:
             return self._adopt(known[thorough])
         best = self._search(thorough)
         known[thorough] = [
-            _Finding(tuple([(rank[v], block) for v, block in t.blocks.items()]), t.flipped, t.price, t is best)
+            _RankedTiling(tuple([(rank[v], block) for v, block in t.blocks.items()]), t.flipped, t.price, t is best)
             for t in self.tried.values()
             if t
         ]
@@ -124,7 +124,7 @@ class TileSearch:
         price = self.summary.setting.target.price(traffic)
         return _BOUND_MARGIN * price.seconds if price else 0.0
 
-    def _adopt(self, findings: list[_Finding]) -> Tiling | None:
+    def _adopt(self, findings: list[_RankedTiling]) -> Tiling | None:
         best, variables = None, self.summary.variables
         for by_rank, flipped, price, is_best in findings:
             blocks = {variables[rank]: block for rank, block in by_rank}
