@@ -19,6 +19,11 @@ class Names:
         self._taken.add(name)
         return name
 
+    def release(self, names: Iterable[str]) -> None:
+        """Let names from `fresh` be given out again, once their scope has ended."""
+        self._taken.difference_update(names)
+        self._next_suffix.clear()
+
     def of(self, key: Hashable, name_hint: str) -> str:
         """The same name for the same key."""
         if key not in self._given:

@@ -82,6 +82,7 @@ class Variant:
             tuple(self.parameter(result, sizes) for result in declared.results),
             open_requirements(declared, sizes),
             open_conditions(declared, sizes),
+            declared.quotations,
         )
 
 

@@ -8,6 +8,7 @@ from dragonc.frontend.calls import inline_call
 from dragonc.frontend.conditions import ONLY_SIZES, lower_require
 from dragonc.frontend.diagnostics import SourceError, counted, did_you_mean
 from dragonc.frontend.expressions import bind_indices, check_distinct, lower_expression, lower_size
+from dragonc.frontend.quotations import quote_op
 from dragonc.frontend.ranges import RangeEvidence
 from dragonc.frontend.scope import Scope, Stacked, check_rank
 from dragonc.frontend.signatures import check_rank_limit, declare
@@ -52,6 +53,7 @@ class _Body:
         self.signature = declare(op, scope)
         self.given = frozenset(self.names)
         self.results = {result.name: result for result in self.signature.results}
+        self.quotations = dict.fromkeys(quote_op(op))
         self.read_free: set[Expr] = set()
         self._numbers = {node: number for number, nodes in enumerate(_parts(op.body), 1) for node in nodes}
         for target in reversed(_targets(op.body)):
@@ -67,6 +69,7 @@ class _Body:
                 self._assignment(statement)
         requirements, conditions = tuple(self.scope.requirements), tuple(self.scope.conditions)
         signature = replace(self.signature, requirements=requirements, conditions=conditions)
+        signature = replace(signature, quotations=tuple(self.quotations))
         inputs = tuple(parameter.input for parameter in signature.parameters if not parameter.is_const)
         return Definition(signature, Program(inputs, tuple(map(self._output, self.op.results))))
 
@@ -125,6 +128,7 @@ class _Body:
             message = f"`{call.name}` has {counted(len(names), 'result')}, but the left side names {len(targets)}"
             raise SourceError(targets[0].at, message, f"write `{', '.join(names)} = {call.name}(...)`")
         tensors = inline_call(call, callee, replace(self.scope, note=self._note(targets[0].name, call)))
+        self.quotations.update(dict.fromkeys(callee.signature.quotations))
         for target, tensor in zip(targets, tensors, strict=True):
             if result := self.results.get(target.name):
                 self._check_shape(target, tensor.shape, result.shape, "is declared with")

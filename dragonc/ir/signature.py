@@ -1,6 +1,7 @@
 """An op as its author declared it: what the front end hands to everything else."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from dragonc.ir.conditions import Condition
 from dragonc.ir.dims import Dim, Shape, symbol
@@ -44,14 +45,24 @@ class Requirement:
     text: str
 
 
+class Quotation(NamedTuple):
+    """The text of the statement that starts on a line of a source file."""
+
+    file: str
+    line: int
+    text: str
+
+
 @dataclass(frozen=True)
 class Signature:
     name: str
     parameters: tuple[Parameter, ...]
     results: tuple[Parameter, ...]
     requirements: tuple[Requirement, ...] = ()
-    # Older pickles lack this field, and find the default on the class.
+    # Older pickles lack these fields, and find the defaults on the class.
     conditions: tuple[Condition, ...] = ()
+    # The statements of the op and of those that it calls, for the comments of generated code.
+    quotations: tuple[Quotation, ...] = field(default=(), repr=False, compare=False)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,9 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from dragonc.backends.triton import H100, emit_module
-from dragonc.backends.triton.passes.descriptors import find_tma_tiles
+from dragonc.backends.triton.emit.module import kernel_parameters
+from dragonc.backends.triton.passes.descriptors import Descriptor
+from dragonc.ir.dims import Poly
 from dragonc.ir.types import Kind
 from dragonc.kernel_ir.kernel import Role
 from dragonc.runtime.triton.launch import import_source
@@ -50,18 +52,13 @@ def compile_plans(make_plans, card, size=16, listing=False, planned_for=None):
 def compile_launch(plan, launch, card, size=3):
     """Specialised as Triton would for aligned tensors, and for run-time sizes that all equal `size`."""
     function, kernel = _kernel_of(plan, launch, card), launch.kernel
-    types = [
-        ("fp32" if buffer.dtype.kind is Kind.FLOAT else "i32")
-        if buffer.role is Role.NUMBER
-        else POINTERS[buffer.dtype.value]
-        for buffer in dict.fromkeys(kernel.reads + kernel.writes)
-    ] + ["constexpr" if size == 1 else "i32"] * len(kernel.sizes)
-    sizes = range(len(types) - len(kernel.sizes), len(types))
-    for buffer, block in dict.fromkeys(tma_tile.descriptor for tma_tile in find_tma_tiles(kernel).values()):
-        types.append(f"tensordesc<{POINTERS[buffer.dtype.value][1:]}{list(block)}>")
+    parameters = kernel_parameters(plan, kernel)
+    types = [_type_of(parameter, size) for parameter in parameters]
+    sizes = [n for n, parameter in enumerate(parameters) if isinstance(parameter, str)]
     constants = {(n,): 1 for n in sizes if size == 1} | {(n,): kernel.stages for n in function.constexprs}
     types += ["constexpr"] * len(function.constexprs)
     aligned = [n for n, name in enumerate(types) if name.startswith("*") or (n in sizes and size % 16 == 0)]
+    aligned += [n for n, parameter in enumerate(parameters) if isinstance(parameter, Poly)]
     source = ASTSource(
         function,
         dict(zip(function.arg_names, types, strict=True)),
@@ -71,6 +68,18 @@ def compile_launch(plan, launch, card, size=3):
     options = {"num_warps": kernel.threads // card.warp, "num_stages": kernel.stages, "enable_fp_fusion": True}
     options |= {"maxnreg": kernel.most_registers} if kernel.most_registers else {}
     return triton.compile(source, target=_gpu_of(card), options=options)
+
+
+def _type_of(parameter, size):
+    if isinstance(parameter, str):
+        return "constexpr" if size == 1 else "i32"
+    if isinstance(parameter, Poly):
+        return "i32"
+    if isinstance(parameter, Descriptor):
+        return f"tensordesc<{POINTERS[parameter.buffer.dtype.value][1:]}{list(parameter.block)}>"
+    if parameter.role is Role.NUMBER:
+        return "fp32" if parameter.dtype.kind is Kind.FLOAT else "i32"
+    return POINTERS[parameter.dtype.value]
 
 
 def bound_arguments(make_plan):

@@ -45,7 +45,7 @@ def test_a_vector_that_scales_a_loaded_operand_is_loaded_in_place():
     }"""
     (plan,) = check(source, {"T": 33, "S": 50, "N": 16}, typical=LONG)
     text = emit_module(plan, card=NARROW)
-    assert "shift_now" in text and "gain_tile" in text and "gain_now" not in text
+    assert "shift_now" in text and "gain = tl.load" in text and "gain_now" not in text
 
 
 def test_a_plain_product_is_left_alone():

@@ -47,22 +47,26 @@ def check_capability(device):
             raise TargetError(f"{name} has compute capability {major}.{minor}, but Triton needs 8.0 or more")
 
 
+# programs.dragon:8  y[t, e] = x[t, e] * rsqrt(mean[j](x[t, j] ** 2) + 1e-6)
 @triton.jit
-def normalise_y_kernel(x, y, T):
+def normalise_y_kernel(x_ptr, y_ptr):
     t = tl.program_id(0)
     j = tl.arange(0, 32)
-    x_tile = tl.load(x + tl.cast(t, tl.int64) * 24 + j, mask=j < 24, other=0)
-    y_mean_sum = tl.sum(x_tile * x_tile, 0)
+    t_i64 = tl.cast(t, tl.int64)
+    x = tl.load(x_ptr + t_i64 * 24 + j, mask=j < 24, other=0)
+    y_mean_sum = tl.sum(x * x, axis=0)
     e = tl.arange(0, 32)
-    mask = e < 24
-    tl.store(y + tl.cast(t, tl.int64) * 24 + e, x_tile * tl.rsqrt(y_mean_sum / 24.0 + 1e-06), mask=mask)
+    e_mask = e < 24
+    table = tl.rsqrt(y_mean_sum / 24.0 + 1e-06)
+    y = x * table
+    tl.store(y_ptr + t_i64 * 24 + e, y, mask=e_mask)
 
 
 def launch_normalise(device, x, T):
     check_capability(device)
     y = torch.empty((T, 24), dtype=torch.float32, device=device)
-    normalise_y_kernel[(T,)](x, y, T, num_warps=1, num_stages=1, enable_fp_fusion=True)
-    return y,
+    normalise_y_kernel[(T,)](x, y, num_warps=1, num_stages=1, enable_fp_fusion=True)
+    return (y,)
 
 
 def normalise(x):
@@ -75,27 +79,31 @@ def normalise(x):
         return launch_normalise(device, x, T)[0]
 
 
+# programs.dragon:8  y[t, e] = x[t, e] * rsqrt(mean[j](x[t, j] ** 2) + 1e-6)
 @triton.jit
-def normalise_vjp_d_x_kernel(x, d_y, grad_x, T):
+def normalise_vjp_d_x_kernel(x_ptr, d_y_ptr, grad_x_ptr):
     t = tl.program_id(0)
     j = tl.arange(0, 32)
-    mask = j < 24
-    x_tile = tl.load(x + tl.cast(t, tl.int64) * 24 + j, mask=mask, other=0)
-    y_mean_sum = tl.sum(x_tile * x_tile, 0)
-    d_y_tile = tl.load(d_y + tl.cast(t, tl.int64) * 24 + j, mask=mask, other=0)
-    d_y_2 = tl.sum(d_y_tile * x_tile, 0)
+    j_mask = j < 24
+    t_i64 = tl.cast(t, tl.int64)
+    x = tl.load(x_ptr + t_i64 * 24 + j, mask=j_mask, other=0)
+    y_mean_sum = tl.sum(x * x, axis=0)
+    d_y = tl.load(d_y_ptr + t_i64 * 24 + j, mask=j_mask, other=0)
+    d_y_2 = tl.sum(d_y * x, axis=0)
     e = tl.arange(0, 32)
     table = tl.rsqrt(y_mean_sum / 24.0 + 1e-06)
-    value = d_y_2 * (-0.5 * table * table * table) / 24.0 * x_tile
-    mask_2 = e < 24
-    tl.store(grad_x + tl.cast(t, tl.int64) * 24 + e, d_y_tile * table + value + value, mask=mask_2)
+    d_y_mean_sum = d_y_2 * (-0.5 * table * table * table) / 24.0
+    d_x_product = d_y_mean_sum * x
+    e_mask = e < 24
+    d_x = d_y * table + d_x_product + d_x_product
+    tl.store(grad_x_ptr + t_i64 * 24 + e, d_x, mask=e_mask)
 
 
 def launch_normalise_vjp(device, x, d_y, T):
     check_capability(device)
     grad_x = torch.empty((T, 24), dtype=torch.float32, device=device)
-    normalise_vjp_d_x_kernel[(T,)](x, d_y, grad_x, T, num_warps=1, num_stages=1, enable_fp_fusion=True)
-    return grad_x,
+    normalise_vjp_d_x_kernel[(T,)](x, d_y, grad_x, num_warps=1, num_stages=1, enable_fp_fusion=True)
+    return (grad_x,)
 
 
 def normalise_vjp(x, d_y=None):

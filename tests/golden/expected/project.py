@@ -54,25 +54,29 @@ def check_capability(device):
             raise TargetError(f"{name} has compute capability {major}.{minor}, but Triton needs 8.0 or more")
 
 
+# programs.dragon:4  y[t, n] = tanh(sum[e](x[t, e] * w[e, n]))
 @triton.jit
-def project_y_kernel(x, w, y, T):
+def project_y_kernel(x_ptr, w_ptr, y_ptr, T):
     t_tile = tl.program_id(0)
     t_lanes = tl.arange(0, 16)
     t = t_tile * 16 + t_lanes
     e = tl.arange(0, 32)
-    mask = t < T
-    x_tile = tl.load(x + tl.cast(t[:, None], tl.int64) * 32 + e[None, :], mask=mask[:, None], other=0)
+    t_mask = t < T
+    t_i64 = tl.cast(t[:, None], tl.int64)
+    x = tl.load(x_ptr + t_i64 * 32 + e[None, :], mask=t_mask[:, None], other=0)
     n = tl.arange(0, 16)
-    w_tile = tl.load(w + e[:, None] * 16 + n[None, :])
-    y_sum = tl.dot(x_tile, w_tile, input_precision="ieee")
-    tl.store(y + tl.cast(t[:, None], tl.int64) * 16 + n[None, :], tanh(y_sum), mask=mask[:, None])
+    w = tl.load(w_ptr + e[:, None] * 16 + n[None, :])
+    y_sum = tl.dot(x, w, input_precision="ieee")
+    y = tanh(y_sum)
+    tl.store(y_ptr + t_i64 * 16 + n[None, :], y, mask=t_mask[:, None])
 
 
 def launch_project(device, x, w, T):
     check_capability(device)
+    T_tiles_of_16 = (T + 15) // 16
     y = torch.empty((T, 16), dtype=torch.float32, device=device)
-    project_y_kernel[(((T + 15) // 16),)](x, w, y, T, num_warps=4, num_stages=1, enable_fp_fusion=True)
-    return y,
+    project_y_kernel[(T_tiles_of_16,)](x, w, y, T, num_warps=4, num_stages=1, enable_fp_fusion=True)
+    return (y,)
 
 
 def project(x, w):
@@ -86,41 +90,46 @@ def project(x, w):
         return launch_project(device, x, w, T)[0]
 
 
+# programs.dragon:4  y[t, n] = tanh(sum[e](x[t, e] * w[e, n]))
 @triton.jit
-def project_vjp_d_x_kernel(x, w, d_y, d_y_sum, grad_x, T):
+def project_vjp_d_x_kernel(x_ptr, w_ptr, d_y_ptr, d_y_sum_ptr, grad_x_ptr):
     t = tl.program_id(0)
     e = tl.arange(0, 32)
-    x_tile = tl.load(x + tl.cast(t, tl.int64) * 32 + e)
+    t_i64 = tl.cast(t, tl.int64)
+    x = tl.load(x_ptr + t_i64 * 32 + e)
     n = tl.arange(0, 16)
-    w_tile = tl.load(w + e[None, :] * 16 + n[:, None])
-    y_sum = tl.sum(x_tile[None, :] * w_tile, 1)
-    d_y_tile = tl.load(d_y + tl.cast(t, tl.int64) * 16 + n)
+    w = tl.load(w_ptr + e[None, :] * 16 + n[:, None])
+    y_sum = tl.sum(x[None, :] * w, axis=1)
+    d_y = tl.load(d_y_ptr + t_i64 * 16 + n)
     y = tanh(y_sum)
-    tl.store(d_y_sum + tl.cast(t, tl.int64) * 16 + n, d_y_tile * (1.0 - y * y))
-    y_sum_2 = tl.sum(x_tile[None, :] * w_tile, 1)
+    d_y_sum = d_y * (1.0 - y * y)
+    tl.store(d_y_sum_ptr + t_i64 * 16 + n, d_y_sum)
+    y_sum_2 = tl.sum(x[None, :] * w, axis=1)
     y_2 = tanh(y_sum_2)
-    d_x = tl.sum((d_y_tile * (1.0 - y_2 * y_2))[:, None] * w_tile, 0)
+    d_y_sum_2 = d_y * (1.0 - y_2 * y_2)
+    d_x = tl.sum(d_y_sum_2[:, None] * w, axis=0)
     e_2 = tl.arange(0, 32)
-    tl.store(grad_x + tl.cast(t, tl.int64) * 32 + e_2, d_x)
+    tl.store(grad_x_ptr + t_i64 * 32 + e_2, d_x)
 
 
+# programs.dragon:4  y[t, n] = tanh(sum[e](x[t, e] * w[e, n]))
 @triton.jit
-def project_vjp_d_w_kernel(x, d_y_sum, grad_w, T):
+def project_vjp_d_w_kernel(x_ptr, d_y_sum_ptr, grad_w_ptr, T):
+    T_tiles_of_128 = (T + 127) // 128
     e_tile = tl.program_id(0)
     d_w = tl.full((16, 16), 0.0, tl.float32)
     t_lanes = tl.arange(0, 128)
     e_lanes = tl.arange(0, 16)
     e = e_tile * 16 + e_lanes
     n = tl.arange(0, 16)
-    for t_tile in range(((T + 127) // 128)):
+    for t_tile in range(T_tiles_of_128):
         t = t_tile * 128 + t_lanes
-        mask = t < T
-        x_tile = tl.load(x + tl.cast(t[:, None], tl.int64) * 32 + e[None, :], mask=mask[:, None], other=0)
-        d_y_sum_at = d_y_sum + tl.cast(t[:, None], tl.int64) * 16 + n[None, :]
-        d_y_sum_tile = tl.load(d_y_sum_at, mask=mask[:, None], other=0)
-        d_w_2 = tl.dot(tl.trans(x_tile), d_y_sum_tile, d_w, input_precision="ieee")
-        d_w = d_w_2
-    tl.store(grad_w + e[:, None] * 16 + n[None, :], d_w)
+        t_mask = t < T
+        t_i64 = tl.cast(t[:, None], tl.int64)
+        x = tl.load(x_ptr + t_i64 * 32 + e[None, :], mask=t_mask[:, None], other=0)
+        d_y_sum = tl.load(d_y_sum_ptr + t_i64 * 16 + n[None, :], mask=t_mask[:, None], other=0)
+        d_w = tl.dot(tl.trans(x), d_y_sum, d_w, input_precision="ieee")
+    tl.store(grad_w_ptr + e[:, None] * 16 + n[None, :], d_w)
 
 
 def launch_project_vjp(device, x, w, d_y, T):
@@ -128,7 +137,7 @@ def launch_project_vjp(device, x, w, d_y, T):
     grad_x = torch.empty((T, 32), dtype=torch.float32, device=device)
     grad_w = torch.empty((32, 16), dtype=torch.float32, device=device)
     d_y_sum = torch.empty((T, 16), dtype=torch.float32, device=device)
-    project_vjp_d_x_kernel[(T,)](x, w, d_y, d_y_sum, grad_x, T, num_warps=4, num_stages=1, enable_fp_fusion=True)
+    project_vjp_d_x_kernel[(T,)](x, w, d_y, d_y_sum, grad_x, num_warps=4, num_stages=1, enable_fp_fusion=True)
     project_vjp_d_w_kernel[(2,)](x, d_y_sum, grad_w, T, num_warps=4, num_stages=4, enable_fp_fusion=True)
     del d_y_sum
     return grad_x, grad_w

@@ -54,61 +54,71 @@ def check_capability(device):
             raise TargetError(f"{name} has compute capability {major}.{minor}, but Triton needs 8.0 or more")
 
 
+# programs.dragon:12  state[n < N] = 0.0
+# programs.dragon:13  scan t < 12 {
+# programs.dragon:14  state[n] = tanh(state[n] + x[t, n])
 @triton.jit
-def recur_state_kernel(x, y, N):
+def recur_state_kernel(x_ptr, y_ptr, N):
     n_tile = tl.program_id(0)
     state = tl.full((8,), 0.0, tl.float32)
     n_lanes = tl.arange(0, 8)
     n = n_tile * 8 + n_lanes
-    mask = n < N
-    for t in range(1):
-        t_2 = t * 8
-        x_tile = tl.load(x + tl.cast(t_2, tl.int64) * N + n, mask=mask, other=0)
-        t_3 = t_2 + 1
-        x_tile_2 = tl.load(x + tl.cast(t_3, tl.int64) * N + n, mask=mask, other=0)
-        t_4 = t_2 + 2
-        x_tile_3 = tl.load(x + tl.cast(t_4, tl.int64) * N + n, mask=mask, other=0)
-        t_5 = t_2 + 3
-        x_tile_4 = tl.load(x + tl.cast(t_5, tl.int64) * N + n, mask=mask, other=0)
-        t_6 = t_2 + 4
-        x_tile_5 = tl.load(x + tl.cast(t_6, tl.int64) * N + n, mask=mask, other=0)
-        t_7 = t_2 + 5
-        x_tile_6 = tl.load(x + tl.cast(t_7, tl.int64) * N + n, mask=mask, other=0)
-        t_8 = t_2 + 6
-        x_tile_7 = tl.load(x + tl.cast(t_8, tl.int64) * N + n, mask=mask, other=0)
-        t_9 = t_2 + 7
-        x_tile_8 = tl.load(x + tl.cast(t_9, tl.int64) * N + n, mask=mask, other=0)
-        state_2 = tanh(state + x_tile)
-        tl.store(y + tl.cast(t_2, tl.int64) * N + n, state_2, mask=mask)
-        state_3 = tanh(state_2 + x_tile_2)
-        tl.store(y + tl.cast(t_3, tl.int64) * N + n, state_3, mask=mask)
-        state_4 = tanh(state_3 + x_tile_3)
-        tl.store(y + tl.cast(t_4, tl.int64) * N + n, state_4, mask=mask)
-        state_5 = tanh(state_4 + x_tile_4)
-        tl.store(y + tl.cast(t_5, tl.int64) * N + n, state_5, mask=mask)
-        state_6 = tanh(state_5 + x_tile_5)
-        tl.store(y + tl.cast(t_6, tl.int64) * N + n, state_6, mask=mask)
-        state_7 = tanh(state_6 + x_tile_6)
-        tl.store(y + tl.cast(t_7, tl.int64) * N + n, state_7, mask=mask)
-        state_8 = tanh(state_7 + x_tile_7)
-        tl.store(y + tl.cast(t_8, tl.int64) * N + n, state_8, mask=mask)
-        state_9 = tanh(state_8 + x_tile_8)
-        tl.store(y + tl.cast(t_9, tl.int64) * N + n, state_9, mask=mask)
-        state = state_9
-    state_10 = state
-    for t_10 in range(4):
-        t_11 = t_10 + 8
-        x_tile_9 = tl.load(x + tl.cast(t_11, tl.int64) * N + n, mask=mask, other=0)
-        state_11 = tanh(state_10 + x_tile_9)
-        tl.store(y + tl.cast(t_11, tl.int64) * N + n, state_11, mask=mask)
-        state_10 = state_11
+    n_mask = n < N
+    for t_counter in range(1):
+        t = t_counter * 8
+        t_i64 = tl.cast(t, tl.int64)
+        x = tl.load(x_ptr + t_i64 * N + n, mask=n_mask, other=0)
+        t_2 = t + 1
+        t_i64_2 = tl.cast(t_2, tl.int64)
+        x_2 = tl.load(x_ptr + t_i64_2 * N + n, mask=n_mask, other=0)
+        t_3 = t + 2
+        t_i64_3 = tl.cast(t_3, tl.int64)
+        x_3 = tl.load(x_ptr + t_i64_3 * N + n, mask=n_mask, other=0)
+        t_4 = t + 3
+        t_i64_4 = tl.cast(t_4, tl.int64)
+        x_4 = tl.load(x_ptr + t_i64_4 * N + n, mask=n_mask, other=0)
+        t_5 = t + 4
+        t_i64_5 = tl.cast(t_5, tl.int64)
+        x_5 = tl.load(x_ptr + t_i64_5 * N + n, mask=n_mask, other=0)
+        t_6 = t + 5
+        t_i64_6 = tl.cast(t_6, tl.int64)
+        x_6 = tl.load(x_ptr + t_i64_6 * N + n, mask=n_mask, other=0)
+        t_7 = t + 6
+        t_i64_7 = tl.cast(t_7, tl.int64)
+        x_7 = tl.load(x_ptr + t_i64_7 * N + n, mask=n_mask, other=0)
+        t_8 = t + 7
+        t_i64_8 = tl.cast(t_8, tl.int64)
+        x_8 = tl.load(x_ptr + t_i64_8 * N + n, mask=n_mask, other=0)
+        state_2 = tanh(state + x)
+        tl.store(y_ptr + t_i64 * N + n, state_2, mask=n_mask)
+        state_3 = tanh(state_2 + x_2)
+        tl.store(y_ptr + t_i64_2 * N + n, state_3, mask=n_mask)
+        state_4 = tanh(state_3 + x_3)
+        tl.store(y_ptr + t_i64_3 * N + n, state_4, mask=n_mask)
+        state_5 = tanh(state_4 + x_4)
+        tl.store(y_ptr + t_i64_4 * N + n, state_5, mask=n_mask)
+        state_6 = tanh(state_5 + x_5)
+        tl.store(y_ptr + t_i64_5 * N + n, state_6, mask=n_mask)
+        state_7 = tanh(state_6 + x_6)
+        tl.store(y_ptr + t_i64_6 * N + n, state_7, mask=n_mask)
+        state_8 = tanh(state_7 + x_7)
+        tl.store(y_ptr + t_i64_7 * N + n, state_8, mask=n_mask)
+        state = tanh(state_8 + x_8)
+        tl.store(y_ptr + t_i64_8 * N + n, state, mask=n_mask)
+    for t_counter in range(4):
+        t = t_counter + 8
+        t_i64 = tl.cast(t, tl.int64)
+        x = tl.load(x_ptr + t_i64 * N + n, mask=n_mask, other=0)
+        state = tanh(state + x)
+        tl.store(y_ptr + t_i64 * N + n, state, mask=n_mask)
 
 
 def launch_recur(device, x, N):
     check_capability(device)
+    N_tiles_of_8 = (N + 7) // 8
     y = torch.empty((12, N), dtype=torch.float32, device=device)
-    recur_state_kernel[(((N + 7) // 8),)](x, y, N, num_warps=1, num_stages=1, enable_fp_fusion=True)
-    return y,
+    recur_state_kernel[(N_tiles_of_8,)](x, y, N, num_warps=1, num_stages=1, enable_fp_fusion=True)
+    return (y,)
 
 
 def recur(x):
@@ -121,158 +131,173 @@ def recur(x):
         return launch_recur(device, x, N)[0]
 
 
+# programs.dragon:12  state[n < N] = 0.0
+# programs.dragon:13  scan t < 12 {
+# programs.dragon:14  state[n] = tanh(state[n] + x[t, n])
 @triton.jit
-def recur_vjp_state_kernel(x, state, N):
+def recur_vjp_state_kernel(x_ptr, state_ptr, N):
+    N_padded = (N + 3) // 4 * 4
     i0_tile = tl.program_id(0)
-    state_2 = tl.full((8,), 0.0, tl.float32)
+    state = tl.full((8,), 0.0, tl.float32)
     i0_lanes = tl.arange(0, 8)
     i0 = i0_tile * 8 + i0_lanes
-    mask = i0 < N
-    for t in range(1):
-        t_2 = t * 8
-        x_tile = tl.load(x + tl.cast(t_2, tl.int64) * N + i0, mask=mask, other=0)
-        t_3 = t_2 + 1
-        x_tile_2 = tl.load(x + tl.cast(t_3, tl.int64) * N + i0, mask=mask, other=0)
-        t_4 = t_2 + 2
-        x_tile_3 = tl.load(x + tl.cast(t_4, tl.int64) * N + i0, mask=mask, other=0)
-        t_5 = t_2 + 3
-        x_tile_4 = tl.load(x + tl.cast(t_5, tl.int64) * N + i0, mask=mask, other=0)
-        t_6 = t_2 + 4
-        x_tile_5 = tl.load(x + tl.cast(t_6, tl.int64) * N + i0, mask=mask, other=0)
-        t_7 = t_2 + 5
-        x_tile_6 = tl.load(x + tl.cast(t_7, tl.int64) * N + i0, mask=mask, other=0)
-        t_8 = t_2 + 6
-        x_tile_7 = tl.load(x + tl.cast(t_8, tl.int64) * N + i0, mask=mask, other=0)
-        t_9 = t_2 + 7
-        x_tile_8 = tl.load(x + tl.cast(t_9, tl.int64) * N + i0, mask=mask, other=0)
-        state_at = state + tl.cast(t_2, tl.int64) * (4 * ((N + 3) // 4)) + i0
-        tl.store(state_at, state_2, mask=mask)
-        state_at_2 = state + tl.cast(t_3, tl.int64) * (4 * ((N + 3) // 4)) + i0
-        state_3 = tanh(state_2 + x_tile)
-        tl.store(state_at_2, state_3, mask=mask)
-        state_at_3 = state + tl.cast(t_4, tl.int64) * (4 * ((N + 3) // 4)) + i0
-        state_4 = tanh(state_3 + x_tile_2)
-        tl.store(state_at_3, state_4, mask=mask)
-        state_at_4 = state + tl.cast(t_5, tl.int64) * (4 * ((N + 3) // 4)) + i0
-        state_5 = tanh(state_4 + x_tile_3)
-        tl.store(state_at_4, state_5, mask=mask)
-        state_at_5 = state + tl.cast(t_6, tl.int64) * (4 * ((N + 3) // 4)) + i0
-        state_6 = tanh(state_5 + x_tile_4)
-        tl.store(state_at_5, state_6, mask=mask)
-        state_at_6 = state + tl.cast(t_7, tl.int64) * (4 * ((N + 3) // 4)) + i0
-        state_7 = tanh(state_6 + x_tile_5)
-        tl.store(state_at_6, state_7, mask=mask)
-        state_at_7 = state + tl.cast(t_8, tl.int64) * (4 * ((N + 3) // 4)) + i0
-        state_8 = tanh(state_7 + x_tile_6)
-        tl.store(state_at_7, state_8, mask=mask)
-        state_at_8 = state + tl.cast(t_9, tl.int64) * (4 * ((N + 3) // 4)) + i0
-        state_9 = tanh(state_8 + x_tile_7)
-        tl.store(state_at_8, state_9, mask=mask)
-        state_2 = tanh(state_9 + x_tile_8)
-    state_10 = state_2
-    for t_10 in range(4):
-        t_11 = t_10 + 8
-        state_at_9 = state + tl.cast(t_11, tl.int64) * (4 * ((N + 3) // 4)) + i0
-        tl.store(state_at_9, state_10, mask=mask)
-        x_tile_9 = tl.load(x + tl.cast(t_11, tl.int64) * N + i0, mask=mask, other=0)
-        state_10 = tanh(state_10 + x_tile_9)
+    i0_mask = i0 < N
+    for t_counter in range(1):
+        t = t_counter * 8
+        t_i64 = tl.cast(t, tl.int64)
+        x = tl.load(x_ptr + t_i64 * N + i0, mask=i0_mask, other=0)
+        t_2 = t + 1
+        t_i64_2 = tl.cast(t_2, tl.int64)
+        x_2 = tl.load(x_ptr + t_i64_2 * N + i0, mask=i0_mask, other=0)
+        t_3 = t + 2
+        t_i64_3 = tl.cast(t_3, tl.int64)
+        x_3 = tl.load(x_ptr + t_i64_3 * N + i0, mask=i0_mask, other=0)
+        t_4 = t + 3
+        t_i64_4 = tl.cast(t_4, tl.int64)
+        x_4 = tl.load(x_ptr + t_i64_4 * N + i0, mask=i0_mask, other=0)
+        t_5 = t + 4
+        t_i64_5 = tl.cast(t_5, tl.int64)
+        x_5 = tl.load(x_ptr + t_i64_5 * N + i0, mask=i0_mask, other=0)
+        t_6 = t + 5
+        t_i64_6 = tl.cast(t_6, tl.int64)
+        x_6 = tl.load(x_ptr + t_i64_6 * N + i0, mask=i0_mask, other=0)
+        t_7 = t + 6
+        t_i64_7 = tl.cast(t_7, tl.int64)
+        x_7 = tl.load(x_ptr + t_i64_7 * N + i0, mask=i0_mask, other=0)
+        t_8 = t + 7
+        t_i64_8 = tl.cast(t_8, tl.int64)
+        x_8 = tl.load(x_ptr + t_i64_8 * N + i0, mask=i0_mask, other=0)
+        tl.store(state_ptr + t_i64 * N_padded + i0, state, mask=i0_mask)
+        state_2 = tanh(state + x)
+        tl.store(state_ptr + t_i64_2 * N_padded + i0, state_2, mask=i0_mask)
+        state_3 = tanh(state_2 + x_2)
+        tl.store(state_ptr + t_i64_3 * N_padded + i0, state_3, mask=i0_mask)
+        state_4 = tanh(state_3 + x_3)
+        tl.store(state_ptr + t_i64_4 * N_padded + i0, state_4, mask=i0_mask)
+        state_5 = tanh(state_4 + x_4)
+        tl.store(state_ptr + t_i64_5 * N_padded + i0, state_5, mask=i0_mask)
+        state_6 = tanh(state_5 + x_5)
+        tl.store(state_ptr + t_i64_6 * N_padded + i0, state_6, mask=i0_mask)
+        state_7 = tanh(state_6 + x_6)
+        tl.store(state_ptr + t_i64_7 * N_padded + i0, state_7, mask=i0_mask)
+        state_8 = tanh(state_7 + x_7)
+        tl.store(state_ptr + t_i64_8 * N_padded + i0, state_8, mask=i0_mask)
+        state = tanh(state_8 + x_8)
+    for t_counter in range(4):
+        t = t_counter + 8
+        t_i64 = tl.cast(t, tl.int64)
+        tl.store(state_ptr + t_i64 * N_padded + i0, state, mask=i0_mask)
+        x = tl.load(x_ptr + t_i64 * N + i0, mask=i0_mask, other=0)
+        state = tanh(state + x)
 
 
+# programs.dragon:12  state[n < N] = 0.0
+# programs.dragon:13  scan t < 12 {
+# programs.dragon:14  state[n] = tanh(state[n] + x[t, n])
 @triton.jit
-def recur_vjp_d_x_kernel(d_y, state, x, grad_x, N):
+def recur_vjp_d_x_kernel(d_y_ptr, state_ptr, x_ptr, grad_x_ptr, N):
+    N_padded = (N + 3) // 4 * 4
     n_tile = tl.program_id(0)
     d_state = tl.full((8,), 0.0, tl.float32)
     n_lanes = tl.arange(0, 8)
     n = n_tile * 8 + n_lanes
-    mask = n < N
-    for t in range(1):
-        index = t * 8
-        t_2 = 11 - index
-        d_y_tile = tl.load(d_y + tl.cast(t_2, tl.int64) * N + n, mask=mask, other=0)
-        state_at = state + tl.cast(t_2, tl.int64) * (4 * ((N + 3) // 4)) + n
-        state_tile = tl.load(state_at, mask=mask, other=0)
-        x_tile = tl.load(x + tl.cast(t_2, tl.int64) * N + n, mask=mask, other=0)
-        t_3 = 11 - (index + 1)
-        d_y_tile_2 = tl.load(d_y + tl.cast(t_3, tl.int64) * N + n, mask=mask, other=0)
-        state_at_2 = state + tl.cast(t_3, tl.int64) * (4 * ((N + 3) // 4)) + n
-        state_tile_2 = tl.load(state_at_2, mask=mask, other=0)
-        x_tile_2 = tl.load(x + tl.cast(t_3, tl.int64) * N + n, mask=mask, other=0)
-        t_4 = 11 - (index + 2)
-        d_y_tile_3 = tl.load(d_y + tl.cast(t_4, tl.int64) * N + n, mask=mask, other=0)
-        state_at_3 = state + tl.cast(t_4, tl.int64) * (4 * ((N + 3) // 4)) + n
-        state_tile_3 = tl.load(state_at_3, mask=mask, other=0)
-        x_tile_3 = tl.load(x + tl.cast(t_4, tl.int64) * N + n, mask=mask, other=0)
-        t_5 = 11 - (index + 3)
-        d_y_tile_4 = tl.load(d_y + tl.cast(t_5, tl.int64) * N + n, mask=mask, other=0)
-        state_at_4 = state + tl.cast(t_5, tl.int64) * (4 * ((N + 3) // 4)) + n
-        state_tile_4 = tl.load(state_at_4, mask=mask, other=0)
-        x_tile_4 = tl.load(x + tl.cast(t_5, tl.int64) * N + n, mask=mask, other=0)
-        t_6 = 11 - (index + 4)
-        d_y_tile_5 = tl.load(d_y + tl.cast(t_6, tl.int64) * N + n, mask=mask, other=0)
-        state_at_5 = state + tl.cast(t_6, tl.int64) * (4 * ((N + 3) // 4)) + n
-        state_tile_5 = tl.load(state_at_5, mask=mask, other=0)
-        x_tile_5 = tl.load(x + tl.cast(t_6, tl.int64) * N + n, mask=mask, other=0)
-        t_7 = 11 - (index + 5)
-        d_y_tile_6 = tl.load(d_y + tl.cast(t_7, tl.int64) * N + n, mask=mask, other=0)
-        state_at_6 = state + tl.cast(t_7, tl.int64) * (4 * ((N + 3) // 4)) + n
-        state_tile_6 = tl.load(state_at_6, mask=mask, other=0)
-        x_tile_6 = tl.load(x + tl.cast(t_7, tl.int64) * N + n, mask=mask, other=0)
-        t_8 = 11 - (index + 6)
-        d_y_tile_7 = tl.load(d_y + tl.cast(t_8, tl.int64) * N + n, mask=mask, other=0)
-        state_at_7 = state + tl.cast(t_8, tl.int64) * (4 * ((N + 3) // 4)) + n
-        state_tile_7 = tl.load(state_at_7, mask=mask, other=0)
-        x_tile_7 = tl.load(x + tl.cast(t_8, tl.int64) * N + n, mask=mask, other=0)
-        t_9 = 11 - (index + 7)
-        d_y_tile_8 = tl.load(d_y + tl.cast(t_9, tl.int64) * N + n, mask=mask, other=0)
-        state_at_8 = state + tl.cast(t_9, tl.int64) * (4 * ((N + 3) // 4)) + n
-        state_tile_8 = tl.load(state_at_8, mask=mask, other=0)
-        x_tile_8 = tl.load(x + tl.cast(t_9, tl.int64) * N + n, mask=mask, other=0)
-        state_2 = tanh(state_tile + x_tile)
-        d_x = (d_state + d_y_tile) * (1.0 - state_2 * state_2)
-        tl.store(grad_x + tl.cast(t_2, tl.int64) * N + n, d_x, mask=mask)
-        state_3 = tanh(state_tile_2 + x_tile_2)
-        d_x_2 = (d_x + d_y_tile_2) * (1.0 - state_3 * state_3)
-        tl.store(grad_x + tl.cast(t_3, tl.int64) * N + n, d_x_2, mask=mask)
-        state_4 = tanh(state_tile_3 + x_tile_3)
-        d_x_3 = (d_x_2 + d_y_tile_3) * (1.0 - state_4 * state_4)
-        tl.store(grad_x + tl.cast(t_4, tl.int64) * N + n, d_x_3, mask=mask)
-        state_5 = tanh(state_tile_4 + x_tile_4)
-        d_x_4 = (d_x_3 + d_y_tile_4) * (1.0 - state_5 * state_5)
-        tl.store(grad_x + tl.cast(t_5, tl.int64) * N + n, d_x_4, mask=mask)
-        state_6 = tanh(state_tile_5 + x_tile_5)
-        d_x_5 = (d_x_4 + d_y_tile_5) * (1.0 - state_6 * state_6)
-        tl.store(grad_x + tl.cast(t_6, tl.int64) * N + n, d_x_5, mask=mask)
-        state_7 = tanh(state_tile_6 + x_tile_6)
-        d_x_6 = (d_x_5 + d_y_tile_6) * (1.0 - state_7 * state_7)
-        tl.store(grad_x + tl.cast(t_7, tl.int64) * N + n, d_x_6, mask=mask)
-        state_8 = tanh(state_tile_7 + x_tile_7)
-        d_x_7 = (d_x_6 + d_y_tile_7) * (1.0 - state_8 * state_8)
-        tl.store(grad_x + tl.cast(t_8, tl.int64) * N + n, d_x_7, mask=mask)
-        state_9 = tanh(state_tile_8 + x_tile_8)
-        d_x_8 = (d_x_7 + d_y_tile_8) * (1.0 - state_9 * state_9)
-        tl.store(grad_x + tl.cast(t_9, tl.int64) * N + n, d_x_8, mask=mask)
-        d_state = d_x_8
-    d_state_2 = d_state
-    for t_10 in range(4):
-        t_11 = 11 - (t_10 + 8)
-        d_y_tile_9 = tl.load(d_y + tl.cast(t_11, tl.int64) * N + n, mask=mask, other=0)
-        state_at_9 = state + tl.cast(t_11, tl.int64) * (4 * ((N + 3) // 4)) + n
-        state_tile_9 = tl.load(state_at_9, mask=mask, other=0)
-        x_tile_9 = tl.load(x + tl.cast(t_11, tl.int64) * N + n, mask=mask, other=0)
-        state_10 = tanh(state_tile_9 + x_tile_9)
-        d_x_9 = (d_state_2 + d_y_tile_9) * (1.0 - state_10 * state_10)
-        tl.store(grad_x + tl.cast(t_11, tl.int64) * N + n, d_x_9, mask=mask)
-        d_state_2 = d_x_9
+    n_mask = n < N
+    for t_counter in range(1):
+        t_start = t_counter * 8
+        t = 11 - t_start
+        t_i64 = tl.cast(t, tl.int64)
+        d_y = tl.load(d_y_ptr + t_i64 * N + n, mask=n_mask, other=0)
+        state = tl.load(state_ptr + t_i64 * N_padded + n, mask=n_mask, other=0)
+        x = tl.load(x_ptr + t_i64 * N + n, mask=n_mask, other=0)
+        t_2 = 11 - (t_start + 1)
+        t_i64_2 = tl.cast(t_2, tl.int64)
+        d_y_2 = tl.load(d_y_ptr + t_i64_2 * N + n, mask=n_mask, other=0)
+        state_2 = tl.load(state_ptr + t_i64_2 * N_padded + n, mask=n_mask, other=0)
+        x_2 = tl.load(x_ptr + t_i64_2 * N + n, mask=n_mask, other=0)
+        t_3 = 11 - (t_start + 2)
+        t_i64_3 = tl.cast(t_3, tl.int64)
+        d_y_3 = tl.load(d_y_ptr + t_i64_3 * N + n, mask=n_mask, other=0)
+        state_3 = tl.load(state_ptr + t_i64_3 * N_padded + n, mask=n_mask, other=0)
+        x_3 = tl.load(x_ptr + t_i64_3 * N + n, mask=n_mask, other=0)
+        t_4 = 11 - (t_start + 3)
+        t_i64_4 = tl.cast(t_4, tl.int64)
+        d_y_4 = tl.load(d_y_ptr + t_i64_4 * N + n, mask=n_mask, other=0)
+        state_4 = tl.load(state_ptr + t_i64_4 * N_padded + n, mask=n_mask, other=0)
+        x_4 = tl.load(x_ptr + t_i64_4 * N + n, mask=n_mask, other=0)
+        t_5 = 11 - (t_start + 4)
+        t_i64_5 = tl.cast(t_5, tl.int64)
+        d_y_5 = tl.load(d_y_ptr + t_i64_5 * N + n, mask=n_mask, other=0)
+        state_5 = tl.load(state_ptr + t_i64_5 * N_padded + n, mask=n_mask, other=0)
+        x_5 = tl.load(x_ptr + t_i64_5 * N + n, mask=n_mask, other=0)
+        t_6 = 11 - (t_start + 5)
+        t_i64_6 = tl.cast(t_6, tl.int64)
+        d_y_6 = tl.load(d_y_ptr + t_i64_6 * N + n, mask=n_mask, other=0)
+        state_6 = tl.load(state_ptr + t_i64_6 * N_padded + n, mask=n_mask, other=0)
+        x_6 = tl.load(x_ptr + t_i64_6 * N + n, mask=n_mask, other=0)
+        t_7 = 11 - (t_start + 6)
+        t_i64_7 = tl.cast(t_7, tl.int64)
+        d_y_7 = tl.load(d_y_ptr + t_i64_7 * N + n, mask=n_mask, other=0)
+        state_7 = tl.load(state_ptr + t_i64_7 * N_padded + n, mask=n_mask, other=0)
+        x_7 = tl.load(x_ptr + t_i64_7 * N + n, mask=n_mask, other=0)
+        t_8 = 11 - (t_start + 7)
+        t_i64_8 = tl.cast(t_8, tl.int64)
+        d_y_8 = tl.load(d_y_ptr + t_i64_8 * N + n, mask=n_mask, other=0)
+        state_8 = tl.load(state_ptr + t_i64_8 * N_padded + n, mask=n_mask, other=0)
+        x_8 = tl.load(x_ptr + t_i64_8 * N + n, mask=n_mask, other=0)
+        state_9 = tanh(state + x)
+        d_state_2 = d_state + d_y
+        d_x = d_state_2 * (1.0 - state_9 * state_9)
+        tl.store(grad_x_ptr + t_i64 * N + n, d_x, mask=n_mask)
+        state_10 = tanh(state_2 + x_2)
+        d_state_3 = d_x + d_y_2
+        d_x_2 = d_state_3 * (1.0 - state_10 * state_10)
+        tl.store(grad_x_ptr + t_i64_2 * N + n, d_x_2, mask=n_mask)
+        state_11 = tanh(state_3 + x_3)
+        d_state_4 = d_x_2 + d_y_3
+        d_x_3 = d_state_4 * (1.0 - state_11 * state_11)
+        tl.store(grad_x_ptr + t_i64_3 * N + n, d_x_3, mask=n_mask)
+        state_12 = tanh(state_4 + x_4)
+        d_state_5 = d_x_3 + d_y_4
+        d_x_4 = d_state_5 * (1.0 - state_12 * state_12)
+        tl.store(grad_x_ptr + t_i64_4 * N + n, d_x_4, mask=n_mask)
+        state_13 = tanh(state_5 + x_5)
+        d_state_6 = d_x_4 + d_y_5
+        d_x_5 = d_state_6 * (1.0 - state_13 * state_13)
+        tl.store(grad_x_ptr + t_i64_5 * N + n, d_x_5, mask=n_mask)
+        state_14 = tanh(state_6 + x_6)
+        d_state_7 = d_x_5 + d_y_6
+        d_x_6 = d_state_7 * (1.0 - state_14 * state_14)
+        tl.store(grad_x_ptr + t_i64_6 * N + n, d_x_6, mask=n_mask)
+        state_15 = tanh(state_7 + x_7)
+        d_state_8 = d_x_6 + d_y_7
+        d_x_7 = d_state_8 * (1.0 - state_15 * state_15)
+        tl.store(grad_x_ptr + t_i64_7 * N + n, d_x_7, mask=n_mask)
+        state_16 = tanh(state_8 + x_8)
+        d_state_9 = d_x_7 + d_y_8
+        d_state = d_state_9 * (1.0 - state_16 * state_16)
+        tl.store(grad_x_ptr + t_i64_8 * N + n, d_state, mask=n_mask)
+    for t_counter in range(4):
+        t = 11 - (t_counter + 8)
+        t_i64 = tl.cast(t, tl.int64)
+        d_y = tl.load(d_y_ptr + t_i64 * N + n, mask=n_mask, other=0)
+        state = tl.load(state_ptr + t_i64 * N_padded + n, mask=n_mask, other=0)
+        x = tl.load(x_ptr + t_i64 * N + n, mask=n_mask, other=0)
+        state_2 = tanh(state + x)
+        d_state_2 = d_state + d_y
+        d_state = d_state_2 * (1.0 - state_2 * state_2)
+        tl.store(grad_x_ptr + t_i64 * N + n, d_state, mask=n_mask)
 
 
 def launch_recur_vjp(device, x, d_y, N):
     check_capability(device)
+    N_padded = (N + 3) // 4 * 4
+    N_tiles_of_8 = (N + 7) // 8
     grad_x = torch.empty((12, N), dtype=torch.float32, device=device)
-    state = torch.empty((12, 4 * ((N + 3) // 4)), dtype=torch.float32, device=device)
-    recur_vjp_state_kernel[(((N + 7) // 8),)](x, state, N, num_warps=1, num_stages=1, enable_fp_fusion=True)
-    recur_vjp_d_x_kernel[(((N + 7) // 8),)](d_y, state, x, grad_x, N, num_warps=1, num_stages=1, enable_fp_fusion=True)
+    state = torch.empty((12, N_padded), dtype=torch.float32, device=device)
+    recur_vjp_state_kernel[(N_tiles_of_8,)](x, state, N, num_warps=1, num_stages=1, enable_fp_fusion=True)
+    recur_vjp_d_x_kernel[(N_tiles_of_8,)](d_y, state, x, grad_x, N, num_warps=1, num_stages=1, enable_fp_fusion=True)
     del state
-    return grad_x,
+    return (grad_x,)
 
 
 def recur_vjp(x, d_y=None):

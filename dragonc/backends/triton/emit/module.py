@@ -2,16 +2,22 @@
 
 import keyword
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from dragonc.backends.templates import templates
 from dragonc.backends.triton.cost.cards import H100, LEAST_CAPABILITY, Card
+from dragonc.backends.triton.emit.citations import Citations
+from dragonc.backends.triton.emit.code import PRODUCT, Code, Line, block_text, without_needless_names
 from dragonc.backends.triton.emit.entry import describe_entry
-from dragonc.backends.triton.emit.kernel import KernelWriter
+from dragonc.backends.triton.emit.expressions import ModuleContext
+from dragonc.backends.triton.emit.kernel import KernelParameter, write_kernel
 from dragonc.backends.triton.emit.operations import FUNCTIONS
+from dragonc.backends.triton.emit.sizes import SizeHints, SizeWriter, floor_operator
+from dragonc.backends.triton.emit.wrapping import wrap_lines
 from dragonc.backends.triton.passes.descriptors import Descriptor
 from dragonc.backends.triton.workarounds.accumulators import stores_by_tma_in_a_loop
-from dragonc.ir.dims import Dim, format_dim, never_negative, product, symbols
+from dragonc.ir.dims import Dim, Poly, Quotient, never_negative, product, symbols
 from dragonc.ir.primitives import MIX_STEPS
 from dragonc.ir.signature import Signature
 from dragonc.ir.types import STORAGE_NAMES, DType
@@ -36,7 +42,9 @@ _RESERVED_IN_KERNELS = (
 def emit_module(plan: Plan, signature: Signature | None = None, card: Card = H100) -> str:
     """The kernels and `launch(device, *arguments, *launch_sizes(plan))`, which checks nothing.
 
-    With a signature, also a function of the op's name that checks its arguments and finds the sizes.
+    With a signature, also a function of the op's name that checks its arguments and finds the sizes, and each kernel
+    is headed by its source lines. Triton's cache key holds a kernel's line number, so without a signature the text
+    depends on neither the path nor the layout of the source.
     """
     return emit_library([(plan, signature)], card)
 
@@ -50,7 +58,8 @@ def emit_library(ops: Sequence[tuple[Plan, Signature | None]], card: Card = H100
     parts = [writer.parts(signature) for writer, (_, signature) in zip(writers, ops, strict=True)]
     functions = {function for writer in writers for function in writer.functions}
     template = templates("triton").get_template("module.py.j2")
-    return template.render(ops=parts, functions=functions, mix_steps=MIX_STEPS, least_capability=LEAST_CAPABILITY)
+    text = template.render(ops=parts, functions=functions, mix_steps=MIX_STEPS, least_capability=LEAST_CAPABILITY)
+    return wrap_lines(text)
 
 
 def launch_sizes(plan: Plan) -> list[str]:
@@ -67,6 +76,17 @@ def launch_sizes(plan: Plan) -> list[str]:
     return sorted(set(needed) - counters)
 
 
+def kernel_parameters(plan: Plan, kernel: Kernel) -> list[KernelParameter]:
+    """What the function of one of the plan's kernels takes, in order, before any `num_stages`."""
+    return list(write_kernel(kernel, _context(plan), Names(_RESERVED_IN_KERNELS)).parameters)
+
+
+def _context(plan: Plan) -> ModuleContext:
+    macros = templates("triton").get_template("constructs.j2").module
+    counters = tuple(step.counter for step in all_steps(plan.steps) if isinstance(step, Repeat))
+    return ModuleContext(macros, set(), SizeHints(plan), counters, plan.wide.__contains__)
+
+
 def torch_type(dtype: DType) -> str:
     return f"torch.{STORAGE_NAMES[dtype]}"
 
@@ -74,74 +94,76 @@ def torch_type(dtype: DType) -> str:
 class _OpWriter:
     def __init__(self, plan: Plan, card: Card, shared: Names, entry: str, launch: str) -> None:
         self.plan, self.card, self.entry, self.launch = plan, card, entry, launch
-        self.macros: Any = templates("triton").get_template("constructs.j2").module
-        self.functions: set[str] = set()
-        self.descriptors: dict[str, list[Descriptor]] = {}  # By kernel.
-        self.kernels = {id(step): shared.fresh(f"{step.kernel.name}_kernel") for step in plan.launches}
-        self.names = Names((*_RESERVED, launch, *self.kernels.values()))
-        self.counters = [step.counter for step in all_steps(plan.steps) if isinstance(step, Repeat)]
+        context = _context(plan)
+        self.macros, self.functions = context.macros, context.functions
+        self.kernel_names = {id(step): shared.fresh(f"{step.kernel.name}_kernel") for step in plan.launches}
+        self.kernels = {id(s): write_kernel(s.kernel, context, Names(_RESERVED_IN_KERNELS)) for s in plan.launches}
+        self.names = Names((*_RESERVED, launch, *self.kernel_names.values()))
+        self.counters = context.counters
+        self.sizes = SizeWriter(self.names, self.divide_sizes, context.size_hints, self.counters)
+        self.divides = self.is_standalone = False
 
     def parts(self, signature: Signature | None) -> dict[str, Any]:
         plan, self.is_standalone = self.plan, signature is not None
         arguments = [self.name(buffer) for buffer in plan.arguments]
         sizes = [self.names.of(size, size) for size in launch_sizes(plan)]
-        kernels = [self.kernel(self.kernels[id(launch)], launch.kernel) for launch in plan.launches]
+        citations = signature and Citations(plan, signature.quotations)
+        kernels = [self.kernel(launch, citations.heading(launch) if citations else "") for launch in plan.launches]
         views = [(self.name(b), torch_type(b.dtype)) for b in plan.arguments if b.in_words]
-        body = [self.allocation(buffer) for buffer in plan.results] + self.steps(plan.steps)
-        by_tma = {descriptor.buffer for descriptors in self.descriptors.values() for descriptor in descriptors}
+        steps = [*map(self.allocation, plan.results), *map(self.step, plan.steps)]
+        by_tma = {p.buffer for kernel in self.kernels.values() for p in kernel.parameters if isinstance(p, Descriptor)}
+        # The entry function finds its sizes one by one, so it spells what it derives from them in place.
+        in_place = partial(_extent, SizeWriter(self.names, self.divide_sizes))
+        entry = signature and describe_entry(signature, arguments, self.names, in_place, torch_type)
         return {
             "name": self.entry,
             "launch": self.launch,
             "kernels": kernels,
             "parameters": arguments + sizes,
             "views": views,
-            "body": "\n".join(body),
+            "body": block_text(without_needless_names([*self.sizes.definitions, *map(Line, steps)])),
             "results": [(self.name(buffer), buffer.in_words) for buffer in plan.results],
-            "entry": signature and describe_entry(signature, arguments, self.names, self.dim, torch_type),
+            "entry": entry,
             "divides": self.divides,
             "descriptors": bool(by_tma),
             "aligned": [self.name(buffer) for buffer in plan.arguments if buffer in by_tma],
         }
 
-    divides = False
-
     def name(self, buffer: Buffer) -> str:
         return self.names.of(buffer, buffer.name)
 
+    def divide_sizes(self, quotient: Quotient, numerator: Code, denominator: Code) -> Code:
+        if isinstance(quotient.denominator, int):
+            return floor_operator(numerator, denominator)
+        self.divides = True
+        return Code(f"quotient({numerator.text}, {denominator.text})")
+
     def dim(self, dim: Dim) -> str:
-        """On the host, where a negative size is an empty axis."""
+        return _extent(self.sizes, dim)
 
-        def quotient(numerator: str, denominator: str) -> str:
-            if denominator.isdigit():
-                return f"({numerator} // {denominator})"
-            self.divides = True
-            return f"quotient({numerator}, {denominator})"
-
-        text = format_dim(dim, lambda name: self.names.of(name, name), quotient)
-        return text if never_negative(dim) else f"max({text}, 0)"
-
-    def kernel(self, name: str, kernel: Kernel) -> str:
-        names = Names(_RESERVED_IN_KERNELS)
-        writer = KernelWriter(kernel, self.macros, names, lambda b: b in self.plan.wide, self.functions)
-        body, self.descriptors[name] = writer.body(), writer.descriptors
+    def kernel(self, launch: Launch, heading: str) -> str:
+        source = self.kernels[id(launch)]
         # Triton would compile again for each value of these that is 1 or a multiple of 16.
-        changing = [b for b in writer.buffers if b.role is Role.NUMBER] + [
-            s for s in kernel.sizes if s in self.counters
+        changing = [
+            name
+            for parameter, name in source.parameters.items()
+            if parameter in self.counters or (isinstance(parameter, Buffer) and parameter.role is Role.NUMBER)
         ]
-        unspecialised = [writer.names.of(key, "") for key in changing]
-        return str(self.macros.kernel(name, writer.parameters, unspecialised, writer.takes_stages, body))
+        name, parameters = self.kernel_names[id(launch)], list(source.parameters.values())
+        return str(self.macros.kernel(heading, name, parameters, changing, source.takes_stages, source.body))
 
     def allocation(self, buffer: Buffer) -> str:
         shape = list(map(self.dim, allocated_shape(buffer)))
         return str(self.macros.allocate(self.name(buffer), shape, torch_type(buffer.dtype)))
 
-    def descriptor(self, descriptor: Descriptor) -> str:
-        buffer = descriptor.buffer
-        shape, strides = (list(map(self.dim, dims)) for dims in (buffer.shape, buffer.strides))
-        return str(self.macros.descriptor(self.name(buffer), shape, strides, descriptor.block))
-
-    def steps(self, steps: Sequence[PlanStep]) -> list[str]:
-        return list(map(self.step, steps))
+    def argument(self, parameter: KernelParameter) -> str:
+        if isinstance(parameter, Descriptor):
+            buffer = parameter.buffer
+            shape, strides = (list(map(self.dim, dims)) for dims in (buffer.shape, buffer.strides))
+            return str(self.macros.descriptor(self.name(buffer), shape, strides, parameter.block))
+        if isinstance(parameter, Poly):
+            return self.dim(parameter)
+        return self.name(parameter) if isinstance(parameter, Buffer) else self.names.of(parameter, parameter)
 
     def step(self, step: PlanStep) -> str:
         match step:
@@ -150,22 +172,24 @@ class _OpWriter:
             case Release(buffer):
                 return f"del {self.name(buffer)}"
             case Repeat(counter, count, steps):
-                name = self.names.of(counter, counter)
-                return str(self.macros.loop(name, "0", self.dim(count), "\n".join(self.steps(steps)), []))
+                name, body = self.names.of(counter, counter), "\n".join(map(self.step, steps))
+                return str(self.macros.loop(name, "0", self.dim(count), body or "pass"))
         assert isinstance(step, Launch)
         kernel = step.kernel
-        arguments = [self.name(buffer) for buffer in dict.fromkeys(kernel.reads + kernel.writes)]
-        arguments += [self.names.of(size, size) for size in kernel.sizes]
-        arguments += map(self.descriptor, self.descriptors[self.kernels[id(step)]])
+        arguments = list(map(self.argument, self.kernels[id(step)].parameters))
         counts = tuple(count for _, count in kernel.grid)
-        programs = (
-            self.dim(product(counts))
-            if all(map(never_negative, counts))
-            else " * ".join(f"({self.dim(c)})" for c in counts)
-        )
+        factors = [self.dim(count) for count in counts if not never_negative(count)]
+        if (rest := product(tuple(filter(never_negative, counts)))) != 1 or not factors:
+            factors.append(self.sizes.spell(rest).inside(PRODUCT) if factors else self.dim(rest))
         warps = kernel.threads // self.card.warp
-        name, stages = self.kernels[id(step)], str(kernel.stages)
+        name, stages = self.kernel_names[id(step)], str(kernel.stages)
         if self.is_standalone and kernel.stages > 1 and stores_by_tma_in_a_loop(kernel):
             self.functions.add("has_tensor_memory")
             stages = f"1 if has_tensor_memory(device) else {stages}"
-        return str(self.macros.launch(name, programs, arguments, warps, stages, kernel.most_registers))
+        return str(self.macros.launch(name, " * ".join(factors), arguments, warps, stages, kernel.most_registers))
+
+
+def _extent(sizes: SizeWriter, dim: Dim) -> str:
+    """Spell a size on the host, where a negative one is an empty axis."""
+    text = sizes.spell(dim).text
+    return text if never_negative(dim) else f"max({text}, 0)"

@@ -3,6 +3,7 @@
 import math
 import struct
 
+from dragonc.backends.triton.emit.code import BIT_AND, BIT_OR, BIT_XOR, COMPARISON, PRODUCT, SHIFT, SUM
 from dragonc.ir.bounds import at_most
 from dragonc.ir.nodes import Apply
 from dragonc.ir.primitives import CASTS
@@ -10,9 +11,6 @@ from dragonc.ir.scalars import as_dim
 from dragonc.ir.types import Kind
 
 KIND_TYPES = {Kind.BOOL: "tl.int1", Kind.INT: "tl.int32", Kind.FLOAT: "tl.float32"}
-
-# Python's precedence, from loose to tight.
-COMPARISON, BIT_OR, BIT_XOR, BIT_AND, SHIFT, SUM, PRODUCT, UNARY, ATOM = range(9)
 
 _INFIX = {
     "add": ("+", SUM), "sub": ("-", SUM), "mul": ("*", PRODUCT), "div": ("/", PRODUCT),
@@ -29,8 +27,6 @@ _BUILT_IN = {
     "to_int": "tl.cast({}, tl.int32)",
     "to_float": "tl.cast({}, tl.float32)",
     "f16": "tl.cast({}, tl.float16).to(tl.float32)",
-    "f32": "({})",
-    "float": "({})",
 }
 _ON_INTEGERS = {
     "maximum": "tl.maximum({}, {})",
@@ -43,7 +39,8 @@ FUNCTIONS = (
     "maximum", "minimum", "relu", "clamp", "sign", "is_nan", "trunc", "round_even", "round_away", "log1p", "tanh",
     "sigmoid", "softplus", "power", "floordiv", "mod", "float_floordiv", "float_mod", "saturate", "float_to_i32",
     "round_to_bf16", "shift_right", "mix", "reduce_max", "reduce_min", "swap_pairs", "small_to_float",
-    "times_sign", "finished", "unaligned", "exp_minus_one", "log_of_sigmoid",
+    "times_sign", "finished", "unaligned", "exp_minus_one", "log_of_sigmoid", "spreadable", "disguised",
+    "repeat_pointer",
 )  # fmt: skip
 # An op that takes one of the names above is exported under another, so these leave the language's own names free.
 _RENAMED = {
@@ -59,6 +56,15 @@ def infix(node: Apply) -> tuple[str, int] | None:
     return _INFIX.get(node.op)
 
 
+def bit_operator(node: Apply) -> tuple[str, int, int | None] | None:
+    """The operator and precedence of a shift or mask that does what `infix` cannot, and any new right operand."""
+    if node.op in _DIVISIONS and node.kind is Kind.INT and not infix(node):
+        size = as_dim(node.args[1])
+        if isinstance(size, int) and size > 0 and size.bit_count() == 1:
+            return (">>", SHIFT, size.bit_length() - 1) if node.op == "floordiv" else ("&", BIT_AND, size - 1)
+    return (">>", SHIFT, None) if node.op == "shift_right" and at_most(0, node.args[0].bounds.low) else None
+
+
 def call(node: Apply) -> tuple[str, str | None]:
     """A format for the operands, and the function that the module must define for it."""
     op, kind = node.op, node.args[-1].kind
@@ -71,10 +77,6 @@ def call(node: Apply) -> tuple[str, str | None]:
         if kind is Kind.INT:
             return _ON_INTEGERS["clamp"].format("{}", low, high), None
         return f"saturate({{}}, {low}.0, {high}.0)", "saturate"
-    if op in _DIVISIONS and isinstance(size := as_dim(node.args[1]), int) and size > 0 and size.bit_count() == 1:
-        return (f"(({{0}}) >> {size.bit_length() - 1})" if op == "floordiv" else f"(({{0}}) & {size - 1})"), None
-    if op == "shift_right" and at_most(0, node.args[0].bounds.low):
-        return "(({}) >> ({}))", None
     name = f"float_{op}" if op in _DIVISIONS and kind is Kind.FLOAT else _RENAMED.get(op, op)
     return f"{name}({', '.join(['{}'] * len(node.args))})", name
 

@@ -112,6 +112,8 @@ class _Rewriter:
                 return (a + b) * c
             case Apply("mix", (Apply("bit_xor", (a, b)),)) if _broadcasts(a, b):
                 return _mixed(a, b)
+            case Apply("where", (condition, Apply("where", (same, picked, _)), otherwise)) if same is condition:
+                return where(condition, picked, otherwise)
             case Apply("lt" | "le"):
                 return _compared_as_integers(node) or node
         return node
