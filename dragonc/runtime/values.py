@@ -3,7 +3,6 @@
 import sys
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
 
 
@@ -17,5 +16,6 @@ def plain_value(value: Any) -> Any:
 
 
 def _from_mlx(mlx: Any, array: Any) -> np.ndarray:
-    # The buffer protocol has no code for bfloat16.
-    return np.asarray(array.view(mlx.uint16)).view("bfloat16") if array.dtype == mlx.bfloat16 else np.asarray(array)
+    from ml_dtypes import bfloat16  # The buffer protocol has no code for it.
+
+    return np.asarray(array.view(mlx.uint16)).view(bfloat16) if array.dtype == mlx.bfloat16 else np.asarray(array)

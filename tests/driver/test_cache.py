@@ -147,6 +147,15 @@ def test_another_process_hits_without_importing_the_scheduler(folder):
     assert "dragonc.schedule" not in warm.stderr
 
 
+def test_a_call_on_triton_leaves_slow_imports_alone():
+    script = (
+        f"import sys, torch, dragonc; x = torch.ones(4, device={DEVICE!r}, requires_grad=True);"
+        f"dragonc.parse({SQUARE!r})['f'].compile('triton')(x).sum().backward();"
+        "print([name for name in ('ml_dtypes', 'torch._dynamo', 'sympy', 'rich') if name in sys.modules])"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True, cwd=PACKAGE.parent) == "[]\n"
+
+
 def test_the_key_covers_the_program_the_variant_the_target_and_the_compiler(misses, monkeypatch):
     def is_new(text=SQUARE, file="a.dragon", card=H100, **changes):
         misses.clear()

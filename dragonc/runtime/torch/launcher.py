@@ -6,14 +6,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import torch
 from torch import Tensor
 
 from dragonc.ir.types import I32_MAX
 from dragonc.kernel_ir.target import ArgumentLayouts, stride_symbol
-from dragonc.runtime import arrays
 from dragonc.runtime.binding import storage_name, storage_shape
 from dragonc.runtime.stages import Request, Runtime
 from dragonc.runtime.torch import keys as torch_keys
@@ -47,6 +45,8 @@ class Launcher:
         return torch_keys.encode(self.runtime, self.stage.request, sorted(self.sizes))
 
     def _on_host(self, values: Sequence[Any]) -> Sequence[Tensor]:
+        from dragonc.runtime import arrays
+
         host = [to_numpy(value) if isinstance(value, Tensor) else value for value in values]
         return [from_numpy(result) for result in arrays.run(self.stage, host, self.sizes)]
 
@@ -93,6 +93,8 @@ def needs_dispatcher(values: Iterable[Any]) -> bool:
 
 def to_numpy(tensor: Tensor) -> np.ndarray:
     if tensor.dtype is torch.bfloat16:
+        import ml_dtypes  # It takes a second, which a call on Triton does not wait for.
+
         return tensor.detach().view(torch.int16).numpy(force=True).view(ml_dtypes.bfloat16)
     return tensor.numpy(force=True)
 
@@ -102,7 +104,7 @@ def from_numpy(array: np.ndarray) -> Tensor:
     array = np.require(array, array.dtype.newbyteorder("="), ["ALIGNED", "WRITEABLE", "ENSUREARRAY"])
     if any(stride < 0 or stride % array.itemsize for stride in array.strides):
         array = array.copy()
-    if array.dtype == ml_dtypes.bfloat16:
+    if array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).detach()
     return torch.from_numpy(array)
 

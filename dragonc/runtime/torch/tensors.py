@@ -14,7 +14,6 @@ from dragonc.errors import ArgumentError, TargetError
 from dragonc.ir.nodes import Input
 from dragonc.ir.types import I32_MAX, I32_MIN, DType, Kind
 from dragonc.runtime import targets
-from dragonc.runtime.arrays import describe
 from dragonc.runtime.binding import ArrayInfo, bind, storage_name
 from dragonc.runtime.stages import Request, Runtime
 from dragonc.runtime.torch.launcher import Launcher, from_numpy, needs_dispatcher, to_numpy
@@ -168,6 +167,8 @@ def autocast_precision(values: Sequence[Any]) -> DType | None:
 
 def call_on_arrays(runtime: Runtime, values: Sequence[Any]) -> list[np.ndarray]:
     """Run Triton on NumPy arrays."""
+    from dragonc.runtime.arrays import describe
+
     values = [plain_value(value) for value in values]
     consts = runtime.consts(values)
     # Faults are named in NumPy's terms, before torch refuses a type that it lacks.
