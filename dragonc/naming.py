@@ -11,7 +11,7 @@ class Names:
         self._given: dict[Hashable, str] = {}
 
     def fresh(self, name_hint: str) -> str:
-        """An ASCII identifier that starts with a letter and has not been given out."""
+        """Return an ASCII identifier that starts with a letter and has not been given out."""
         name = stem = re.sub(r"^(?![A-Za-z])", "v", re.sub(r"[^A-Za-z0-9]+", "_", name_hint))
         while name in self._taken:
             self._next_suffix[stem] = self._next_suffix.get(stem, 1) + 1
@@ -25,7 +25,7 @@ class Names:
         self._next_suffix.clear()
 
     def of(self, key: Hashable, name_hint: str) -> str:
-        """The same name for the same key."""
+        """Return the same name for the same key."""
         if key not in self._given:
             self._given[key] = self.fresh(name_hint)
         return self._given[key]

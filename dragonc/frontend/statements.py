@@ -151,7 +151,7 @@ class _Body:
         scope: Scope,
         shape: Shape | None,
     ) -> Tensor:
-        """`value` over `binders`. `shape` is the whole target's, if it is declared or was assigned before."""
+        """Return `value` over `binders`. `shape` is the whole target's, if it is declared or was assigned before."""
         declared = {}
         if shape is not None:
             check_rank(target, shape, len(target.binders))

@@ -50,7 +50,7 @@ _RENAMED = {
 
 
 def infix(node: Apply) -> tuple[str, int] | None:
-    """The operator and its precedence. Triton's `//` and `%` truncate, which is right only without negatives."""
+    """Return the operator and its precedence. Triton's `//` and `%` truncate, which is right only without negatives."""
     if node.op in _DIVISIONS and at_most(0, node.args[0].bounds.low) and at_most(1, node.args[1].bounds.low):
         return _DIVISIONS[node.op], PRODUCT
     return _INFIX.get(node.op)
@@ -66,7 +66,7 @@ def bit_operator(node: Apply) -> tuple[str, int, int | None] | None:
 
 
 def call(node: Apply) -> tuple[str, str | None]:
-    """A format for the operands, and the function that the module must define for it."""
+    """Return a format for the operands, and the function that the module must define for it."""
     op, kind = node.op, node.args[-1].kind
     if op in _BUILT_IN:
         return _BUILT_IN[op], None

@@ -1,4 +1,8 @@
-"""Cheaper spellings of the element-wise work between matrix instructions, which often takes longer than they do."""
+"""Finds cheaper spellings of the element-wise work between matrix instructions, which often takes longer.
+
+before: exp(product[t, s] * c - m[t])
+after:  exp2(product[t, s] * (c * log2(e)) - m[t] * log2(e))
+"""
 
 import math
 from collections.abc import Sequence
@@ -80,7 +84,7 @@ class _Rewriter:
         return self.done[root]
 
     def scaled(self, expr: Expr) -> tuple[Expr, float] | None:
-        """A 16-bit product's result and the positive constant that multiplies it."""
+        """Return a 16-bit product's result and the positive constant that multiplies it."""
         match expr:
             case Apply("mul", (TileValue() as a, Const(float(c))) | (Const(float(c)), TileValue() as a)) if (
                 a in self.from_16bit
@@ -144,7 +148,7 @@ def _mixed(a: Expr, b: Expr) -> Expr:
 
 
 def _compared_as_integers(node: Apply) -> Expr | None:
-    """Compares a scalar with an integer tile that is scaled by a power of two, without converting the tile."""
+    """Compare a scalar with an integer tile that is scaled by a power of two, without converting the tile."""
     for side in (0, 1):
         match node.args[side], node.args[1 - side]:
             case Apply("mul", (Apply("to_float", (whole,)), Const(float(scale)))), limit if not limit.free:
