@@ -12,7 +12,8 @@ import torch
 from platformdirs import user_cache_path
 
 import dragonc
-from dragonc.backends.triton import H100, TARGETS
+from dragonc.backends.triton import H100, TARGETS, emit_module
+from dragonc.backends.wgsl import WEBGPU, emit_bundle
 from dragonc.cache_folder import cache_root
 from dragonc.driver import pipeline
 from dragonc.driver.cache import cached, entries
@@ -22,7 +23,7 @@ from dragonc.driver.cache.store import EntryStore
 from dragonc.driver.options import Options
 from dragonc.driver.source import Source
 from dragonc.driver.variant import Variant
-from dragonc.frontend import parse_definitions
+from dragonc.frontend import load_definitions, parse_definitions
 from dragonc.ir.nodes import Apply, Const, Loop
 from dragonc.ir.program import SizeFacts
 from dragonc.ir.types import DType
@@ -95,6 +96,17 @@ def test_loops_come_back_fresh_and_stay_related():
     a, b, chunk = found = decode(encode(loops))
     assert len({first, second, a, b}) == 4 and chunk.serial == a.serial
     assert encode(found) == encode(loops)
+
+
+@pytest.mark.parametrize("name", ["delta_rule", "gated_linear_attention", "causal_conv"])
+@pytest.mark.parametrize("target", [H100, WEBGPU], ids=["triton", "wgsl"])
+def test_each_stage_gives_the_same_from_a_decoded_input(name, target):
+    source = Source.of(load_definitions(EXAMPLES / f"{name}.dragon")[name]).vjp()
+    variant = Variant(DType.F16, dict.fromkeys("BHNDEK", 32))
+    program, signature = pipeline.optimised(source, variant), variant.signature(source.signature)
+    plans = [pipeline.scheduled(name, each, variant, target) for each in (program, decode(encode(program)))]
+    emit = emit_module if target is H100 else emit_bundle
+    assert emit(plans[0], signature) == emit(decode(encode(plans[1])), signature)
 
 
 def test_an_entry_can_name_no_foreign_class():
