@@ -83,9 +83,10 @@ def test_a_shifted_tma_tile_is_zero_beyond_its_tensor(x):
     assert "x" in check_tma_tiles(PRODUCT.format(x=x), {"T": 70, "E": 32, "N": 64})[0]
 
 
-def test_only_long_kernels_on_hopper_make_descriptors():
+def test_only_long_kernels_on_cards_with_a_copy_engine_make_descriptors():
     assert by_tma(forward_plan(PLAIN, LARGE)) == ({"x", "w"}, {"y"})
-    others = [forward_plan(PLAIN, LARGE, card) for card in TARGETS.values() if card is not H100]
+    assert "TensorDescriptor" in emit_module(forward_plan(PLAIN, LARGE, TARGETS["sm_100"]))
+    others = [forward_plan(PLAIN, LARGE, TARGETS[name]) for name in TARGETS if name not in ("sm_90", "sm_100")]
     for plan in [*others, forward_plan(PLAIN, {"T": 512, "E": 256, "N": 128})]:
         assert "TensorDescriptor" not in emit_module(plan)
 
