@@ -1,18 +1,21 @@
 """Decides when a scan's states are too large to keep for every step, and then keeps one for each segment.
 
 before: scan t < 4096: ...
-after:  scan segment < 64: scan step < 64: ...
+after:  scan t < 4096: ..., started again from a checkpoint at every 32nd step
+or:     scan segment < 64: scan step < 64: ...
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
-from dragonc.ir.nodes import Final, Scan, Stack, Tensor
+from dragonc.ir.checkpoints import PERIODS
+from dragonc.ir.dims import product
+from dragonc.ir.nodes import Final, Reduce, Scan, Scatter, Stack, Tensor
 from dragonc.ir.program import SizeFacts
 from dragonc.ir.scan_forms import ScanForm, ScanKind
 from dragonc.ir.segments import segment
-from dragonc.ir.tensors import axes_of, compute, note_of, read
+from dragonc.ir.tensors import axes_of, compute, note_of, read, shape_of
 
 # The cotangents of some results of one scan.
 Results: TypeAlias = Mapping[Final | Stack, Tensor]
@@ -20,6 +23,10 @@ Results: TypeAlias = Mapping[Final | Stack, Tensor]
 _FEW_STEPS = 16
 # States that take this many times the memory of a tensor that exists anyway are not worth a second forward sweep.
 _STATES_PER_TENSOR = 4
+# A program holds all the entries that one sum of a step joins.
+_MOST_JOINED_ENTRIES = 4096
+# For each entry of a step's result. With more, the tile of a period would span too few of those entries.
+_MOST_STATES_IN_REGISTERS = 32
 
 
 def segment_length(scan: Scan, results: Results, largest_argument: int, sizes: SizeFacts) -> int | None:
@@ -31,6 +38,27 @@ def segment_length(scan: Scan, results: Results, largest_argument: int, sizes: S
     if steps * sum(sizes.elements(carry.shape) for carry in scan.carries) <= _STATES_PER_TENSOR * largest:
         return None
     return 2 ** round(math.log2(steps) / 2)
+
+
+def replay_form(scan: Scan, body: Sequence[Tensor], results: Results, length: int, sizes: SizeFacts) -> ScanForm | None:
+    """Return the form of a replay that one kernel can run beside the adjoint, where one program can hold its part.
+
+    A state that feeds many results a step is replayed in registers, and a larger one through scratch.
+    """
+    state = max(sizes.elements(carry.shape) for carry in scan.carries)
+    sums = [tensor for tensor in body if isinstance(tensor, Reduce)]
+    if any(isinstance(tensor, Scatter) for tensor in body) or scan.form.period:
+        return None
+    for total in sums:
+        joined = sizes.upper_bound(product(shape_of(total.over)))
+        if joined is None or joined > _MOST_JOINED_ENTRIES or sizes.elements(shape_of(total.axes + total.over)) > state:
+            return None
+    largest = max((sizes.elements(result.shape[1:]) for result in results if isinstance(result, Stack)), default=0)
+    if scan.form.is_elementwise and state <= _MOST_STATES_IN_REGISTERS * largest:
+        kind, period = scan.form.kind, PERIODS[0]
+    else:
+        kind, period = ScanKind.SEQUENTIAL, min(max(length, PERIODS[0]), PERIODS[-1])
+    return ScanForm(kind, f"checkpointed: one state is kept for every {period} steps", period=period)
 
 
 def segmented(scan: Scan, results: Results, length: int) -> Results:

@@ -11,9 +11,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypeAlias
 
-from dragonc.autodiff.checkpoints import Results, segment_length, segmented
+from dragonc.autodiff.checkpoints import Results, replay_form, segment_length, segmented
 from dragonc.autodiff.cotangents import at_index_axes, collect
 from dragonc.autodiff.flows import Flow, by_tensor, gradient_note, seed
+from dragonc.ir.checkpoints import replayed
 from dragonc.ir.lifting import Lifting
 from dragonc.ir.nodes import (
     Axis,
@@ -32,6 +33,7 @@ from dragonc.ir.nodes import (
     Tensor,
 )
 from dragonc.ir.scalars import TRUE, fresh_axis
+from dragonc.ir.scan_forms import ScanForm
 from dragonc.ir.tensors import axes_of, carry_like, compute, filled, note_of, read, shape_of
 from dragonc.ir.traverse import replace_in_body, subexpressions, substitute
 
@@ -66,6 +68,8 @@ def pull_through_scan(walk: ReverseWalk, results: Results, is_active: Predicate)
     if any(isinstance(tensor, Final | Stack) for tensor in adjoint.body):
         return adjoint.by_recomputing(set())
     if length := segment_length(adjoint.scan, results, walk.largest_argument, walk.sizes):
+        if form := replay_form(adjoint.scan, adjoint.body, results, length, walk.sizes):
+            return adjoint.by_replaying(form)
         # A reduction that is written in the body but is the same at every step lies outside it. Guards must reach it.
         own = {statement for tensor in adjoint.body for statement in note_of(tensor).statements}
         return _ScanAdjoint(walk, segmented(adjoint.scan, results, length), is_active).by_recomputing(own)
@@ -80,6 +84,7 @@ class _ScanAdjoint:
         self.body = walk.scopes.body(scan.loop, [*scan.updates, *(stack.value for stack in self.stacks)])
         self.loop = Loop.fresh(scan.loop.name, scan.loop.length)
         self.lifting = Lifting(scan, walk.scopes)
+        self.form = replace(scan.form, period=0)
         reached = set(walk.sources.reached_in(scan, results))
         # By position in the forward scan. A state that no gradient needs gets no cotangent.
         self.carries = {
@@ -87,6 +92,12 @@ class _ScanAdjoint:
             for position, carry in enumerate(scan.carries)
             if carry in reached and any(map(is_active, walk.sources.of(Final(scan, position))))
         }
+
+    def by_replaying(self, form: ScanForm) -> list[Flow]:
+        """The states are read from a replay, which the scheduler runs in one kernel with all that reads them."""
+        self.lifting.lifted.update(zip(self.scan.carries, replayed(self.scan, form), strict=True))
+        self.form = replace(form, period=0, follows_replay=True)
+        return self.by_lifting()
 
     def by_lifting(self) -> list[Flow]:
         scan, lift = self.scan, self.lifting.lift
@@ -158,7 +169,7 @@ class _ScanAdjoint:
         moved = replace_in_body([*(state.update for state in states), *others], scan.loop, values)
         carries, inits = tuple(state.carry for state in states), tuple(state.init for state in states)
         updates, note = tuple(moved[: len(states)]), gradient_note(scan.note)
-        return Scan(self.loop, not scan.reverse, carries, inits, updates, note, scan.form), moved[len(states) :]
+        return Scan(self.loop, not scan.reverse, carries, inits, updates, note, self.form), moved[len(states) :]
 
     def _to_inits(self, backward: Scan) -> list[Flow]:
         return [seed(self.scan.inits[position], Final(backward, slot)) for slot, position in enumerate(self.carries)]

@@ -41,19 +41,23 @@ class Lifting:
             case Carry():
                 return Stack(self.scan, tensor)
             case Compute(axes, body, note, keep):
-                return compute((step, *axes), self._at(body, step), note, keep)
+                return compute((step, *axes), self.at(body, step), note, keep)
             case Reduce(op, axes, over, body, note):
-                return Reduce(op, (step, *axes), over, self._at(body, step), note)
+                return Reduce(op, (step, *axes), over, self.at(body, step), note)
             case Scatter(dims, over, indices, body, note):
-                at = (step, *(self._at(index, step) for index in indices))
-                return Scatter((loop.length, *dims), (step, *over), at, self._at(body, step), note)
+                at = (step, *(self.at(index, step) for index in indices))
+                return Scatter((loop.length, *dims), (step, *over), at, self.at(body, step), note)
         raise AssertionError(type(tensor))
 
-    def _at(self, expr: Expr, step: Axis) -> Expr:
+    def at(self, expr: Expr, step: Axis) -> Expr:
+        """Return an expression of the body as one over `step`."""
         done: dict[Expr, Expr] = {Step(self.scan.loop): step}
         for node in subexpressions(expr):
             if isinstance(node, Read) and self.scan.loop in node.tensor.loops:
-                done[node] = read(self.lifted[node.tensor], [step, *(done[index] for index in node.indices)])
+                done[node] = read(
+                    self.lifted.get(node.tensor) or self.lift(node.tensor),
+                    [step, *(done[index] for index in node.indices)],
+                )
             elif node not in done:
                 done[node] = rebuild(node, done)
         return done[expr]

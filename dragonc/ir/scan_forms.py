@@ -10,6 +10,8 @@ class ScanKind(Enum):
     ACROSS_CHUNKS = auto()  # Each step is a chunk of the source's steps.
     WITHIN_CHUNK = auto()  # A short scan that runs in all chunks side by side.
     CHECKPOINTED = auto()
+    ELEMENTWISE = auto()  # A kernel may run a tile of its steps at once.
+    PARALLEL = auto()  # A kernel must, if it can.
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,13 @@ class ScanForm:
 
     kind: ScanKind
     text: str
+    is_cut: bool = False  # Whether it is one of the scans that a long one was cut into.
+    period: int = 0  # Of a replay, which starts from a checkpoint after every so many steps.
+    follows_replay: bool = False  # Whether it is the adjoint of a scan that is replayed.
+
+    @property
+    def is_elementwise(self) -> bool:
+        return self.kind in (ScanKind.ELEMENTWISE, ScanKind.PARALLEL)
 
     def __str__(self) -> str:
         return self.text

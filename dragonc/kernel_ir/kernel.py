@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, TypeAlias
 
+from dragonc.ir.analysis.affine import AffineStep
 from dragonc.ir.analysis.zeros import ZeroRule, zero_rule
 from dragonc.ir.bounds import Bounds, hull
 from dragonc.ir.dims import Dim, Shape
@@ -112,6 +113,26 @@ class LaneReduce:
 
 
 @dataclass(frozen=True)
+class LaneScan:
+    """The states that `step` makes from `initial` along `lane`: after each position, or before it if `exclusive`.
+
+    With `reverse` the last position comes first. The operands may lack lanes of `result`, and `initial` lacks `lane`.
+    """
+
+    result: TileValue
+    step: AffineStep
+    initial: Expr
+    lane: Axis
+    exclusive: bool
+    reverse: bool = False
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """The program's stores before it are complete, and its loads done, before any load or store after it."""
+
+
+@dataclass(frozen=True)
 class Relabel:
     """`source` under other lanes of the same sizes: `result.lanes[k]` stands for `lanes[k]`."""
 
@@ -168,7 +189,7 @@ class For:
     loads_first: bool = False  # Asks that an iteration start all the loads that it can before anything else.
 
 
-Statement: TypeAlias = MatMul | LaneReduce | Relabel | SwapPairs | Store | For
+Statement: TypeAlias = MatMul | LaneReduce | LaneScan | Relabel | SwapPairs | Store | Barrier | For
 
 
 @dataclass(frozen=True)
@@ -206,6 +227,10 @@ def expressions_of(statement: Statement) -> tuple[Expr, ...]:
             return left, right, addend
         case LaneReduce(operand=source) | Relabel(source=source) | SwapPairs(source=source):
             return (source,)
+        case LaneScan(step=step, initial=initial):
+            return (*step.parts, initial)
+        case Barrier():
+            return ()
         case Store(indices=indices, value=value, mask=mask):
             return (*indices, value, mask)
         case For(start=start, stop=stop, carried=carried):
@@ -219,6 +244,10 @@ def with_tiles(statement: Statement, change: Callable[[Expr], Expr]) -> Statemen
             return replace(statement, left=change(left), right=change(right), addend=change(addend))
         case LaneReduce(operand=operand):
             return replace(statement, operand=change(operand))
+        case LaneScan(step=step, initial=initial):
+            return replace(statement, step=step.map(change), initial=change(initial))
+        case Barrier():
+            return statement
         case Relabel(source=source) | SwapPairs(source=source):
             return replace(statement, source=change(source))
         case Store(indices=indices, value=value, mask=mask):

@@ -53,6 +53,14 @@ class Access(NamedTuple):
     )
 
 
+class TileScan(NamedTuple):
+    """A scan along `steps` lanes of a tile of `elements`, in each iteration. It passes on so many `values` a step."""
+
+    steps: int
+    elements: int
+    values: int
+
+
 class Work(NamedTuple):
     """One tiling of a kernel. All but `programs` and `memory_bytes` is for one program."""
 
@@ -78,6 +86,7 @@ class Work(NamedTuple):
     crosswise_reductions: tuple[tuple[int, float], ...] = ()
     revisited: float = 0  # Bytes that it goes through more than once,
     reloaded: float = 0  # and those that it loads after the first time.
+    scans: tuple[TileScan, ...] = ()
 
     @property
     def matrix_operations(self) -> float:

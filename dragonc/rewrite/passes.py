@@ -20,6 +20,7 @@ from dragonc.rewrite.masks import normalise_masks
 from dragonc.rewrite.merge import merge_equal_tensors
 from dragonc.rewrite.padding import drop_range_checks
 from dragonc.rewrite.quotients import mark_exact_quotients
+from dragonc.rewrite.scans.elementwise import cut_long_scans
 from dragonc.rewrite.scans.forms import FormChooser
 from dragonc.rewrite.scans.trivial import simplify_scans
 from dragonc.rewrite.scatter import solve_equalities
@@ -67,7 +68,7 @@ def before_schedule(program: Program, sizes: SizeFacts, options: Options) -> Pro
     finishing: list[Pass] = [partial(drop_range_checks, sizes=sizes), partial(factor_contractions, sizes=sizes)]
     merge = merge_equal_tensors
     algebra = [*_algebra(merge, sizes, program.precision), *finishing] if options.rewrite else [simplify]
-    return _run([*_clean_up(merge), forms, *algebra], program)
+    return _run([*_clean_up(merge), forms, partial(cut_long_scans, sizes=sizes), *algebra], program)
 
 
 def scan_forms(program: Program, sizes: SizeFacts, options: Options) -> list[tuple[Note, str]]:

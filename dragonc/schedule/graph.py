@@ -23,6 +23,8 @@ class Graph:
     def __init__(self, given: dict[Tensor, Place], definitions: dict[Tensor, Tensor]) -> None:
         self.given = given
         self.definitions = definitions
+        # Tensors as large as all the states of a replayed scan. They are stored only if no kernel can do without.
+        self.fused: set[Tensor] = set()
         self._scopes = Scopes()
 
     def definition(self, tensor: Tensor) -> Tensor:

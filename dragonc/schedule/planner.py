@@ -28,6 +28,7 @@ from dragonc.schedule.prepare.deterministic import with_ordered_sums
 from dragonc.schedule.prepare.outline import outline_candidates
 from dragonc.schedule.prepare.relayout import offer_layouts
 from dragonc.schedule.prepare.storage import StorageFormats, dense_buffer
+from dragonc.schedule.prepare.tile_sums import offer_tile_sums
 from dragonc.schedule.tiling.pattern import Setting
 
 # A tensor, and where it must end up.
@@ -94,6 +95,7 @@ class Planner:
         roots = [tensor for tensor, _ in jobs]
         storage = StorageFormats(roots, self.program.precision, self.target, self.sizes)
         offer_layouts(roots, graph, storage)
+        offer_tile_sums(roots, graph, self.sizes)
         sinks = _sinks(jobs, graph, storage)
         results: dict[Scan, list[Final | Stack]] = {}
         for tensor in graph.computed(sinks):

@@ -10,6 +10,7 @@ from tests.support.rewriting import backward, check, forms, forward, nodes_of, p
 
 CHUNK = 4
 CHUNKED = f"chunked, {CHUNK} steps a chunk"
+PARALLEL = "element-wise: a parallel scan within tiles of steps"
 DECAYS = ["the decays within a chunk"] * 2
 READ = "y[t, d] = sum[n](q[t, n] * s[n, d])"
 GATED = "s[n, d] = a[t] * s[n, d] + k[t, n] * v[t, d]"
@@ -70,8 +71,7 @@ SPELLINGS = {
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_spellings(name):
     rewritten = check(memory(*SPELLINGS[name]), CHUNK, T=10)
-    assert CHUNKED in forms(rewritten)
-    assert ("all chunks at once" in forms(rewritten)) == (name in ("nonlinear read", "shifted read"))
+    assert (PARALLEL if name in ("nonlinear read", "shifted read") else CHUNKED) in forms(rewritten)
 
 
 @pytest.mark.parametrize("form", [CHUNK, "quadratic"])
@@ -95,7 +95,7 @@ def test_normaliser_shares_the_scores():
 
 
 def test_small_nonlinear_carry_stays_beside_the_chunked_one():
-    statements = ["p = maximum(m + r, a[t])", "s[n, d] = exp(m - p) * s[n, d] + k[t, n] * v[t, d]", "m = p", READ]
+    statements = ["p = maximum(m * r, a[t])", "s[n, d] = exp(m - p) * s[n, d] + k[t, n] * v[t, d]", "m = p", READ]
     rewritten = check(memory(*statements, before="m = 0.0"), CHUNK, T=10)
     assert {CHUNKED, "sequential: the update of m is not linear in m"} < set(forms(rewritten))
 
@@ -124,7 +124,7 @@ def test_long_narrow_recurrence_runs_its_chunks_side_by_side(direction):
     text = f"(a: float[T], x: float[T]) -> (y: float[T], s: float) {{\ns = 1.0\nscan t < T {direction} {{\n"
     program = program_of(text + "s = a[t] * s + x[t]\ny[t] = s\n}\n}")
     check(program, CHUNK, T=11)
-    assert "all chunks at once" in forms(forward(program, T=100_000))
+    assert "element-wise, side by side in stretches of 4096 steps" in forms(forward(program, T=100_000))
 
 
 @pytest.mark.parametrize(
@@ -153,7 +153,7 @@ def attention(keep_state=True, **sizes):
         (dict(B=4, H=16, N=128, D=128), 8192, "chunked, 64"),
         (dict(B=8, H=4, N=8192, D=256), 512, "quadratic"),
         (dict(B=8, H=4, N=8192, D=256), 16384, "chunked, 1024"),
-        (dict(B=1, H=4, N=16, D=16), 3, "sequential"),
+        (dict(B=1, H=4, N=16, D=16), 3, "element-wise"),
     ],
 )
 @pytest.mark.parametrize("keep_state", [False, True])
@@ -166,9 +166,9 @@ def test_unknown_length_is_never_quadratic():
     assert scan_forms(attention(), SizeFacts(), Options())[0][1].startswith("chunked")
 
 
-def test_wide_elementwise_recurrence_stays_sequential():
+def test_wide_elementwise_recurrence_is_not_chunked():
     program = memory("s[n, d] = exp(g[t, n] * v[t, d]) * s[n, d] + k[t, n] * v[t, d]", READ, N=16, D=8192)
-    assert forms(forward(program, T=4096))[0].startswith("sequential")
+    assert forms(forward(program, T=4096))[0].startswith("element-wise")
 
 
 def test_only_the_state_is_stacked_and_nothing_is_chunked_twice():
@@ -208,4 +208,4 @@ def test_two_memories_in_one_sum(operator, entrywise):
     statements = [GATED, "z[n, d] = r * z[n, d] + q[t, n] * v[t, d]"]
     statements.append(f"y[t, d] = sum[n](q[t, n] * (s[n, d] {operator} z[n, d]))")
     found = forms(check(memory(*statements, before="z[n, d] = s0[n, d]"), CHUNK, T=10))
-    assert (found.count(CHUNKED), "all chunks at once" in found) == (2, entrywise)
+    assert (found.count(CHUNKED), PARALLEL in found) == (0 if entrywise else 2, entrywise)

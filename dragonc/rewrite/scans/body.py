@@ -11,11 +11,17 @@ Result: TypeAlias = Final | Stack
 ScanRule: TypeAlias = Callable[[Scan, list[Result]], Sequence[Tensor]]
 
 
-def rewrite_scans(roots: Sequence[Tensor], rule: ScanRule) -> list[Tensor]:
-    """Replaces all the results of each scan together. It leaves settled scans, and the compiler's own, alone."""
+def _is_as_written(scan: Scan) -> bool:
+    return scan.form.kind is ScanKind.AS_WRITTEN
+
+
+def rewrite_scans(
+    roots: Sequence[Tensor], rule: ScanRule, applies: Callable[[Scan], bool] = _is_as_written
+) -> list[Tensor]:
+    """Replaces all the results of each scan together. By default it leaves settled scans alone."""
     results: dict[Node, list[Result]] = {}
     for node in all_nodes(roots):
-        if isinstance(node, Final | Stack) and node.scan.form.kind is ScanKind.AS_WRITTEN:
+        if isinstance(node, Final | Stack) and applies(node.scan):
             results.setdefault(node.scan, []).append(node)
     if not results:
         return list(roots)

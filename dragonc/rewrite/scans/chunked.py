@@ -15,8 +15,7 @@ It passes a reset only there, since all that enters or leaves a chunk is selecte
 from dataclasses import dataclass
 
 from dragonc.ir.nodes import Axis, Const, Expr, Note, Reduce, Tensor
-from dragonc.ir.scalars import TRUE, apply, guarded, product_of, promote, sum_of
-from dragonc.ir.scan_forms import ScanForm, ScanKind
+from dragonc.ir.scalars import TRUE, guarded, product_of, promote, sum_of
 from dragonc.ir.tensors import compute, fresh_axes, outline, read, reduction
 from dragonc.ir.traverse import substitute
 from dragonc.ir.types import Kind
@@ -38,39 +37,6 @@ def solve_by_contractions(recurrence: Recurrence, chunks: Chunks) -> Solution:
     builder = _Builder(recurrence, chunks)
     replacements: dict[Tensor, Tensor] = {r.tensor: builder.readout(r) for r in recurrence.readouts}
     return Solution(compute(recurrence.axes, builder.end, chunks.note(builder.name)), replacements)
-
-
-def solve_by_sweeps(recurrence: Recurrence, chunks: Chunks) -> Solution:
-    """For a state that is read entry by entry: all chunks run side by side, from 0 and then from their true start."""
-    name, axes = recurrence.history.name, recurrence.axes
-    scope = (chunks.c, *axes)
-    terms = (
-        reduction("sum", w.over, product_of(w.sides), (chunks.t, *axes), chunks.note(name)) for w in recurrence.writes
-    )
-    added = promote(sum_of(terms), Kind.FLOAT)
-
-    def decayed(step: Expr, entry: Expr) -> Expr:
-        time = chunks.time(step)
-        continues = apply("or", substitute(recurrence.continues, {chunks.t: time}), apply("le", chunks.t.size, time))
-        return guarded(continues, entry * chunks.decay_at(recurrence.decay, step, axes, f"{name}_rate"))
-
-    def advanced(step: Expr, entry: Expr) -> Expr:
-        return decayed(step, entry) + chunks.at_step(added, step, axes, f"{name}_write")
-
-    states = [State(f"{name}_written", scope, Const(0.0), advanced)]
-    if recurrence.decays:
-        kept_axes = tuple(axis for axis in scope if axis is chunks.c or axis in recurrence.decay.free)
-        states.append(State(f"{name}_kept", kept_axes, _ONE, decayed))
-    local = chunks.sweep(f"{name}_local", chunks.i, states, ScanForm(ScanKind.WITHIN_CHUNK, "each chunk on its own"))
-    across = _across_chunks(recurrence, chunks, local.at_end(1) if recurrence.decays else _ONE, local.at_end(0))
-    true = chunks.sweep(
-        f"{name}_step",
-        chunks.i,
-        [State(name, scope, across.at_step(0), advanced)],
-        ScanForm(ScanKind.WITHIN_CHUNK, "all chunks at once"),
-    )
-    history = compute((chunks.t, *axes), chunks.at_time(true.at_step(0)), chunks.note(name))
-    return Solution(compute(axes, across.at_end(0), chunks.note(name)), {recurrence.history: history})
 
 
 def _across_chunks(recurrence: Recurrence, chunks: Chunks, kept: Expr, written: Expr) -> Sweep:

@@ -20,17 +20,14 @@ _BYTE_RATE = 3e12
 _LAUNCH = 3e-6
 _STEP, _STEP_WITH_SUM = 1e-7, 4e-7  # The latency of one step.
 _WIDEST_KEY_IN_REGISTERS = 256
-# With this many independent entries, a sequential scan already fills the device.
-_ENOUGH_LANES = 4096
 _ROUND_TRIP = 8  # Bytes to write an f32 and read it back.
 
 
 @dataclass(frozen=True)
 class Form:
-    """`length` is the chunk's, and None is one chunk of every step. With `sweeps`, a chunk is a scan."""
+    """`length` is the chunk's, and None is one chunk of every step."""
 
     length: int | None
-    sweeps: bool = False
 
 
 def cheapest_form(recurrence: Recurrence, sizes: SizeFacts, precision: DType) -> Form | None:
@@ -47,8 +44,6 @@ def cheapest_form(recurrence: Recurrence, sizes: SizeFacts, precision: DType) ->
         steps = sizes.upper_bound(recurrence.t.size) or math.inf
         too_long = [form for form in seconds if form and (form.length or steps) > _LONGEST_CHUNK_WITH_RESETS]
         seconds = {form: time for form, time in seconds.items() if form not in too_long}
-    if model.state < _ENOUGH_LANES:
-        seconds[Form(DEFAULT_CHUNK, sweeps=True)] = model.sweeps(DEFAULT_CHUNK)
     return min(seconds, key=lambda form: seconds[form])
 
 
@@ -64,10 +59,6 @@ class _Model:
     def sequential(self) -> float:
         work = self.state * (1 + self.writes + len(self.queries)) / _SCALAR_RATE
         return self.steps * max(work, _STEP_WITH_SUM if self.queries else _STEP)
-
-    def sweeps(self, chunk: int) -> float:
-        latency = 3 * _LAUNCH + (2 * chunk + self.steps / chunk) * _STEP
-        return latency + self.steps * self.state * 2 * _ROUND_TRIP / _BYTE_RATE
 
     def contractions(self, chunk: int | None) -> float:
         recurrence, steps = self.recurrence, self.steps

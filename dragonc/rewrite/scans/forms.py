@@ -14,9 +14,10 @@ from dragonc.ir.tensors import axes_of
 from dragonc.ir.types import DType
 from dragonc.rewrite.redirect import redirect
 from dragonc.rewrite.scans.body import Result, carries_in, moved, nodes_in, restricted, rewrite_scans, stacked_values
-from dragonc.rewrite.scans.chunked import solve_by_contractions, solve_by_sweeps
+from dragonc.rewrite.scans.chunked import solve_by_contractions
 from dragonc.rewrite.scans.chunks import Chunks
 from dragonc.rewrite.scans.cost import DEFAULT_CHUNK, Form, cheapest_form
+from dragonc.rewrite.scans.elementwise import elementwise_form
 from dragonc.rewrite.scans.recurrence import NotAffine, Recurrence, recognise, separate_readouts, stand_in
 from dragonc.rewrite.scans.sequential import keep_sequential
 
@@ -44,8 +45,10 @@ class FormChooser:
         rest = [carry for carry in scan.carries if carry not in solved]
         sequential = ScanForm(ScanKind.SEQUENTIAL, f"sequential: {reason}")
         if not solved or not self._are_small(rest, list(solved)):
+            sequential = elementwise_form(scan, self.requested) or sequential
             self.chosen.append((scan.note, sequential))
             return keep_sequential(scan, results, sequential, self.sizes)
+        sequential = elementwise_form(restricted(scan, rest, sequential), self.requested) or sequential
         tensors, forms = body.solve(solved, restricted(scan, rest, sequential))
         self.chosen += [(scan.note, form) for form in forms + [sequential] * bool(rest)]
         return tensors
@@ -76,9 +79,11 @@ class FormChooser:
         requested = self.requested
         if requested == "sequential":
             raise NotAffine("as requested")
+        if recurrence.read_entrywise:
+            raise NotAffine(f"{recurrence.history.name} is read entry by entry")
         if requested != "auto":
             length = requested if isinstance(requested, int) else _CHUNK_OF_FORM[requested]
-            return Form(length or DEFAULT_CHUNK, sweeps=True) if recurrence.read_entrywise else Form(length)
+            return Form(length)
         form = cheapest_form(recurrence, self.sizes, self.precision)
         if form is None:
             raise NotAffine(f"at these sizes, chunking {recurrence.history.name} would cost more than it saves")
@@ -121,7 +126,7 @@ class _UnrolledBody:
         chunkings = {form.length: Chunks(self.scan, self.t, form.length, taken) for _, form in solved.values()}
         finals: dict[Carry, Tensor] = {}
         for carry, (recurrence, form) in solved.items():
-            solution = (solve_by_sweeps if form.sweeps else solve_by_contractions)(recurrence, chunkings[form.length])
+            solution = solve_by_contractions(recurrence, chunkings[form.length])
             finals[carry] = solution.final
             targets |= solution.replacements
         tensors = [

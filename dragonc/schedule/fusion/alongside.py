@@ -9,6 +9,7 @@ Each program steps through a chunk of rows and leaves one row of partial results
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+from dragonc.ir.analysis.affine import COMBINE
 from dragonc.ir.analysis.products import operand_factors
 from dragonc.ir.dims import ceil_div
 from dragonc.ir.nodes import Axis, Carry, Compute, Final, Loop, Read, Reduce, Scan, Step, Tensor
@@ -18,7 +19,6 @@ from dragonc.ir.tensors import filled, shape_of
 from dragonc.ir.traverse import substitute
 from dragonc.schedule.fusion.group import Group, lone_root, merged_roots
 from dragonc.schedule.fusion.partition import Partition
-from dragonc.schedule.lower.reductions import COMBINE
 from dragonc.schedule.nest.inline import ChunkedAxis, Root
 
 _CHUNK_LENGTHS = (16, 32, 64, 128)

@@ -9,6 +9,7 @@ from dragonc.ir.traverse import postorder, reads
 from dragonc.schedule.fusion.group import Group, lone_root
 from dragonc.schedule.graph import Graph
 from dragonc.schedule.nest.inline import Inlining, Root, build_nests
+from dragonc.schedule.nest.nodes import TileSum
 from dragonc.schedule.prepare.storage import StorageFormats
 from dragonc.schedule.tiling.pattern import NestSummary, Setting
 from dragonc.schedule.tiling.search import TileSearch
@@ -56,12 +57,12 @@ class Partition:
         chain: dict[Tensor, int] = defaultdict(int)
         for tensor in tensors:
             definition = graph.definition(tensor)
-            if isinstance(definition, Scatter) or (isinstance(definition, Compute) and definition.keep):
+            if isinstance(definition, Scatter | TileSum) or (isinstance(definition, Compute) and definition.keep):
                 self.required[tensor] = None
             length = 1 + sum(chain[read.tensor] for read in reads(definition))
             shared = readers[tensor] > 1 and not self.external.issuperset(graph.operands(tensor))
             simple = isinstance(definition, Compute) and not shared and length <= _LONGEST_FIRST_CHAIN
-            if simple and tensor not in self.required:
+            if (simple or tensor in graph.fused) and tensor not in self.required:
                 chain[tensor] = length
             else:
                 self.stored.add(tensor)
@@ -132,7 +133,8 @@ class Partition:
     def evaluate(self, roots: tuple[Root, ...]) -> Group:
         loads, inlines = self.reach(tuple(root.tensor for root in roots))
         if (roots, loads) not in self.evaluated:
-            inlining = Inlining(self.graph, set(loads), self.storage.allows_16bit, self.setting.target.swaps_pairs)
+            swaps_pairs, sizes = self.setting.target.swaps_pairs, self.setting.sizes
+            inlining = Inlining(self.graph, set(loads), self.storage.allows_16bit, swaps_pairs, sizes)
             searches = tuple(TileSearch(NestSummary(nest, self.setting)) for nest in build_nests(roots, inlining))
             self.evaluated[roots, loads] = Group(roots, loads, inlines, searches)
         return self.evaluated[roots, loads]

@@ -148,6 +148,8 @@ class _FusionSearch:
         if not self.fixed.isdisjoint(tensors):
             return False
         added = [tensor for tensor in tensors if tensor not in partition.stored]
+        if not self.graph.fused.isdisjoint(added):
+            return False
         owners = [partition.group_of[tensor] for tensor in tensors if tensor in partition.stored]
         old = list(dict.fromkeys([*owners, *(group for tensor in tensors for group in partition.users(tensor))]))
         if any(len(group.loads) > _MOST_LOADS for group in old):

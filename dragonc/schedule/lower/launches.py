@@ -54,12 +54,13 @@ def _report(tiling: Tiling, host_forms: Sequence[str]) -> LaunchReport:
     nest, work = tiling.pattern.summary.nest, tiling.work
     computed = [tensor for (tensor, _), value in nest.elements.items() if getattr(value, "tensor", None) is not tensor]
     computed += [write.tensor for write in nest.writes]
+    at_once = f"; {tiling.blocks[nest.serial]} steps at once" if nest.serial in tiling.blocks else ""
     return LaunchReport(
         lines=tuple(sorted({line for tensor in computed for line in note_of(tensor).lines})),
         bytes=round(work.memory_bytes),
         operations=round(work.programs * work.operations),
         matrix_operations=round(work.matrix_operations),
-        scans=(*host_forms, *(f"{scan.note.name}: {scan.form}" for scan in nest.scans)),
+        scans=(*host_forms, *(f"{scan.note.name}: {scan.form}{at_once}" for scan in nest.scans)),
         work=work,
         price=tiling.price,
     )

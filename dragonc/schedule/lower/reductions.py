@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import inf, prod
 
+from dragonc.ir.analysis.affine import COMBINE
 from dragonc.ir.analysis.zeros import selection, vanishes
 from dragonc.ir.bounds import Bounds
 from dragonc.ir.dims import product
@@ -23,7 +24,6 @@ from dragonc.schedule.nest.masks import Inequality, inequalities, limits_on
 from dragonc.schedule.nest.nodes import Fetch, Fold, RunningMax
 from dragonc.schedule.nest.products import Contraction
 
-COMBINE = {"sum": "add", "max": "maximum", "min": "minimum"}
 # A loop with fewer iterations than this is not worth a second copy without masks.
 _FEWEST_ITERATIONS_TO_PEEL = 8
 _SHORT_LOOP = 16

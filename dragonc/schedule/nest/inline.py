@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
+from dragonc.ir.checkpoints import as_checkpoints, as_restart, starts_period
 from dragonc.ir.dims import Dim, ceil_div, is_multiple
 from dragonc.ir.nodes import (
     Apply,
@@ -28,6 +29,7 @@ from dragonc.ir.nodes import (
     Step,
     Tensor,
 )
+from dragonc.ir.program import SizeFacts
 from dragonc.ir.recursion import any_depth
 from dragonc.ir.scalars import (
     all_of,
@@ -56,11 +58,15 @@ from dragonc.schedule.nest.nodes import (
     ScanState,
     Swapped,
     TensorWrite,
+    TileSum,
 )
 from dragonc.schedule.nest.online import made_online
+from dragonc.schedule.nest.steps import settle_steps
 
 # Tensors outside scans that one kernel may inline. It bounds the size of generated code and the compile time.
 MOST_INLINED = 64
+# A sum over no more than this may borrow a variable of the grid.
+_LONGEST_BORROWED = 256
 
 
 class ChunkedAxis(NamedTuple):
@@ -88,9 +94,15 @@ class Inlining:
     in_memory: Container[Tensor]
     allows_16bit: Callable[[Tensor], bool]
     swaps_pairs: bool
+    sizes: SizeFacts
 
 
 def root_axes(tensor: Tensor) -> tuple[Axis, ...]:
+    if isinstance(tensor, TileSum):
+        return (*tensor.over, *tensor.axes)
+    if checkpoints := as_checkpoints(tensor):
+        _, *axes = axes_of(tensor)
+        return (fresh_axis(checkpoints[0].scan.loop.name, checkpoints[0].shape[0], axes), *axes)
     return tensor.over if isinstance(tensor, Scatter) else axes_of(tensor)
 
 
@@ -122,6 +134,8 @@ class _NestBuilder:
         self.finished: set[Loop] = set()
         self.divided: dict[Axis, int] = {}
         self.inlined = 0
+        self.restarts: dict[Carry, Compute] = {}
+        self.lent: list[Axis] = []
 
     def build(self, roots: Sequence[Root]) -> Nest:
         nest = self.nest
@@ -132,13 +146,28 @@ class _NestBuilder:
             self.pieces[chunk] = ((chunk,), chunk)
             self.pieces[rows] = ((chunk, nest.serial), chunk * length + nest.serial)
         nest.grid = list(dict.fromkeys(p for root in roots for v in root.variables for p in self.split(v)[0]))
+        self.lend_variables(roots)
         nest.writes = [self.write(root) for root in roots]
         while len(nest.recurrences) < len(self.states):
             nest.recurrences.append(self.recurrence(list(self.states.values())[len(nest.recurrences)]))
         if nest.serial in nest.grid:
             nest.grid.remove(nest.serial)
         self.check_order()
+        settle_steps(nest)
         return nest
+
+    def lend_variables(self, roots: Sequence[Root]) -> None:
+        """Where one result spans a state and another sums it, the sum takes the grid's variable, to share its tile."""
+        for root in roots:
+            if isinstance(root.tensor, TileSum):
+                for variable, width in zip(root.variables, root.tensor.widths, strict=False):
+                    if self.nest.limits.setdefault(variable, (width, width))[0] != width or variable in self.splits:
+                        raise DoesNotFuse
+        if self.inlining.graph.fused or any(as_checkpoints(root.tensor) for root in roots):
+            for variable in self.nest.grid:
+                most = self.nest.limits.get(variable, (0, _LONGEST_BORROWED))[1]
+                if (size := self.inlining.sizes.upper_bound(variable.size)) is not None and size <= most:
+                    self.lent.append(variable)
 
     def divisors(self) -> dict[Axis, int]:
         return {variable: divisor for variable, divisor in self.divided.items() if variable not in self.splits}
@@ -152,6 +181,18 @@ class _NestBuilder:
             values = dict(zip(tensor.over, at, strict=True))
             indices = tuple(self.expression(index, values) for index in tensor.indices)
             return TensorWrite(tensor, indices, self.expression(tensor.body, values), inside, spans, True)
+        if isinstance(tensor, TileSum):
+            value = self.expression(tensor.body, dict(zip(root_axes(tensor), at, strict=True)))
+            count = len(tensor.over)
+            tiles = (index // width for index, width in zip(at, tensor.widths, strict=False))
+            return TensorWrite(tensor, (*tiles, *at[count:]), value, inside, spans, False, root.variables[:count])
+        if checkpoints := as_checkpoints(tensor):
+            (states, period), (step, *rest) = checkpoints, at
+            starts = starts_period(step, states.shape[0], period, states.scan.reverse)
+            value = self.element(states, at)
+            if states not in self.inlining.in_memory and not isinstance(value, ScanState):
+                raise DoesNotFuse
+            return TensorWrite(tensor, (step // period, *rest), value, starts, spans, False, period=period)
         if (tensor, at) not in self.nest.elements:
             self.nest.elements[tensor, at] = self.inline(tensor, at)
         return TensorWrite(tensor, at, self.nest.elements[tensor, at], inside, spans, False)
@@ -159,7 +200,7 @@ class _NestBuilder:
     def check_order(self) -> None:
         """Nothing that the scan's loop runs may wait for the scan's end."""
         nest = self.nest
-        if nest.serial in nest.whole:
+        if nest.serial in nest.whole or nest.serial in nest.limits:
             raise DoesNotFuse
         if self.finished:
             early = [expr for entry in nest.recurrences for expr in (entry.initial, entry.updated)]
@@ -167,7 +208,7 @@ class _NestBuilder:
             if any(isinstance(part, ScanState) and part.serial is None for part in subexpressions(*early)):
                 raise DoesNotFuse
         for entry in nest.recurrences:
-            if nest.serial in entry.initial.free or nest.serial in entry.state.variables:
+            if (nest.serial in entry.initial.free and not entry.period) or nest.serial in entry.state.variables:
                 raise DoesNotFuse
 
     # --- Variables
@@ -189,6 +230,11 @@ class _NestBuilder:
 
     def reduced_variable(self, axis: Axis, busy: set[Axis]) -> Axis:
         """Reductions of one length get one variable where they can, so that they share loops and operands."""
+        for lent in self.lent:
+            if (lent.name, lent.size) == (axis.name, axis.size) and lent not in busy and lent is not self.nest.serial:
+                self.nest.whole[lent] = None
+                busy.add(lent)
+                return lent
         same_size = self.reduced.setdefault(axis.size, [])
         variable = next((known for known in same_size if busy.isdisjoint(self.split(known)[0])), None)
         if variable is None:
@@ -252,17 +298,21 @@ class _NestBuilder:
         self.inlined += not tensor.loops
         if self.inlined > MOST_INLINED:
             raise DoesNotFuse
+        if (restart := as_restart(tensor)) and self.scans[restart[0].loop].form.period:
+            assert isinstance(tensor, Compute)
+            self.restarts[restart[0]] = tensor
+            return self.state(restart[0], indices, final=False)
         match self.inlining.graph.definition(tensor):
             case Compute(axes, body):
                 return self.expression(body, dict(zip(axes, indices, strict=True)))
             case Reduce() as definition:
                 return self.fold(definition, indices, self.inlining.allows_16bit(tensor))
-            case Carry() as carry:
+            case Carry() as carry if not self.scans[carry.loop].form.period:
                 return self.state(carry, indices, final=False)
             case Stack(scan, value):
                 self.enter(scan, indices[0])
                 return self.element(value, indices[1:])
-            case Final(scan, position):
+            case Final(scan, position) if not scan.form.period:
                 self.enter(scan, self.nest.serial or self.new_variable(scan.loop.name, scan.loop.length), final=True)
                 return self.state(scan.carries[position], indices, final=True)
         raise DoesNotFuse
@@ -293,9 +343,10 @@ class _NestBuilder:
             raise DoesNotFuse
         if self.scans.setdefault(scan.loop, scan) is not scan or scan.loops:
             raise DoesNotFuse
-        nest.serial, nest.scans = step, list(self.scans.values())
-        if scan.reverse != nest.scans[0].reverse:
+        reverse = scan.reverse != bool(scan.form.period)
+        if nest.scans and reverse != nest.reverse:
             raise DoesNotFuse
+        nest.serial, nest.scans, nest.reverse = step, list(self.scans.values()), reverse
         if final:
             self.finished.add(scan.loop)
 
@@ -325,6 +376,10 @@ class _NestBuilder:
     def recurrence(self, state: ScanState) -> NestScan:
         scan = self.scans[state.carry.loop]
         position = scan.carries.index(state.carry)
+        if scan.form.period:
+            start = self.restarts[state.carry]
+            checkpoint = self.expression(start.body.operands[1], dict(zip(start.axes, state.variables, strict=True)))
+            return NestScan(state, checkpoint, self.element(scan.updates[position], state.variables), scan.form.period)
         initial, updated = (self.element(part[position], state.variables) for part in (scan.inits, scan.updates))
         return NestScan(state, initial, updated)
 

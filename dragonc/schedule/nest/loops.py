@@ -11,6 +11,7 @@ from dragonc.ir.nodes import Axis, Expr
 from dragonc.ir.traverse import postorder, subexpressions
 from dragonc.schedule.nest.masks import loop_conditions
 from dragonc.schedule.nest.nodes import Fetch, Fold, Nest, RunningMax, ScanState
+from dragonc.schedule.nest.steps import states_in
 
 
 @dataclass(eq=False)
@@ -20,6 +21,7 @@ class SharedLoop:
     over: tuple[Axis, ...]
     enclosing: frozenset[Axis]
     after_scan: bool
+    states: frozenset[Expr]  # Those that it reads, where the kernel makes them one after another.
     folds: list[Fold] = field(default_factory=list)
     operands: set[Expr] = field(default_factory=set)
     needs: set["SharedLoop"] = field(default_factory=set)
@@ -30,12 +32,14 @@ def share_loops(nest: Nest) -> dict[Fold, SharedLoop]:
     nodes = subexpressions(*nest.goals)
     looped = {v for node in nodes if isinstance(node, Fold) for v in node.over if v not in nest.whole}
     looped |= {nest.serial} if nest.serial else set()
+    in_turn = nest.serial in nest.limits or any(entry.period for entry in nest.recurrences)
     loop_of: dict[Fold, SharedLoop] = {}
     for fold in nodes:
         if isinstance(fold, Fold):
             operands, inner_folds, after_scan = _contents(fold)
             needs = {loop_of[inner] for inner in inner_folds}
-            loop = SharedLoop(fold.over, fold.free & looped, after_scan)
+            states = frozenset(states_in(fold) if in_turn else ())
+            loop = SharedLoop(fold.over, fold.free & looped, after_scan, states)
             waits_for = set(postorder(needs, lambda other: list(other.needs)))
             peers = (
                 [loop_of[fold.running_max]]
@@ -67,4 +71,4 @@ def _contents(fold: Fold) -> tuple[frozenset[Expr], list[Fold], bool]:
 
 
 def _same_place(a: SharedLoop, b: SharedLoop) -> bool:
-    return (a.over, a.enclosing, a.after_scan) == (b.over, b.enclosing, b.after_scan)
+    return (a.over, a.enclosing, a.after_scan, a.states) == (b.over, b.enclosing, b.after_scan, b.states)

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from dragonc.ir.analysis.affine import AffineStep
 from dragonc.ir.analysis.zeros import ZeroRule, zero_rule
 from dragonc.ir.bounds import Bounds, hull
-from dragonc.ir.nodes import Axis, Carry, Expr, Node, Scan, Tensor
+from dragonc.ir.dims import ceil_div
+from dragonc.ir.nodes import Axis, Carry, Expr, Node, Note, Scan, Tensor
 from dragonc.ir.scalars import conjuncts
 from dragonc.ir.tensors import in_bounds
 from dragonc.ir.types import Kind
@@ -16,6 +18,28 @@ from dragonc.ir.types import Kind
 
 class DoesNotFuse(Exception):
     """These tensors cannot be computed by one kernel."""
+
+
+class TileSum(Tensor):
+    """The sums of `body` over each tile of `over`, whose sides are `widths`. The tiles' numbers come before `axes`.
+
+    It is always stored, by a kernel in which one program holds each such tile.
+    """
+
+    over: tuple[Axis, ...]
+    widths: tuple[int, ...]
+    axes: tuple[Axis, ...]
+    body: Expr
+    note: Note
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        tiles = (ceil_div(axis.size, width) for axis, width in zip(self.over, self.widths, strict=True))
+        self._describe((*tiles, *(axis.size for axis in self.axes)), self.body.kind, self.note.name)
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return (self.body, *self.over, *self.axes)
 
 
 class Fetch(Expr):
@@ -150,13 +174,25 @@ class TensorWrite:
     condition: Expr
     spans: tuple[Axis, ...]
     accumulate: bool
+    summed: tuple[Axis, ...] = ()  # The value is first summed over the lanes of these.
+    period: int = 0  # Of checkpoints, which only the first step of each period writes.
 
 
 @dataclass(frozen=True)
 class NestScan:
+    """With a `period` it is a replay: it runs against the kernel's direction, from `initial` in each period."""
+
     state: ScanState
     initial: Expr
     updated: Expr
+    period: int = 0
+    step: AffineStep | None = None  # Where the kernel may run a tile of steps at once.
+
+    @property
+    def scratch(self) -> Tensor:
+        """Holds the states of one period, where it is replayed a step at a time."""
+        carry = self.state.carry
+        return Carry(carry.loop, carry.slot, (self.period, *carry.shape), carry.kind, f"{carry.name}_replayed")
 
 
 @dataclass
@@ -166,9 +202,11 @@ class Nest:
     grid: list[Axis] = field(default_factory=list)
     writes: list[TensorWrite] = field(default_factory=list)
     serial: Axis | None = None
+    reverse: bool = False
     scans: list[Scan] = field(default_factory=list)
     recurrences: list[NestScan] = field(default_factory=list)
     whole: dict[Axis, None] = field(default_factory=dict)
+    limits: dict[Axis, tuple[int, int]] = field(default_factory=dict)  # The fewest and the most lanes of some.
     # Every element that was asked for, stored or inlined, and what it became.
     elements: dict[tuple[Tensor, tuple[Expr, ...]], Expr] = field(default_factory=dict)
 

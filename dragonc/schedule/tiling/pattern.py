@@ -67,7 +67,8 @@ class NestSummary:
         shares = {}
         for loop in dict.fromkeys(self.loop_of.values()):
             limits = inequalities(loop.conditions, lambda term: False)
-            shares[loop] = tuple([(v, unmasked_share(limits_on(v, limits), self.extent)) for v in loop.over])
+            own = [v for v in loop.over if v not in self.nest.grid]  # One that the grid lends makes no loop.
+            shares[loop] = tuple([(v, unmasked_share(limits_on(v, limits), self.extent)) for v in own])
         return shares
 
     @cached_property
@@ -129,7 +130,9 @@ class Pattern:
 
     def __init__(self, summary: NestSummary, tiled: frozenset[Axis], flipped: bool) -> None:
         self.summary, self.tiled = summary, tiled
-        found = {fold: summary.contractions(fold, tiled) for fold in reversed(summary.folds)}
+        # Beside a scan across lanes, sums stay element-wise.
+        folds = [] if summary.nest.serial in tiled else summary.folds
+        found = {fold: summary.contractions(fold, tiled) for fold in reversed(folds)}
         terms = [term for products in found.values() for term in products or ()]
         options = [[_precedence(way, tiled) for way in (term, term.transposed())] for term in terms]
         if options:

@@ -98,6 +98,10 @@ class TileSearch:
             self.possible &= size is not None
             # An axis that may be empty needs lanes, which can be masked.
             self.least[variable] = self.most[variable] = power_of_two_above(max(size or 1, 1 + (variable.size != 1)))
+        for variable, (least, most) in nest.limits.items():
+            self.possible &= self.least.get(variable, 1) <= most
+            self.least[variable] = least
+            self.most[variable] = max(min(power_of_two_above(summary.extent[variable]), most), least)
         for write in nest.writes:
             if write.accumulate:  # A lane that nothing depends on would be added once, not once for each position.
                 used = write.value.free.union(*(index.free for index in write.indices))
@@ -125,7 +129,7 @@ class TileSearch:
         return _BOUND_MARGIN * price.seconds if price else 0.0
 
     def _adopt(self, findings: list[_RankedTiling]) -> Tiling | None:
-        best, variables = None, self.summary.variables
+        best, variables = None, {rank: variable for variable, rank in self.summary.rank.items()}
         for by_rank, flipped, price, is_best in findings:
             blocks = {variables[rank]: block for rank, block in by_rank}
             tiling = self.tried[frozenset(blocks.items()), flipped] = Tiling(self._workloads, blocks, flipped, price)
@@ -232,6 +236,11 @@ class TileSearch:
     def _plain_seeds(self) -> Iterator[Blocks]:
         grid = [variable for variable in reversed(self.summary.nest.grid) if self.most[variable] > 1]
         leading = list(dict.fromkeys(self._contiguous_variables + grid))
+        if (serial := self.summary.nest.serial) is not None and serial in self.most:
+            others = [variable for variable in leading if variable is not serial]
+            yield {serial: 4096 if leading[:1] in ([], [serial]) else 128} | dict(zip(others, (32,), strict=False))
+            yield {serial: 16} | dict(zip(others, (32, 16), strict=False))
+            leading = others
         yield dict(zip(leading, (1024,), strict=False))
         yield dict(zip(leading, (64, 16), strict=False))
         # A row that is reduced and then used again is loaded once if one tile spans it each time.

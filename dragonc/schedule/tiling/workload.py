@@ -12,7 +12,7 @@ from dragonc.ir.recursion import any_depth
 from dragonc.ir.traverse import subexpressions
 from dragonc.ir.types import DType
 from dragonc.kernel_ir.kernel import Role
-from dragonc.kernel_ir.target import Access, Loops, Product, Work
+from dragonc.kernel_ir.target import Access, Loops, Product, TileScan, Work
 from dragonc.kernel_ir.tma import suits_tma
 from dragonc.schedule.nest.loops import SharedLoop
 from dragonc.schedule.nest.nodes import Fetch, Fold, RunningMax, ScanState, Swapped
@@ -78,7 +78,7 @@ class Workload:
         self.operations: dict[_LoopContext, float] = defaultdict(float)
         self.transfers: list[_Transfer] = []
         self.multiplications: list[_Multiplication] = []
-        self.lane_reductions: list[tuple[Fold, _LoopContext]] = []
+        self.lane_reductions: list[tuple[tuple[Axis, ...], _LoopContext]] = []
         self.column_reductions: list[_LoopContext] = []
         self.swaps: list[_LoopContext] = []
         # For each loop: where it starts, and its body.
@@ -93,7 +93,22 @@ class Workload:
         top: Chain = ((nest.serial, 1.0),) if nest.serial else ()
         for write in nest.writes:
             free = write.value.free.union(*[index.free for index in write.indices])
-            self._transfer(write.tensor, write.indices, self._place(top, free), is_store=True)
+            stored = free.difference(write.summed, [nest.serial] * bool(write.period))
+            self._transfer(write.tensor, write.indices, self._place(top, stored), is_store=True)
+            if not pattern.tiled.isdisjoint(write.summed):
+                self.operations[self._place(top, free)] += 1
+                self.lane_reductions.append((write.summed, self._place(top, free - set(write.summed))))
+        self.sweeps = 1  # Of the loops over steps. A replay that goes a step at a time has its own.
+        self.scans: list[tuple[Axis, _LoopContext, int]] = []
+        for entry in nest.recurrences:
+            place = self._place(top, entry.state.free)
+            if entry.step and nest.serial is not None and nest.serial in pattern.tiled:
+                self.operations[place] += 2
+                self.scans.append((nest.serial, place, sum([not isinstance(p, Const) for p in entry.step.parts])))
+            elif entry.period:
+                self.sweeps = 2
+                for is_store in (True, False):
+                    self._transfer(entry.scratch, (Const(0), *entry.state.variables), place, is_store)
         for goal in nest.goals:
             self._visit(goal, top)
         self._seen.clear()
@@ -106,7 +121,7 @@ class Workload:
         self.states = [self._place((), frozenset(entry.state.variables)) for entry in nest.recurrences]
         along = {t.addressing.contiguous[0][0] for t in self.transfers if t.addressing.contiguous}
         plain = () if pattern.products else self.lane_reductions
-        self.crosswise_reductions = [place for fold, place in plain if along.isdisjoint(fold.over)]
+        self.crosswise_reductions = [place for over, place in plain if along.isdisjoint(over)]
         self.rank = max([len(place.lanes) for place in self.operations], default=0)
 
     def _place(self, chain: Chain, free: frozenset[Axis]) -> _LoopContext:
@@ -170,7 +185,8 @@ class Workload:
             self.operations[place] += 1
             self._visit(fold.body, inside)
             if not self.pattern.tiled.isdisjoint(fold.over):
-                self.lane_reductions.append((fold, place if self.pattern.products else self._place(chain, fold.free)))
+                reduced = place if self.pattern.products else self._place(chain, fold.free)
+                self.lane_reductions.append((fold.over, reduced))
                 lanes = [variable for variable in self.pattern.lanes if variable in fold.body.free]
                 if self.pattern.products and len(lanes) > 1 and lanes[0] in fold.over:
                     self.column_reductions.append(place)
@@ -330,7 +346,7 @@ class Workload:
                 late_operations += size * cost
             if size > largest_tile:
                 largest_tile = size
-        steps = extent[nest.serial] if nest.serial else 0
+        steps = trip_counts[nest.serial] if nest.serial else 0
         return Work(
             programs=self._active(prod(map(trip_counts.__getitem__, nest.grid)), trip_counts),
             memory_bytes=self.summary.memory_bytes,
@@ -338,7 +354,7 @@ class Workload:
             accesses=accesses,
             operations=operations,
             lane_reductions=sum([times[place] for _, place in self.lane_reductions]),
-            iterations=steps + iterations,
+            iterations=steps * self.sweeps + iterations,
             serial_steps=steps,
             held=held,
             largest_tile=largest_tile,
@@ -353,6 +369,7 @@ class Workload:
             crosswise_reductions=tuple([(elements[place], times[place]) for place in self.crosswise_reductions]),
             revisited=revisited,
             reloaded=reloaded,
+            scans=tuple([TileScan(blocks[step], elements[place], values) for step, place, values in self.scans]),
         )
 
 

@@ -26,6 +26,8 @@ _BESIDE_ACCUMULATORS = 32
 _WIDE_ROW_BYTES = 128
 # A step of a scan with more operations on each element would take too long to compile many times over.
 _LIGHT_STEP = 64
+# What a scan across lanes may need of shared memory, beside its pipeline.
+_EXCHANGED_BYTES = 65536
 # The host takes about this long to make a descriptor, which only a longer kernel hides.
 _DESCRIPTOR_SECONDS = 10e-6
 # Bulky scratch must gain as much time as this many more trips over the memory bus would take.
@@ -132,6 +134,11 @@ class Card(Hardware):
     def _pipelines(self, work: Work, grouped: bool) -> list[tuple[int, int]]:
         """Return each depth of pipeline that fits, with the shared memory that it takes."""
         streaming = any([access.in_loop and not access.is_store for access in work.accesses])
+        if work.scans:
+            tiles = sum([a.elements * a.element_bytes for a in work.accesses if a.in_loop and not a.is_store])
+            exchanged = min(4 * work.largest_tile, _EXCHANGED_BYTES)
+            needs = [(stages, exchanged + tiles * (stages - 1)) for stages in (1, 2, 3, 4)[: 4 if tiles else 1]]
+            return [(stages, shared) for stages, shared in needs if shared <= self.shared_bytes]
         if not (counts := _stage_counts(work, grouped, streaming)):
             return []
         memory = SharedMemory(work, grouped, self.is_amd, self.loads_fragments)
@@ -148,10 +155,10 @@ class Card(Hardware):
         least = max(wanted / _WORST_SHORTAGE, (work.held + work.widest_temporary) / threads + _BESIDE_ACCUMULATORS)
         prices, doubt = [], calibration.CONSTANTS.registers.doubt
         for stages, shared in pipelines:
-            ahead = 0 if work.products else loads * (stages - 1) / threads
+            ahead = 0 if work.products or work.scans else loads * (stages - 1) / threads
             if ahead and wanted + ahead > most:
                 continue
-            depth, unroll = (stages, 1) if work.products else (1, stages)
+            depth, unroll = (stages, 1) if work.products or work.scans else (1, stages)
             room = self.room_for(threads, shared)
             resident = min(most_resident(threads, min((wanted + ahead) * doubt, most)), room)
             prices.append(Price(demand.seconds(stages, resident) * spilling, threads, depth, unroll, uses_tma=tma))

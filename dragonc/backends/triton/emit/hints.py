@@ -21,6 +21,7 @@ from dragonc.ir.scalars import as_dim
 from dragonc.ir.traverse import postorder
 from dragonc.ir.types import Kind
 from dragonc.kernel_ir.kernel import (
+    Barrier,
     For,
     Kernel,
     LaneReduce,
@@ -153,7 +154,7 @@ def _roots(body: Sequence[Statement]) -> Iterator[tuple[Expr, str, bool]]:
             yield from ((entry.initial, entry.inside.name, False) for entry in statement.carried)
             yield from _roots(statement.body)
             yield from ((entry.updated, entry.inside.name, False) for entry in statement.carried)
-        else:
+        elif not isinstance(statement, Barrier):
             owner = statement.buffer.name if isinstance(statement, Store) else statement.result.name
             yield from ((expr, owner, False) for expr in expressions_of(statement))
 

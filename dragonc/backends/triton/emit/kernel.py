@@ -24,17 +24,20 @@ from dragonc.backends.triton.passes.prefetch import pipelines_all_loads, with_ea
 from dragonc.backends.triton.workarounds.accumulators import shares_an_accumulator
 from dragonc.backends.triton.workarounds.lookalikes import Lookalikes
 from dragonc.backends.triton.workarounds.waits import awaited_results
+from dragonc.ir.analysis.affine import unit
 from dragonc.ir.dims import Poly, product
 from dragonc.ir.nodes import Const, Expr, Size
-from dragonc.ir.scalars import TRUE, is_const
+from dragonc.ir.scalars import TRUE, identity, is_const
 from dragonc.ir.traverse import subexpressions
 from dragonc.ir.types import STORAGE_NAMES, DType, Kind
 from dragonc.kernel_ir.kernel import (
+    Barrier,
     Buffer,
     Carried,
     For,
     Kernel,
     LaneReduce,
+    LaneScan,
     Load,
     MatMul,
     Relabel,
@@ -135,6 +138,10 @@ class KernelWriter(ExpressionWriter):
                 for axis in reversed([position for position, lane in enumerate(order) if lane not in result.lanes]):
                     code = self.call(function, code.text, f"axis={axis}")
                 self.define(result, code.text)
+            case LaneScan(result):
+                self.define(result, self.scan(statement))
+            case Barrier():
+                self.perform("tl.debug_barrier()")
             case Relabel(result, source, lanes):
                 self.define(result, self.full(source, lanes))
             case SwapPairs(result, source, lane):
@@ -146,6 +153,30 @@ class KernelWriter(ExpressionWriter):
                 self.perform(self.store(statement))
             case For():
                 self.perform(self.loop(statement))
+
+    def scan(self, scan: LaneScan) -> str:
+        """Triton's own reverse scan passes every element between threads, so a reverse one flips its tiles."""
+        step, order, kind = scan.step, scan.result.lanes, scan.result.kind
+        op, axis, position = step.op, order.index(scan.lane), self.broadcast(scan.lane, order).text
+        parts = {"": step.offset, "_scaled": step.scale, "_reset": step.keeps}
+        if step.keeps is TRUE:
+            del parts["_reset"]
+        if step.scale is unit(op, kind):
+            del parts["_scaled"]
+        elif op == "sum" and is_const(step.offset, 0) and step.keeps is TRUE:  # An infinite factor must meet no 0.
+            op, parts = "product", {"": step.scale}
+
+        def oriented(text: str) -> str:
+            return self.call("flipped", text, position, axis).text if scan.reverse else text
+
+        arguments = [self.broadcast(scan.initial, order).text, *(oriented(self.full(p, order)) for p in parts.values())]
+        if scan.exclusive:
+            # Adding -0.0 changes no float, so a compiler drops it.
+            nothing = Const(-0.0) if (op, kind) == ("sum", Kind.FLOAT) else identity(step.op, kind)
+            arguments.append("1" if op == "product" else self.tile(nothing, ()).text)
+        self.context.functions.update({"max": ["maximum"], "min": ["minimum"]}.get(op, []))
+        name = f"scan_{op}{''.join(parts)}{'_before' * scan.exclusive}"
+        return oriented(self.call(name, *arguments, position, axis).text)
 
     # --- Loops
 

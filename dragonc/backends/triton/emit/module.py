@@ -58,7 +58,10 @@ def emit_library(ops: Sequence[tuple[Plan, Signature | None]], card: Card = H100
     parts = [writer.parts(signature) for writer, (_, signature) in zip(writers, ops, strict=True)]
     functions = {function for writer in writers for function in writer.functions}
     template = templates("triton").get_template("module.py.j2")
-    text = template.render(ops=parts, functions=functions, mix_steps=MIX_STEPS, least_capability=LEAST_CAPABILITY)
+    scans = sorted(function for function in functions if function.startswith("scan_"))
+    text = template.render(
+        ops=parts, functions=functions, scans=scans, mix_steps=MIX_STEPS, least_capability=LEAST_CAPABILITY
+    )
     return wrap_lines(text)
 
 

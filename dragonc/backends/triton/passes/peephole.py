@@ -18,6 +18,7 @@ from dragonc.kernel_ir.kernel import (
     For,
     Kernel,
     LaneReduce,
+    LaneScan,
     MatMul,
     Statement,
     Store,
@@ -60,6 +61,7 @@ class _Rewriter:
         products = [statement for statement in all_statements(kernel.body) if isinstance(statement, MatMul)]
         # Results of 16-bit products: a few more units of rounding in f32 are nothing to them.
         self.from_16bit: set[Expr] = {product.result for product in products if product.operand_type.bits == 16}
+        self.scans = any(isinstance(statement, LaneScan) for statement in all_statements(kernel.body))
         self.done: dict[Expr, Expr] = {}
 
     def statements(self, body: Sequence[Statement]) -> tuple[Statement, ...]:
@@ -100,7 +102,7 @@ class _Rewriter:
                 return a * (1.0 / b)
             case Apply("exp", (Apply("sub", (a, b)),)) if (scaled := self.scaled(a)) and b.free < a.free:
                 return Intrinsic("tl.exp2", (scaled[0] * (scaled[1] * _LOG2_E) - b * _LOG2_E,))
-            case Apply("exp", (a,)) if self.from_16bit and a.free:
+            case Apply("exp", (a,)) if (self.from_16bit or self.scans) and a.free:
                 return Intrinsic("tl.exp2", (a * _LOG2_E,))
             case Apply("to_float", (Apply("add" | "sub" as op, (a, b)),)) if _converts_apart(a, b):
                 if op == "sub" and Apply("to_float", (Apply(op, (b, a)),)) in self.done:

@@ -13,6 +13,7 @@ from dragonc.ir.nodes import Expr
 from dragonc.ir.scalars import all_of, apply
 from dragonc.ir.traverse import subexpressions, substitute
 from dragonc.kernel_ir.kernel import (
+    Barrier,
     Carried,
     For,
     Kernel,
@@ -21,6 +22,7 @@ from dragonc.kernel_ir.kernel import (
     Statement,
     Store,
     TileValue,
+    all_statements,
     expressions_of,
     with_tiles,
 )
@@ -52,6 +54,8 @@ def pipelines_all_loads(loop: For, kernel: Kernel) -> bool:
 
     A vector that is carried in registers would send such a matrix through shared memory once more.
     """
+    if kernel.stages > 1 and not any(isinstance(statement, MatMul) for statement in all_statements(kernel.body)):
+        return loop in kernel.body  # Without products, only the loop over tiles of steps has stages.
     return any(len(load.free) > 1 for load in _side_loads(loop, kernel))
 
 
@@ -68,7 +72,7 @@ def _side_loads(loop: For, kernel: Kernel) -> list[Load]:
     # Triton pipelines an operand itself, with the loads that say where it lies.
     pipelined = {side for product in products for side in (product.left, product.right)}.union(*places.values())
     changing: set[Expr] = {*loads, *(entry.inside for entry in loop.carried)}
-    changing.update(s.result for s in loop.body if not isinstance(s, Store | For))
+    changing.update(s.result for s in loop.body if not isinstance(s, Store | Barrier | For))
     return [
         load
         for load, place in places.items()

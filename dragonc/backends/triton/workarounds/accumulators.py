@@ -11,12 +11,12 @@ from dragonc.backends.triton.passes.descriptors import find_tma_tiles
 from dragonc.ir.nodes import Expr
 from dragonc.ir.traverse import postorder
 from dragonc.ir.types import DType
-from dragonc.kernel_ir.kernel import For, Kernel, MatMul, Statement, Store, all_statements, expressions_of
+from dragonc.kernel_ir.kernel import Barrier, For, Kernel, MatMul, Statement, Store, all_statements, expressions_of
 
 
 def shares_an_accumulator(loop: For) -> bool:
     """Return whether a product is added into a carried matrix that another product is added into, or depends on."""
-    makers: dict[Expr, Statement] = {s.result: s for s in loop.body if not isinstance(s, For | Store)}
+    makers: dict[Expr, Statement] = {s.result: s for s in loop.body if not isinstance(s, For | Store | Barrier)}
     products: set[Expr] = {s.result for s in loop.body if isinstance(s, MatMul) and s.operand_type is not DType.F32}
     if len(products) < 2:
         return False

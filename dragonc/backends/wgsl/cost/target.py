@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
-from math import log1p
+from math import ceil, log, log1p
 from types import MappingProxyType
 
 from dragonc.backends.wgsl.lower.address import WORD_BYTES
@@ -76,6 +76,12 @@ class WebGpuTarget(Target):
         cycles = _Cycles(arithmetic=instructions * warps / _SCHEDULERS)
         cycles.transfers = transfers + work.lane_reductions * warps * 12
         cycles.waits = _LOAD_LATENCY * (2 + work.iterations) + 3 * _EXCHANGE_LATENCY * work.lane_reductions
+        for scan in work.scans:
+            # Threads that the other lanes leave over share the steps, and exchange them eight at a time.
+            sharers = min(threads * VECTOR * scan.steps // scan.elements, scan.steps)
+            exchanges = ceil(log(max(sharers, 1), 8)) * (scan.values + 1) * work.serial_steps
+            cycles.transfers += exchanges * warps * 12
+            cycles.waits += exchanges * _EXCHANGE_LATENCY
         for product in work.products:
             _add_product(cycles, product, threads)
         registers = min(48 + 1.6 * live, 255)
@@ -113,6 +119,7 @@ def _written_accesses(work: Work, threads: int) -> float:
         staged += min((p.m + p.n) * p.k, SLOTS * VECTOR) / threads
         multiplied += VECTOR * sum(_register_block(p.m, p.n, threads))
     # Work does not say how many reductions there are, only how often they run.
+    moved += sum(scan.values * (scan.elements / threads + 12) for scan in work.scans)
     return moved + 2 * staged + multiplied + 12 * min(work.lane_reductions, 4)
 
 

@@ -17,6 +17,7 @@ from dragonc.backends.wgsl.lower.thread_ir import (
     BufferWrite,
     Declare,
     Exchange,
+    Fence,
     Instruction,
     Pack,
     Put,
@@ -173,6 +174,8 @@ class _Writer:
             case ThreadLoop(counter, start, stop, body):
                 head = code((counter,)), code((start,)), text((stop,)).within(Precedence.SUM)
                 return spell.loop(*head, self._scoped(body), hidden=self._keeps_loops and isinstance(stop, Const))
+            case Fence():
+                return "storageBarrier();"
             case Exchange(in_use, body):
                 return spell.exchange(in_use, self._block(body))
             case Section(construct, facts, body):

@@ -20,6 +20,7 @@ from dragonc.kernel_ir.kernel import (
     For,
     Kernel,
     LaneReduce,
+    LaneScan,
     Load,
     Relabel,
     Statement,
@@ -63,6 +64,17 @@ def with_safe_infinities(kernel: Kernel) -> Kernel:
     return replace(kernel, body=tuple(map(changed, kernel.body)), labels=labels)
 
 
+def with_any_infinity(expr: Expr) -> Expr:
+    """Return one thread's element with every float sum and difference made safe."""
+    done: dict[Expr, Expr] = {}
+    for node in postorder([expr], lambda node: node.args if isinstance(node, Apply) else ()):
+        done[node] = node
+        if isinstance(node, Apply) and node.kind is Kind.FLOAT:
+            args = tuple(done[arg] for arg in node.args)
+            done[node] = _safe(node, args) if node.op in ("add", "sub") else Apply(node.op, args)
+    return done[expr]
+
+
 def _at_risk(statements: Sequence[Statement], nodes: Sequence[Expr]) -> set[Expr]:
     """Return the nodes with an operand that may be infinite.
 
@@ -83,6 +95,7 @@ def _at_risk(statements: Sequence[Statement], nodes: Sequence[Expr]) -> set[Expr
     ends = [node for node in nodes if _is(node, "exp", "eq") or (_is(node, *_EXTREMES) and node in named)]
     starts = [operand for end in ends for operand in end.operands]
     starts += [s.operand for s in statements if isinstance(s, LaneReduce) and s.op != "sum"]
+    starts += [part for s in statements if isinstance(s, LaneScan) and s.step.op != "sum" for part in s.step.parts]
     on_the_way = {*ends, *postorder(starts, lambda node: sources.get(node, ()))}
     return {
         node
@@ -102,6 +115,8 @@ def _sources(statements: Sequence[Statement], nodes: Sequence[Expr]) -> dict[Exp
         match statement:
             case LaneReduce(result, "max" | "min", source) | Relabel(result, source) | SwapPairs(result, source):
                 sources[result] = [source]
+            case LaneScan(result):
+                sources[result] = expressions_of(statement)
             case For(carried=carried):
                 for entry in carried:
                     sources[entry.inside] = sources[entry.final] = [entry.initial, entry.updated]

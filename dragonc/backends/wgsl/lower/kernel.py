@@ -17,9 +17,11 @@ from dragonc.backends.wgsl.lower.layout_assignment import LayoutAssignment, lane
 from dragonc.backends.wgsl.lower.prefetch import Prefetcher, is_worth_prefetching
 from dragonc.backends.wgsl.lower.product import lower_product
 from dragonc.backends.wgsl.lower.reduce import lower_reduction
+from dragonc.backends.wgsl.lower.scan import lower_scan
 from dragonc.backends.wgsl.lower.thread_ir import (
     BufferWrite,
     Declare,
+    Fence,
     Instruction,
     LibraryCall,
     Pack,
@@ -31,10 +33,12 @@ from dragonc.ir.nodes import Const, Expr
 from dragonc.ir.scalars import TRUE, all_of, as_expr, promote
 from dragonc.ir.types import I32_MAX, Kind
 from dragonc.kernel_ir.kernel import (
+    Barrier,
     Carried,
     For,
     Kernel,
     LaneReduce,
+    LaneScan,
     MatMul,
     Relabel,
     Statement,
@@ -96,6 +100,10 @@ class _ThreadLowering:
                     self._tiles[result] = lower_product(self._evaluator, statement, self._spare_sums(statement, loop))
                 case LaneReduce(result=result):
                     self._tiles[result] = lower_reduction(self._evaluator, statement)
+                case LaneScan(result=result):
+                    self._tiles[result] = lower_scan(self._evaluator, statement)
+                case Barrier():
+                    self._builder.emit(Fence())
                 case Relabel(result=result):
                     self._tiles[result] = self._relabel(statement)
                 case SwapPairs(result=result):

@@ -157,6 +157,11 @@ class ThreadLoop:
 
 
 @dataclass(frozen=True)
+class Fence:
+    """Waits until all threads are done with their reads and writes of buffers."""
+
+
+@dataclass(frozen=True)
 class Exchange:
     """Runs `body`, which fills workgroup memory, between barriers. The first is needed only if it was `in_use`."""
 
@@ -173,7 +178,9 @@ class Section:
     body: tuple[Instruction, ...]
 
 
-Instruction: TypeAlias = Declare | Assign | Put | BufferWrite | SetWords | Branch | ThreadLoop | Exchange | Section
+Instruction: TypeAlias = (
+    Declare | Assign | Put | BufferWrite | SetWords | Fence | Branch | ThreadLoop | Exchange | Section
+)
 
 
 @dataclass(frozen=True)

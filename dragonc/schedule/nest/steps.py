@@ -1,0 +1,69 @@
+"""Decides whether a kernel may run the steps of its scans a tile at a time.
+
+before: s steps to exp(g) * s + x
+after:  s steps by scale exp(g) and offset x, so the serial variable may have lanes
+"""
+
+from dataclasses import replace
+from graphlib import CycleError, TopologicalSorter
+
+from dragonc.ir.analysis.affine import affine_step
+from dragonc.ir.nodes import Expr
+from dragonc.ir.scan_forms import ScanKind
+from dragonc.ir.traverse import subexpressions
+from dragonc.schedule.nest.nodes import DoesNotFuse, Nest, NestScan, ScanState
+
+_MOST_STEPS = 8192
+
+
+def settle_steps(nest: Nest) -> None:
+    """Give the serial variable its limits, and order the recurrences so that each follows those that it reads."""
+    if not nest.recurrences:
+        return
+    assert nest.serial is not None
+    periods = {entry.period for entry in nest.recurrences if entry.period}
+    if len(periods) > 1:
+        raise DoesNotFuse
+    entries = _with_steps(nest) if all(scan.form.is_elementwise for scan in nest.scans) else None
+    if entries is None:
+        if periods:
+            _check_replay(nest)
+        return
+    nest.recurrences = entries
+    is_forced = any(scan.form.kind is ScanKind.PARALLEL for scan in nest.scans)
+    most = min([_MOST_STEPS, *periods, *(write.period for write in nest.writes if write.period)])
+    least = max([2 if is_forced else 1, *periods])
+    if least > most:
+        raise DoesNotFuse
+    nest.limits[nest.serial] = least, most
+
+
+def states_in(*exprs: Expr) -> list[ScanState]:
+    return [part for part in subexpressions(*exprs) if isinstance(part, ScanState)]
+
+
+def _with_steps(nest: Nest) -> list[NestScan] | None:
+    entries, needs = {}, {}
+    for entry in nest.recurrences:
+        dependent: set[Expr] = {entry.state}
+        for part in subexpressions(entry.updated):
+            if not dependent.isdisjoint(part.operands):
+                dependent.add(part)
+        if not (step := affine_step(entry.updated, entry.state, dependent.__contains__)):
+            return None
+        entries[entry.state] = replace(entry, step=step)
+        needs[entry.state] = [state for state in states_in(entry.updated) if state is not entry.state]
+    try:
+        return [entries[state] for state in TopologicalSorter(needs).static_order()]
+    except CycleError:
+        return None
+
+
+def _check_replay(nest: Nest) -> None:
+    """A period is replayed ahead of the other scans' steps, into scratch that no other program may share."""
+    replays = [entry for entry in nest.recurrences if entry.period]
+    own = {entry.state for entry in replays}
+    shared_out = {variable for variable in nest.grid if variable not in nest.whole}
+    for entry in replays:
+        if not own.issuperset(states_in(entry.updated)) or not shared_out.issubset(entry.state.variables):
+            raise DoesNotFuse
