@@ -4,16 +4,16 @@ import argparse
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from fnmatch import fnmatch
 from importlib.metadata import packages_distributions, version
 from pathlib import Path
 
 import torch
 
-from examples.benchmarks import report, training_step
-from examples.benchmarks.measure import Trial, measure
-from examples.benchmarks.rows import FORWARD, GROUPS, OURS, ROWS, TRAINING, Row
+from examples.benchmarks import autotuner, report, training_step
+from examples.benchmarks.measure import Outcome, Trial, measure
+from examples.benchmarks.rows import FORWARD, GROUPS, OURS, ROWS, TRAINING
 from examples.benchmarks.warm_up import warm_up
 
 _GROUP_OF = {row.name: name for name, group in GROUPS.items() for row in group} | {training_step.NAME: ""}
@@ -52,9 +52,8 @@ def _machine() -> dict[str, str]:
     return {"device": torch.cuda.get_device_name(), "torch": torch.__version__, "triton": triton.__version__, **fla}
 
 
-def _run_pass(row: Row, which: str, options: argparse.Namespace) -> report.Result:
-    trial = Trial.draw(row, which, "cuda")
-    reference = trial.reference()
+def _run_pass(trial: Trial, reference: Outcome, options: argparse.Namespace) -> report.Result:
+    row, which = trial.row, TRAINING if trial.wrt else FORWARD
     measured = {
         contender.name: asdict(measure(trial, contender, reference, options.kernels and contender.name == OURS))
         for contender in row.contenders(options.tune)[: 1 if options.no_peers else None]
@@ -73,7 +72,11 @@ def _run_pass(row: Row, which: str, options: argparse.Namespace) -> report.Resul
 
 def _results(options: argparse.Namespace) -> Iterator[report.Result]:
     for row in options.rows:
-        yield from (_run_pass(row, which, options) for which in row.passes if which in options.passes)
+        if passes := [which for which in row.passes if which in options.passes]:
+            trial = Trial.draw(row, passes[-1], "cuda")
+            reference = trial.reference()
+            for which in passes:
+                yield _run_pass(trial if which == TRAINING else replace(trial, wrt=()), reference, options)
     if options.trains:
         yield training_step.measure_training_step(not options.no_peers, options.kernels, options.tune)
 
@@ -84,6 +87,7 @@ def main() -> None:
     os.environ.setdefault("TRITON_CACHE_DIR", str(Path.home() / ".triton" / "cache"))
     if options.workers:
         warm_up(options.rows, options.passes, not options.no_peers, options.workers)
+    autotuner.screen_candidates()
     results: list[report.Result] = []
     run = {"machine": _machine(), "tuned": options.tune, "seed": torch.seed(), "results": results}
     options.output.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Checks one contender against the f32 formula, then times it."""
+"""Checks one contender against the formula in a wider type, then times it."""
 
 import time
 from collections.abc import Callable
@@ -13,10 +13,12 @@ from dragonc.runtime.tuning.trials import timer_for
 from examples.benchmarks.peers import Arguments, Contender
 from examples.benchmarks.rows import OURS, TRAINING, Row
 
+Outcome = dict[str, Tensor]
+
 
 @dataclass
 class Measurement:
-    """`error` is the largest relative error in norm, over results and gradients. A wrong result is a `failure`.
+    """`error` is the largest of `errors`, which are relative and in norm. A wrong result is a `failure`.
 
     `device_milliseconds` is the time with the host kept ahead, as it is in a model with other work to queue.
     """
@@ -28,6 +30,7 @@ class Measurement:
     first_call_seconds: float | None = None
     device_milliseconds: float | None = None
     kernels: list[tuple[str, float]] = field(default_factory=list)
+    errors: dict[str, float] = field(default_factory=dict)
 
 
 def _as_tuple(results: Any) -> tuple[Tensor, ...]:
@@ -42,7 +45,7 @@ def _relative_error(actual: Tensor, expected: Tensor) -> float:
 
 @dataclass(frozen=True)
 class Trial:
-    """One pass of one row on one set of arguments. Gradients flow from the first result."""
+    """One pass of one row on one set of arguments. Gradients flow from the first result, within the row's sample."""
 
     row: Row
     arguments: Arguments
@@ -55,21 +58,38 @@ class Trial:
     def _leaves(self) -> Arguments:
         return self.arguments | {name: self.arguments[name].detach().requires_grad_() for name in self.wrt}
 
-    def outcome(self, contender: Contender, function: Callable[..., Any]) -> list[Tensor]:
+    def _sample(self, name: str, tensor: Tensor) -> Tensor:
+        if not self.row.sample:
+            return tensor
+        return tensor[tuple(slice(-self.row.sample.get(dim, 0), None) for dim in self.row.dimensions[name])]
+
+    def outcome(self, contender: Contender, function: Callable[..., Any]) -> Outcome:
         """The results and gradients, in the op's own layout."""
         leaves = self._leaves()
         results = _as_tuple(contender.restore(function(**contender.arrange(**leaves)), leaves))
+        names = list(self.row.dimensions)[-len(results) :]
+        found = {name: self._sample(name, result) for name, result in zip(names, results, strict=True)}
         if self.wrt:
-            first = results[0]
+            first = found[names[0]]
             same_for_all = torch.Generator(first.device).manual_seed(0)
             cotangent = torch.randn(first.shape, generator=same_for_all, device=first.device).bfloat16()
-            results += torch.autograd.grad(first, [leaves[name] for name in self.wrt], cotangent.to(first.dtype))
-        return [result.detach() for result in results]
+            gradients = torch.autograd.grad(first, [leaves[name] for name in self.wrt], cotangent.to(first.dtype))
+            found |= {f"d_{name}": self._sample(name, d) for name, d in zip(self.wrt, gradients, strict=True)}
+            results += gradients
+        if self.row.sample and not all(result.isfinite().all() for result in results):
+            return {name: torch.full_like(part, torch.nan) for name, part in found.items()}
+        return {name: part.detach() for name, part in found.items()}
 
-    def reference(self) -> list[Tensor]:
-        narrow = [name for name, value in self.arguments.items() if getattr(value, "dtype", None) == torch.bfloat16]
-        wide = replace(self, arguments=self.arguments | {name: self.arguments[name].float() for name in narrow})
-        return wide.outcome(Contender("reference", self.row.formula), self.row.formula)
+    def reference(self) -> Outcome:
+        """It also serves the forward pass on the same arguments."""
+        if self.row.sample:
+            wide = {name: self._sample(name, value).double() for name, value in self.arguments.items()}
+        else:
+            wide = {
+                name: x.float() for name, x in self.arguments.items() if getattr(x, "dtype", None) == torch.bfloat16
+            }
+        formula = self.row.formula
+        return replace(self, arguments=self.arguments | wide).outcome(Contender("reference", formula), formula)
 
     def step(self, contender: Contender, function: Callable[..., Any]) -> Callable[[], object]:
         """What is timed."""
@@ -82,8 +102,12 @@ class Trial:
         cotangent = torch.randn_like(_as_tuple(function(**arranged))[0])
         return lambda: torch.autograd.grad(_as_tuple(function(**arranged))[0], leaves, cotangent)
 
-    def error(self, contender: Contender, function: Callable[..., Any], reference: list[Tensor]) -> float:
-        return max(_relative_error(*pair) for pair in zip(self.outcome(contender, function), reference, strict=True))
+    def errors(self, contender: Contender, function: Callable[..., Any], reference: Outcome) -> dict[str, float]:
+        found = self.outcome(contender, function)
+        return {name: _relative_error(part, reference[name]) for name, part in found.items()}
+
+    def error(self, contender: Contender, function: Callable[..., Any], reference: Outcome) -> float:
+        return max(self.errors(contender, function, reference).values())
 
 
 def peak_mib(step: Callable[[], object]) -> float:
@@ -94,11 +118,12 @@ def peak_mib(step: Callable[[], object]) -> float:
     return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
-def measure(trial: Trial, contender: Contender, reference: list[Tensor], kernels: bool) -> Measurement:
+def measure(trial: Trial, contender: Contender, reference: Outcome, kernels: bool) -> Measurement:
     found = Measurement()
     try:
         function, started = contender.build(), time.monotonic()
-        found.error = trial.error(contender, function, reference)
+        found.errors = trial.errors(contender, function, reference)
+        found.error = max(found.errors.values())
         found.first_call_seconds = time.monotonic() - started
         # Peers round more often than the language allows, so they get more room.
         tolerance = trial.row.tolerance * (1 if contender.name == OURS else 3)

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -79,10 +80,42 @@ INT_MM_LOWRANK = compiled(Contender("torch._int_mm", _scaled_int_mm, _lowrank_ma
 INT_MM_TAIL = compiled(Contender("torch._int_mm", _scaled_int_mm, _tail_matrices, _tail_result))
 
 
-def _chunk_simple_gla(q: Tensor, v: Tensor, k: Tensor | None = None, **gates: Tensor) -> tuple[Tensor, Tensor]:
-    from fla.ops.simple_gla import chunk_simple_gla
+@cache
+def _fla_op(name: str) -> Callable[..., Any]:
+    # On Hopper before Triton 3.7.1, fla refuses its gated backward pass, which can be miscompiled. Here it is checked.
+    import_module("fla.ops.common.chunk_o").TRITON_ABOVE_3_7_1 = True  # type: ignore[attr-defined]
+    return getattr(import_module(f"fla.ops.{name}"), f"chunk_{name}")
 
-    return chunk_simple_gla(q, q if k is None else k, v, scale=1.0, output_final_state=True, **gates)
+
+def _fla_chunked(name: str, arrange: Callable[..., Arguments] = dict, **options: Any) -> Contender:
+    """fla's `chunk_<name>`, without a final state. It takes the op's arguments by name, unless they are arranged."""
+    return Contender(
+        f"fla chunk_{name}",
+        lambda **arguments: _fla_op(name)(**arguments, **options)[0],
+        arrange,
+        uses_triton_autotuner=True,
+    )
+
+
+def _writes_as_steps(q: Tensor, g: Tensor, **writes: Tensor) -> Arguments:
+    return {"q": q, "g": g} | {name: tensor.flatten(1, 2) for name, tensor in writes.items()}
+
+
+FLA_RECURRENCES = {
+    "gated_delta": _fla_chunked("gated_delta_rule", scale=1.0),
+    "gla": _fla_chunked("gla", scale=1.0),
+    "kda": _fla_chunked("kda", scale=1.0),
+    "rwkv7": _fla_chunked("rwkv7", lambda q, g, c, **rest: {"r": q, "w": g, "b": c, **rest}, scale=1.0),
+    "simple_gla": _fla_chunked("simple_gla", scale=1.0),
+    "hgrn": _fla_chunked("hgrn"),
+    "comba": _fla_chunked("comba", scale=1.0),
+    "delta_product": _fla_chunked("gated_delta_product", _writes_as_steps, num_householder=2, scale=1.0),
+    "rwkv6": _fla_chunked("rwkv6", lambda q, g, bonus, **rest: {"r": q, "w": g, "u": bonus, **rest}, scale=1.0),
+}
+
+
+def _chunk_simple_gla(q: Tensor, v: Tensor, k: Tensor | None = None, **gates: Tensor) -> tuple[Tensor, Tensor]:
+    return _fla_op("simple_gla")(q, q if k is None else k, v, scale=1.0, output_final_state=True, **gates)
 
 
 def _time_major(**tensors: Tensor) -> Arguments:

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from torch.torch_version import TorchVersion
+
 from examples.benchmarks.rows import FORWARD, OURS, TRAINING
 
 Result = dict[str, Any]
@@ -34,6 +36,13 @@ def cost_beside_neighbour(result: Result, results: list[Result]) -> float | None
     return None
 
 
+def _beside(ours: Result, peer: Result) -> str:
+    """It is given for a wrong peer too, whose time is still of interest."""
+    errors = ", ".join(f"{name} {ours['errors'][name] / error:.2f}x" for name, error in peer["errors"].items() if error)
+    speed, memory = peer["milliseconds"] / ours["milliseconds"], ours["peak_mib"] / peer["peak_mib"]
+    return f"{OURS} has {speed:.2f}x its speed, {memory:.2f}x its memory, and of its errors: {errors}"
+
+
 def details(result: Result) -> Iterator[str]:
     yield f"{result['row']} {result['pass']}  " + " ".join(f"{name}{size}" for name, size in result["sizes"].items())
     for name, found in result["contenders"].items():
@@ -42,6 +51,11 @@ def details(result: Result) -> Iterator[str]:
         timed += f"device {found['device_milliseconds']:.4f} ms  " if found["device_milliseconds"] else ""
         timed += f"first call {found['first_call_seconds']:.1f} s  " if found["first_call_seconds"] else ""
         yield f"  {name:36}{timed}{'FAILED: ' + found['failure'] if found['failure'] else ''}".rstrip()
+        if len(errors := found.get("errors", {})) > 1:
+            yield "      errors: " + ", ".join(f"{part} {error:.2e}" for part, error in errors.items())
+        ours = result["contenders"][OURS]
+        if name.startswith("fla") and errors and found["peak_mib"] and ours["peak_mib"]:
+            yield f"      {_beside(ours, found)}"
         yield from (f"      {milliseconds:8.4f} ms  {kernel[:70]}" for kernel, milliseconds in found["kernels"])
 
 
@@ -87,6 +101,9 @@ def draw_chart(run: Result, path: Path) -> None:
 def publish(path: Path) -> None:
     run = json.loads(path.read_text())
     print("\n".join(summary(run["results"])), flush=True)
+    trained = {name for result in run["results"] if result["pass"] == TRAINING for name in result["contenders"]}
+    if any(name.startswith("fla") for name in trained) and TorchVersion(run["machine"]["triton"]) < "3.7.1":
+        print("fla refuses its gated backward pass on Hopper with this Triton. That check was lifted.", flush=True)
     draw_chart(run, path.with_suffix(".png"))
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,8 @@ from typing import Any
 import torch
 
 import dragonc
-from dragonc.frontend import standard_definitions
-from examples.benchmarks import formulas, inputs, peers
+from dragonc.frontend import parse_definitions, standard_definitions
+from examples.benchmarks import formulas, inputs, peers, recurrence_formulas, recurrence_inputs
 from examples.benchmarks.peers import Arguments, Contender
 
 FORWARD, TRAINING = "fwd", "fwd+bwd"
@@ -24,6 +25,7 @@ class Row:
     """`targets` are speed-ups over the fastest peer, forward and then with the gradients of `wrt`.
 
     `op_name` is a standard op, or one in `file` under examples/. A ragged row is compared with its `neighbour`.
+    A row with a `sample` is checked in float64, on only that many of the last entries along those dimensions.
     """
 
     name: str
@@ -38,6 +40,7 @@ class Row:
     tolerance: float = 2e-2
     quadratic_in_time: bool = False
     neighbour: str | None = None
+    sample: dict[str, int] = field(default_factory=dict)
 
     @property
     def op(self) -> dragonc.Op:
@@ -45,6 +48,13 @@ class Row:
         if self.file is None:
             return dragonc.Op(standard_definitions()[self.op_name])
         return dragonc.load(Path(__file__).parents[1] / self.file)[self.op_name]
+
+    @cached_property
+    def dimensions(self) -> dict[str, tuple[str, ...]]:
+        """The declared shape of each parameter and result, by name."""
+        source = None if self.file is None else (Path(__file__).parents[1] / self.file).read_text()
+        signature = (parse_definitions(source) if source else standard_definitions())[self.op_name].signature
+        return {x.name: tuple(map(str, x.shape)) for x in (*signature.parameters, *signature.results)}
 
     @property
     def passes(self) -> tuple[str, ...]:
@@ -76,6 +86,30 @@ def _common(name: str, wrt: str, **sizes: int) -> Row:
     return _row(name, sizes, without_autotuning, wrt=tuple(wrt.split()), file="benchmarks/common.dragon")
 
 
+def _recurrence(name: str, wrt: str, targets: tuple[float, ...], **sizes: int) -> Row:
+    return Row(
+        name,
+        name,
+        sizes,
+        getattr(recurrence_inputs, name),
+        getattr(recurrence_formulas, name),
+        (peers.FLA_RECURRENCES[name],) if targets else (),
+        targets,
+        tuple(wrt.split()),
+        "benchmarks/recurrences.dragon",
+        sample={"B": 1, "H": 1, "D": 128},
+    )
+
+
+def _conditions(row: Row) -> list[Row]:
+    row = replace(row, targets=(1.0, 1.0))
+    return [
+        row.resized("long", B=2, T=16384, H=16),
+        row.resized("few_heads", B=1, T=32768, H=4),
+        replace(row.resized("steep"), make=partial(recurrence_inputs.with_steep_gates, row.make)),
+    ]
+
+
 def _ragged(row: Row, suffix: str = "ragged", **sizes: int) -> Row:
     return replace(row.resized(suffix, **sizes), peers=(), targets=(), neighbour=row.name)
 
@@ -88,6 +122,8 @@ _PROJECTION = {"B": 8, "H": 4, "T": 512, "E": 256, "N": 8192}
 _ATTENTION = {"B": 4, "H": 8, "T": 4096, "N": 64, "D": 64}
 _LONG = {"B": 4, "H": 16, "T": 8192, "N": 128, "D": 128}
 _WIDE = {"B": 8, "H": 4, "T": 512, "N": 8192, "D": 256}
+_HEADS = {"B": 4, "T": 4096, "H": 32, "K": 128, "V": 128}
+_NARROW_HEADS = _HEADS | {"H": 64, "K": 64, "V": 64}
 
 _relu = _row("relu_lowrank", _PROJECTION, peers.RELU_LOWRANK, targets=(1.9, 1.5), wrt=("x", "w"))
 _packed = _row("packed_lowrank", _PROJECTION, peers.INT_MM_LOWRANK, targets=(2.2,), tolerance=1e-5)
@@ -103,7 +139,7 @@ _wide = _row(
     quadratic_in_time=True,
 )
 _experts = _row("selected_pair_u4", {"M": 1, "K": 8, "X": 64, "O": 1536, "I": 4096}, targets=(1.8,))
-_gated = _row(
+_gated = _row(  # Its gate is one number for each head. That of `gla` has one for each key.
     "gated_linear_attention",
     _LONG,
     (peers.FLA_GATED,),
@@ -123,6 +159,9 @@ _causal = _row(
 _tail = _row("decoder_tail", _PROJECTION, wrt=("x", "w"))
 _quantize = _row("quantize_pack", {"B": 8, "H": 4, "T": 512, "E": 256}, tolerance=0.0)
 _step = _row("decode_step", _WIDE, op="recurrent_attention")
+_gated_delta = _recurrence("gated_delta", "q k v g beta", (1.8, 1.4), **_HEADS)
+_gla = _recurrence("gla", "q k v g", (2.0, 2.0), **_HEADS)
+_kda = _recurrence("kda", "q k v g beta", (1.7, 1.4), **_HEADS)
 
 GROUPS = {
     "main": [_relu, _packed, _packed_tail, _row_l1, _long, _wide, _experts, _gated, _causal],
@@ -148,6 +187,21 @@ GROUPS = {
         _common("average_pool", "x", B=64, C=64, H=112, W=112),
         _common("embedding_bag", "table", V=100000, E=256, B=16384, K=32),
         _common("gated_average", "x gate", B=8, T=2048, E=2048),
+    ],
+    "recurrences": [
+        _gated_delta,
+        _gla,
+        _kda,
+        _recurrence("rwkv7", "q g k v a c", (2.5, 2.0), **_NARROW_HEADS),
+        _recurrence("simple_gla", "q k v g", (1.8, 2.0), **_HEADS),
+        _recurrence("hgrn", "x g", (3.0, 2.5), B=2, T=16384, D=2048),
+        _recurrence("mamba", "x dt a_log bb cc", (), B=8, T=2048, D=2048, N=16),
+    ],
+    "recurrence_conditions": [*_conditions(_gated_delta), *_conditions(_gla), *_conditions(_kda)],
+    "other_recurrences": [
+        _recurrence("comba", "q k v p g beta", (1.0, 1.0), **_HEADS),
+        _recurrence("delta_product", "q k v g beta", (1.0, 1.0), **_HEADS),
+        _recurrence("rwkv6", "q k v g bonus", (1.0, 1.0), **_NARROW_HEADS),
     ],
 }
 ROWS = {row.name: row for group in GROUPS.values() for row in group}

@@ -50,6 +50,17 @@ def gated_linear_attention(q, k, v, gate, start):
     return read_after_each_write(q, start, lambda s, at: gate[at][..., None].exp() * s + k[at].mT @ v[at])
 
 
+def gated_delta_rule(start, **tokens):
+    q, k, v, gate, beta = (tokens[name].transpose(1, 2) for name in ("q", "k", "v", "gate", "beta"))
+
+    def write(state, at):
+        state = gate[at][..., None].exp() * state
+        return state + beta[at][..., None] * k[at].mT @ (v[at] - k[at] @ state)
+
+    y, state = read_after_each_write(q, start, write)
+    return y.transpose(1, 2), state
+
+
 def causal_conv(x, w, bias):
     padded = functional.pad(x.mT, (len(w) - 1, 0))
     return functional.silu(torch.conv1d(padded, w.flip(0).T[:, None], bias, groups=x.shape[2])).mT
@@ -103,6 +114,14 @@ CASES = [
         start=draw.normal(1, 2, 12, 20),
     ),
     example("causal_conv", causal_conv, x=draw.normal(2, 37, 10), w=draw.normal(4, 10), bias=draw.normal(10)),
+    example(
+        "gated_delta_rule",
+        gated_delta_rule,
+        **{name: x.swapaxes(1, 2).copy() for name, x in queries_keys_values(21).items()},
+        gate=-draw.uniform(1, 21, 2, high=0.2),
+        beta=draw.uniform(1, 21, 2),
+        start=draw.normal(1, 2, 12, 20),
+    ),
 ]
 
 

@@ -1,7 +1,7 @@
 """The benchmark suite at tiny sizes, so that it is known to compare like with like before it meets a GPU."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ from examples.benchmarks.measure import Measurement, Trial, measure
 from examples.benchmarks.rows import GROUPS, OURS, ROWS
 
 TINY = {"B": 2, "H": 2, "E": 32, "N": 16, "D": 8, "K": 2, "X": 3, "O": 8, "I": 128, "C": 3, "S": 9, "V": 50, "W": 6}
-ONE_ROW_PER_FORMULA = {row.formula: row for row in reversed(ROWS.values())}.values()
+ONE_ROW_PER_FORMULA = {(row.op_name, row.formula): row for row in reversed(ROWS.values())}.values()
 
 
 def tiny_trial(row):
@@ -40,6 +40,38 @@ def test_fla_is_given_the_same_problem(name):
 
     trial = tiny_trial(ROWS[name])
     assert trial.error(ROWS[name].peers[0], time_major_gla, trial.reference()) < 1e-2
+
+
+def test_a_sample_is_checked_in_float64_and_the_rest_for_finite_values():
+    trial = tiny_trial(ROWS["rwkv6"])
+    reference = trial.reference()
+    assert (reference["y"].shape, reference["y"].dtype) == ((1, 131, 1, 50), torch.float64)
+    assert reference["d_bonus"].shape == (1, 2)
+
+    def errors(trial, factor, where):
+        def spoiled(**arguments):
+            y = trial.row.formula(**{name: x.double() for name, x in arguments.items()}).clone()
+            y[where] *= factor
+            return y
+
+        return trial.errors(peers.Contender("spoiled", spoiled), spoiled, reference)
+
+    assert errors(trial, 1.5, -1) == pytest.approx(dict.fromkeys(reference, 0.5), abs=0.01)
+    assert errors(replace(trial, wrt=()), torch.nan, 0) == {"y": torch.inf}
+
+
+def test_the_report_gives_each_error_beside_flas(tmp_path, capsys):
+    ours = Measurement(1.0, 50, 0.03, errors={"y": 0.01, "d_g": 0.03})
+    theirs = Measurement(2.0, 100, 0.1, "wrong result", errors={"y": 0.005, "d_g": 0.1})
+    result = {"row": "gla", "group": "", "pass": "fwd+bwd", "sizes": {}, "target": None, "neighbour": None}
+    result["contenders"] = {OURS: asdict(ours), "fla chunk_gla": asdict(theirs)}
+    lines = list(report.details(result))
+    assert lines[2].endswith("errors: y 1.00e-02, d_g 3.00e-02")
+    assert lines[-1].endswith("2.00x its speed, 0.50x its memory, and of its errors: y 2.00x, d_g 0.30x")
+    for version, lifted in [("3.6.0", True), ("3.7.1", False)]:
+        (tmp_path / "run.json").write_text(json.dumps({"machine": {"triton": version}, "results": [result]}))
+        report.publish(tmp_path / "run.json")
+        assert ("That check was lifted" in capsys.readouterr().out) == lifted
 
 
 def test_a_peer_that_raises_is_reported():
