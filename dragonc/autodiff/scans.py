@@ -12,11 +12,13 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypeAlias
 
 from dragonc.autodiff.checkpoints import Results, replay_form, segment_length, segmented
-from dragonc.autodiff.cotangents import at_index_axes, collect
+from dragonc.autodiff.cotangents import Cotangent, at_index_axes, collect
 from dragonc.autodiff.flows import Flow, by_tensor, gradient_note, seed
+from dragonc.ir import traverse
 from dragonc.ir.checkpoints import replayed
 from dragonc.ir.lifting import Lifting
 from dragonc.ir.nodes import (
+    Apply,
     Axis,
     Carry,
     Compute,
@@ -33,7 +35,7 @@ from dragonc.ir.nodes import (
     Tensor,
 )
 from dragonc.ir.scalars import TRUE, fresh_axis
-from dragonc.ir.scan_forms import ScanForm
+from dragonc.ir.scan_forms import ScanForm, ScanKind
 from dragonc.ir.tensors import axes_of, carry_like, compute, filled, note_of, read, shape_of
 from dragonc.ir.traverse import replace_in_body, subexpressions, substitute
 
@@ -41,6 +43,7 @@ if TYPE_CHECKING:
     from dragonc.autodiff.walk import ReverseWalk
 
 Predicate: TypeAlias = Callable[[Tensor], bool]
+Settle: TypeAlias = Callable[[Tensor, Cotangent], Cotangent]
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,7 @@ class _ScanAdjoint:
         self.loop = Loop.fresh(scan.loop.name, scan.loop.length)
         self.lifting = Lifting(scan, walk.scopes)
         self.form = replace(scan.form, period=0)
+        self.cotangents: dict[Tensor, Tensor] = {}  # Of the body's tensors, within one step.
         reached = set(walk.sources.reached_in(scan, results))
         # By position in the forward scan. A state that no gradient needs gets no cotangent.
         self.carries = {
@@ -105,14 +109,36 @@ class _ScanAdjoint:
         # What does not depend on a cotangent is known for all steps beforehand. Only element-wise work is repeated.
         needed = self.walk.scopes.body(scan.loop, [state.update for state in states])
         known = [t for t in needed if self.loop not in t.loops and (not isinstance(t, Compute) or t.keep)]
-        backward, _ = self._backward(states, [], known)
+        summed = self._summed_cotangents()
+        backward, kept = self._backward(states, list(summed.values()), known)
+        stacked = {lift(tensor): Stack(backward, cotangent) for tensor, cotangent in zip(summed, kept, strict=True)}
         seeds = [seed(lift(scan.updates[position]), Stack(backward, carry)) for position, carry in self.carries.items()]
         seeds += [seed(lift(stack.value), self.results[stack]) for stack in self.stacks]
         needs = self.walk.scopes.scan_needs(scan, self.stacks)
         outside = {*needs, *(viewed for need in needs for viewed in self.walk.scopes.needs(need))}  # Reads skip views.
         inside = {t for t in self.lifting.lifted.values() if t not in outside and not isinstance(t, Stack)}
-        flows = self.walk.pull(seeds, inside.__contains__, lambda t: t in outside and self.is_active(t))
-        return self._to_inits(backward) + flows
+
+        def settle(tensor: Tensor, found: Cotangent) -> Cotangent:
+            return replace(found, tensor=stacked.get(tensor, found.tensor))
+
+        flows = self.walk.pull(seeds, inside.__contains__, lambda t: t in outside and self.is_active(t), settle)
+        return self._to_inits(backward) + self._reading_stacks(flows)
+
+    def _summed_cotangents(self) -> dict[Tensor, Tensor]:
+        """Return the cotangents that a walk over chunks makes by products, which are worth keeping for each chunk."""
+        if self.scan.form.kind is not ScanKind.ACROSS_CHUNKS:
+            return {}
+        return {t: d for t, d in self.cotangents.items() if isinstance(d, Reduce) and self.loop in d.loops}
+
+    def _reading_stacks(self, flows: list[Flow]) -> list[Flow]:
+        """What a walk over chunks stacks for its read-outs is read from there, and not made again."""
+        if self.scan.form.kind is not ScanKind.ACROSS_CHUNKS:
+            return flows
+        values = [stack.value for stack in self.stacks if not isinstance(stack.value, Carry)]
+        values += [node.tensor for value in values if (node := _straight_through_value(value))]
+        stacks = {self.lifting.lift(value): Stack(self.scan, value) for value in values}
+        replaced = traverse.replace([flow.value for flow in flows], stacks)
+        return [replace(flow, value=value) for flow, value in zip(flows, replaced, strict=True)]
 
     def by_recomputing(self, own: set[tuple[str, int]]) -> list[Flow]:
         flows = self._pull_step(
@@ -138,10 +164,16 @@ class _ScanAdjoint:
         seeds = [seed(scan.updates[position], carry) for position, carry in self.carries.items()]
         seeds += [seed(stack.value, self.results[stack], Step(scan.loop)) for stack in self.stacks]
         wanted = {scan.carries[position] for position in self.carries}
+
+        def record(tensor: Tensor, found: Cotangent) -> Cotangent:
+            self.cotangents[tensor] = found.tensor
+            return found
+
         return self.walk.pull(
             seeds,
             lambda t: t not in scan.carries if scan.loop in t.loops else also_inside(t),
             lambda t: t in wanted if scan.loop in t.loops else wanted_outside(t),
+            record,
         )
 
     def _states(self, flows: Sequence[Flow]) -> list[_State]:
@@ -189,6 +221,13 @@ class _ScanAdjoint:
         indices = tuple(substitute(index, {Step(loop): axes[0], **values}) for index in export.target.indices)
         value = read(stacks[export, export.value], axes)
         return Flow(Read(export.target.tensor, indices), axes, TRUE, value, export.note)
+
+
+def _straight_through_value(tensor: Tensor) -> Read | None:
+    match tensor:
+        case Compute(body=Apply("ste", (Read() as value, _))):
+            return value
+    return None
 
 
 def _exports(flows: Sequence[Flow]) -> list[_Export]:

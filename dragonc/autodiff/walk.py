@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from dragonc.autodiff.cotangents import collect
 from dragonc.autodiff.flows import Flow
-from dragonc.autodiff.scans import Predicate, pull_through_scan
+from dragonc.autodiff.scans import Predicate, Settle, pull_through_scan
 from dragonc.autodiff.sources import Sources
 from dragonc.autodiff.tensors import pull_through
 from dragonc.ir.nodes import Final, Stack, Tensor
@@ -20,8 +20,13 @@ class ReverseWalk:
         self.scopes = Scopes()
         self.sources = Sources()
 
-    def pull(self, seeds: Sequence[Flow], inside: Predicate, wanted: Predicate) -> list[Flow]:
-        """Carry `seeds` through the tensors that are `inside`, and give the flows to `wanted` ones beyond."""
+    def pull(
+        self, seeds: Sequence[Flow], inside: Predicate, wanted: Predicate, settle: Settle = lambda _, found: found
+    ) -> list[Flow]:
+        """Carry `seeds` through the tensors that are `inside`, and give the flows to `wanted` ones beyond.
+
+        `settle` sees each cotangent before it is passed on, and may put an equal one in its place.
+        """
         order = postorder([seed.read.tensor for seed in seeds], lambda t: self.scopes.needs(t) if inside(t) else ())
         active: set[Tensor] = set()
         for tensor in order:
@@ -37,7 +42,7 @@ class ReverseWalk:
 
         deliver(seeds)
         for group in reversed(self.scopes.grouped([tensor for tensor in order if inside(tensor)])):
-            cotangents = {t: collect(t, arrived.pop(t), self.sizes) for t in group if t in arrived}
+            cotangents = {t: settle(t, collect(t, arrived.pop(t), self.sizes)) for t in group if t in arrived}
             results = {t: cotangent.tensor for t, cotangent in cotangents.items() if isinstance(t, Final | Stack)}
             if results:
                 deliver(pull_through_scan(self, results, active.__contains__))

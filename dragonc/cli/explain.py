@@ -9,6 +9,7 @@ from dragonc.cli.selection import Job, kernel_target
 from dragonc.driver.pipeline import forms_of_scans
 from dragonc.ir.dims import Dim, extent, product, symbols
 from dragonc.kernel_ir.plan import Launch, Plan, PlanStep, Repeat
+from dragonc.kernel_ir.target import Target
 
 Entry = dict[str, Any]
 
@@ -16,7 +17,7 @@ Entry = dict[str, Any]
 def explain_jobs(jobs: list[Job], target: str, arch: str, as_json: bool) -> None:
     limits = kernel_target(target, arch)
     plans = [job.parts[-1].plan(limits, every_size_known=True)[0] for job in jobs]
-    scans = [_scan_entries(job.parts[-1]) for job in jobs]
+    scans = [_scan_entries(job.parts[-1], limits) for job in jobs]
     if as_json:
         kernels = [entry for plan in plans for entry in launch_entries(plan)]
         scratch = max(plan.scratch_bytes({}) for plan in plans)
@@ -26,8 +27,8 @@ def explain_jobs(jobs: list[Job], target: str, arch: str, as_json: bool) -> None
         print("\n\n".join("\n".join(_describe(*op, limits.name)) for op in zip(plans, scans, strict=True)))
 
 
-def _scan_entries(job: Job) -> list[Entry]:
-    forms = forms_of_scans(job.source, job.variant(every_size_known=True))
+def _scan_entries(job: Job, target: Target) -> list[Entry]:
+    forms = forms_of_scans(job.source, job.variant(every_size_known=True).priced_by(target))
     return [{"op": job.name, "lines": _line_entries(note.lines), "form": form} for note, form in forms]
 
 

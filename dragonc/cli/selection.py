@@ -80,7 +80,7 @@ class Job:
         device = torch.device("cuda", torch.cuda.current_device())
         if (present := targets.machine("triton", str(device)).name) != target.name:
             raise UsageError(f"--tune times kernels on this GPU, so it needs --arch {present}")
-        return tuned_plan(self.name, pipeline.optimised(self.source, variant), variant, device, {})
+        return tuned_plan(self.name, pipeline.optimised(self.source, variant.priced_by(target)), variant, device, {})
 
     def with_options(self, options: Options) -> Job:
         """Return the same op without its gradient, and untuned."""

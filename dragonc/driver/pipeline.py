@@ -62,7 +62,7 @@ def scheduled(name: str, program: Program, variant: Variant, target: Target) -> 
 
 
 def plan(source: Source, variant: Variant, target: Target) -> Plan:
-    return scheduled(source.signature.name, optimised(source, variant), variant, target)
+    return scheduled(source.signature.name, optimised(source, variant.priced_by(target)), variant, target)
 
 
 def forms_of_scans(source: Source, variant: Variant) -> list[tuple[Note, str]]:
@@ -72,7 +72,8 @@ def forms_of_scans(source: Source, variant: Variant) -> list[tuple[Note, str]]:
         from dragonc.rewrite import scan_forms
 
         primal = replace(variant, absent=_constant_from_the_start(source, variant))
-        return scan_forms(_derive(Source.of(source.definition), primal, rewrite=False), variant.facts, variant.options)
+        program = _derive(Source.of(source.definition), primal, rewrite=False)
+        return scan_forms(program, variant.facts, variant.options, variant.rates)
 
     return cached(("forms of scans", source, variant), choose)
 
@@ -135,7 +136,7 @@ class Training:
 
     def _make_cut(self, target: Target | None) -> _Cut:
         variant, rewrite = self._variant, self._rewrite
-        primal = _before_derivative(_derive(self._source, variant, rewrite), variant, rewrite)
+        primal = _before_derivative(_derive(self._source, variant, rewrite, later=1), variant, rewrite, 1)
         forward = _finish(primal, variant, rewrite)
         if target is None:
             return _Cut(primal, forward, None, {})
@@ -153,14 +154,14 @@ def _parameters(source: Source, variant: Variant) -> dict[str, Parameter]:
     return {p.name: variant.parameter(p, sizes) for p in source.signature.parameters if not p.is_const}
 
 
-def _derive(source: Source, variant: Variant, rewrite: bool) -> Program:
-    """Specialise the definition and take the pending derivatives. Gradient marks stay in place."""
+def _derive(source: Source, variant: Variant, rewrite: bool, later: int = 0) -> Program:
+    """Specialise the definition and take the pending derivatives. Gradient marks stay in place for `later` ones."""
     variant.signature(source.signature)  # Refuses fixed sizes that do not divide.
     parameters = _parameters(source, variant)
     unwanted = _constant_from_the_start(source, variant)
     program = _fill_defaults(_specialise(source, variant, parameters), parameters, unwanted)
-    for derivative in source.derivatives:
-        program = _before_derivative(program, variant, rewrite)
+    for taken, derivative in enumerate(source.derivatives):
+        program = _before_derivative(program, variant, rewrite, len(source.derivatives) - taken + later)
         program = _differentiate(program, derivative, parameters, unwanted, variant.facts)
     return _fill_defaults(program, parameters, variant.absent)
 
@@ -217,10 +218,10 @@ def _differentiate(
     return differentiate(program, wrt, cotangents, facts)
 
 
-def _before_derivative(program: Program, variant: Variant, rewrite: bool) -> Program:
+def _before_derivative(program: Program, variant: Variant, rewrite: bool, remaining: int) -> Program:
     from dragonc.rewrite import before_derivative
 
-    return before_derivative(program, variant.facts, variant.options) if rewrite else program
+    return before_derivative(program, variant.facts, variant.options, variant.rates, remaining) if rewrite else program
 
 
 def _finish(program: Program, variant: Variant, rewrite: bool) -> Program:
@@ -228,4 +229,4 @@ def _finish(program: Program, variant: Variant, rewrite: bool) -> Program:
     from dragonc.rewrite import before_schedule
 
     program = drop_gradient_marks(program)
-    return before_schedule(program, variant.facts, variant.options) if rewrite else program
+    return before_schedule(program, variant.facts, variant.options, variant.rates) if rewrite else program

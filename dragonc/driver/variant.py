@@ -13,9 +13,10 @@ from dragonc.errors import ArgumentError
 from dragonc.ir.conditions import Condition, dim_term, evaluate_term
 from dragonc.ir.dims import Dim, substitute_dim, symbols
 from dragonc.ir.program import SizeFacts
+from dragonc.ir.scan_forms import TYPICAL_RATES, ScanRates
 from dragonc.ir.signature import Parameter, Requirement, Signature
 from dragonc.ir.types import DType, Kind
-from dragonc.kernel_ir.target import ArgumentLayouts
+from dragonc.kernel_ir.target import ArgumentLayouts, Target
 
 
 @dataclass(frozen=True)
@@ -33,11 +34,16 @@ class Variant:
     facts: SizeFacts = field(default_factory=SizeFacts)
     layouts: ArgumentLayouts = field(default_factory=ArgumentLayouts)
     options: Options = field(default_factory=Options)
+    rates: ScanRates = TYPICAL_RATES
 
     def __hash__(self) -> int:
         tables = (self.fixed, self.facts.typical, self.layouts.strides)
-        decided = (self.precision, self.full, self.absent, self.options)
+        decided = (self.precision, self.full, self.absent, self.options, self.rates)
         return hash((*decided, *(frozenset(table.items()) for table in tables)))
+
+    def priced_by(self, target: Target) -> Variant:
+        """Return the variant whose scans take the forms that suit this target."""
+        return replace(self, rates=target.scan_rates)
 
     def concrete(self, dtype: DType) -> DType:
         widened = self.precision is DType.F64 and dtype.kind is Kind.FLOAT

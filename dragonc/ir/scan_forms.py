@@ -8,6 +8,7 @@ class ScanKind(Enum):
     AS_WRITTEN = auto()  # The rewrites have not yet chosen its form.
     SEQUENTIAL = auto()
     ACROSS_CHUNKS = auto()  # Each step is a chunk of the source's steps.
+    ACROSS_PARTS = auto()  # Each step is many such chunks.
     WITHIN_CHUNK = auto()  # A short scan that runs in all chunks side by side.
     CHECKPOINTED = auto()
     ELEMENTWISE = auto()  # A kernel may run a tile of its steps at once.
@@ -48,3 +49,17 @@ class ScanRates:
     summing_step_seconds: float  # and of one that holds a sum.
     processors: int
     widest_key: int  # The longest summed axis of a state that one program holds in registers.
+
+
+# These serve where no target is named, as when the IR is printed.
+TYPICAL_RATES = ScanRates(
+    narrow_products=300e12,
+    wide_products=20e12,
+    arithmetic=5e12,
+    memory_bytes=3e12,
+    launch_seconds=3e-6,
+    step_seconds=1e-7,
+    summing_step_seconds=4e-7,
+    processors=132,
+    widest_key=256,
+)

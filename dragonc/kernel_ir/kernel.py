@@ -186,6 +186,7 @@ class For:
     stop: Expr
     carried: tuple[Carried, ...]
     body: tuple[Statement, ...]
+    is_rare: bool = field(default=False, kw_only=True)  # It seldom runs, so it is not worth a pipeline's memory.
     loads_first: bool = False  # Asks that an iteration start all the loads that it can before anything else.
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from dragonc.ir.scan_forms import ScanRates
 from dragonc.ir.types import DType
 
 # The loops around some work, outermost first, each under a number of its own.
@@ -28,6 +29,7 @@ class Product(NamedTuple):
     k_major: bool
     from_products: tuple[bool, bool] = (False, False)
     loops: Loops = ()
+    is_rare: bool = False  # Whether it is in a loop that seldom runs.
 
 
 class Access(NamedTuple):
@@ -51,6 +53,7 @@ class Access(NamedTuple):
     is_hoisted: bool = (
         True  # Whether it is outside all loops. A loop that masks trim may count as one iteration, or less.
     )
+    is_rare: bool = False
 
 
 class TileScan(NamedTuple):
@@ -122,6 +125,11 @@ class Target(ABC):
     def bulk_rent(self) -> float:
         """Return the seconds that it is worth to spare a byte of scratch that dwarfs the op's arguments and results."""
         return 0.0
+
+    @property
+    @abstractmethod
+    def scan_rates(self) -> ScanRates:
+        """The rates by which the rewrites choose the form of a scan."""
 
     @abstractmethod
     def price(self, work: Work) -> Price | None:

@@ -5,12 +5,14 @@ whether it is rewritten alone or inside its backward program, and the two can sh
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from typing import TypeAlias
 
 from dragonc.driver.options import Options
 from dragonc.ir.nodes import Note, Tensor
 from dragonc.ir.program import Program, SizeFacts
+from dragonc.ir.scan_forms import TYPICAL_RATES, ScanRates
 from dragonc.ir.types import DType
 from dragonc.rewrite.contractions import order_sums, split_sums
 from dragonc.rewrite.factor import factor_contractions
@@ -22,6 +24,7 @@ from dragonc.rewrite.padding import drop_range_checks
 from dragonc.rewrite.quotients import mark_exact_quotients
 from dragonc.rewrite.scans.elementwise import cut_long_scans
 from dragonc.rewrite.scans.forms import FormChooser
+from dragonc.rewrite.scans.parts import split_long_walks
 from dragonc.rewrite.scans.trivial import simplify_scans
 from dragonc.rewrite.scatter import solve_equalities
 from dragonc.rewrite.shifts import detach_shifts
@@ -54,29 +57,34 @@ def _run(passes: Sequence[Pass], program: Program) -> Program:
     return program.with_roots(reduce(lambda roots, rewrite: rewrite(roots), passes, program.roots))
 
 
-def before_derivative(program: Program, sizes: SizeFacts, options: Options) -> Program:
-    """Return the same values and gradients, in the form that gives the cheapest backward pass."""
-    forms = _chooser(program, sizes, options).apply
+def before_derivative(
+    program: Program, sizes: SizeFacts, options: Options, rates: ScanRates = TYPICAL_RATES, derivatives: int = 1
+) -> Program:
+    """Return the same values and the same next `derivatives`, in the form that gives the cheapest backward pass."""
+    forms = replace(_chooser(program, sizes, options, rates), derivatives=derivatives).apply
     merge = partial(merge_equal_tensors, join_notes=True)
     algebra = [detach_shifts, forms, *_algebra(merge, sizes, program.precision)] if options.rewrite else [forms]
     return _run([*_clean_up(merge), *algebra], program)
 
 
-def before_schedule(program: Program, sizes: SizeFacts, options: Options) -> Program:
+def before_schedule(program: Program, sizes: SizeFacts, options: Options, rates: ScanRates = TYPICAL_RATES) -> Program:
     """Return the same values, in the form that the scheduler does best with. The program has no gradient marks."""
-    forms = _chooser(program, sizes, options).apply
+    forms = _chooser(program, sizes, options, rates).apply
     finishing: list[Pass] = [partial(drop_range_checks, sizes=sizes), partial(factor_contractions, sizes=sizes)]
+    finishing += [partial(split_long_walks, sizes=sizes, rates=rates)]
     merge = merge_equal_tensors
     algebra = [*_algebra(merge, sizes, program.precision), *finishing] if options.rewrite else [simplify]
     return _run([*_clean_up(merge), forms, partial(cut_long_scans, sizes=sizes), *algebra], program)
 
 
-def scan_forms(program: Program, sizes: SizeFacts, options: Options) -> list[tuple[Note, str]]:
+def scan_forms(
+    program: Program, sizes: SizeFacts, options: Options, rates: ScanRates = TYPICAL_RATES
+) -> list[tuple[Note, str]]:
     """Return the form that each scan of an unrewritten program takes. One whose carries go apart has several."""
-    chooser = _chooser(program, sizes, options)
+    chooser = _chooser(program, sizes, options, rates)
     _run([*_clean_up(merge_equal_tensors), chooser.apply], program)
     return [(note, form.text) for note, form in chooser.chosen]
 
 
-def _chooser(program: Program, sizes: SizeFacts, options: Options) -> FormChooser:
-    return FormChooser(sizes, program.precision, options.scans if options.rewrite else "sequential")
+def _chooser(program: Program, sizes: SizeFacts, options: Options, rates: ScanRates) -> FormChooser:
+    return FormChooser(sizes, program.precision, options.scans if options.rewrite else "sequential", rates)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from dragonc.ir.nodes import Apply, Axis, Compute, Expr, Node, Scatter, Tensor
-from dragonc.ir.scalars import conjuncts, in_range, promote
+from dragonc.ir.scalars import TRUE, conjuncts, in_range, promote
 from dragonc.ir.tensors import compute, is_inlinable, reduction, unfold
 from dragonc.ir.traverse import subexpressions, substitute, transform
 from dragonc.ir.types import Kind
@@ -21,6 +21,13 @@ from dragonc.rewrite.products import ProductChain, as_condition, flatten, is_sum
 
 def solve_equalities(roots: Sequence[Tensor]) -> list[Tensor]:
     return transform(roots, _solved)
+
+
+def gather_pinned_axes(term: ProductChain, over: Sequence[Axis]) -> tuple[ProductChain, tuple[Axis, ...]]:
+    """Return the term of a sum with each axis that an equality pins replaced by its value, and the axes left to sum."""
+    term, gathered = _eliminate(_with_masks_as_guards(term), over, ())
+    guards = tuple(guard for guard in term.guards if guard is not TRUE)
+    return replace(term, guards=guards), tuple(axis for axis in over if axis not in gathered)
 
 
 def _is_equality(expr: Expr) -> bool:
@@ -42,15 +49,15 @@ def _with_masks_as_guards(product: ProductChain) -> ProductChain:
 def _solved(node: Node) -> Node | None:
     if not is_sum(node) or not _mentions_equality(node.body):
         return None
-    product = _with_masks_as_guards(flatten(node.body, _mentions_equality))
-    product, gathered = _eliminate(product, node.over, ())
-    over = tuple(axis for axis in node.over if axis not in gathered)
+    product, over = gather_pinned_axes(flatten(node.body, _mentions_equality), node.over)
     product, scattered = _eliminate(product, node.axes if over else (), over)
     body = promote(product.value, node.kind)
     if scattered:
         rest = tuple(axis for axis in node.axes if axis not in scattered)
         return Scatter(node.shape, (*rest, *over), tuple(scattered.get(a, a) for a in node.axes), body, node.note)
-    return compute(node.axes, reduction("sum", over, body, node.axes, node.note), node.note) if gathered else None
+    return (
+        compute(node.axes, reduction("sum", over, body, node.axes, node.note), node.note) if over != node.over else None
+    )
 
 
 def _eliminate(

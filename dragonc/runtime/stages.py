@@ -139,7 +139,7 @@ class Runtime:
     def _stage(self, request: Request) -> Stage:
         if not request.wrt:
             lower = pipeline.as_written if request.target == "interp" else pipeline.optimised
-            return Stage(self.name, request, lower(self.source, request.variant), self.tunes)
+            return Stage(self.name, request, lower(self.source, _priced(request)), self.tunes)
         training = self._training(request._replace(used=None))
         if request.used is None:
             return Stage(self.name, request, training.forward, self.tunes, training.kept)
@@ -148,4 +148,10 @@ class Runtime:
     def _train(self, request: Request) -> pipeline.Training:
         # Only Triton's results stay on the device, so only there is saving worth more than recomputing.
         cut_for = targets.machine(request.target, request.device) if request.target == "triton" else None
-        return pipeline.Training(self.source, request.variant, request.wrt, request.target != "interp", cut_for)
+        return pipeline.Training(self.source, _priced(request), request.wrt, request.target != "interp", cut_for)
+
+
+def _priced(request: Request) -> Variant:
+    if request.target == "interp":
+        return request.variant
+    return request.variant.priced_by(targets.machine(request.target, request.device))

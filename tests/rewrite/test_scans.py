@@ -71,7 +71,8 @@ SPELLINGS = {
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_spellings(name):
     rewritten = check(memory(*SPELLINGS[name]), CHUNK, T=10)
-    assert (PARALLEL if name in ("nonlinear read", "shifted read") else CHUNKED) in forms(rewritten)
+    expected = PARALLEL if name in ("nonlinear read", "shifted read") else CHUNKED
+    assert any(form.startswith(expected) for form in forms(rewritten))
 
 
 @pytest.mark.parametrize("form", [CHUNK, "quadratic"])
@@ -97,7 +98,7 @@ def test_normaliser_shares_the_scores():
 def test_small_nonlinear_carry_stays_beside_the_chunked_one():
     statements = ["p = maximum(m * r, a[t])", "s[n, d] = exp(m - p) * s[n, d] + k[t, n] * v[t, d]", "m = p", READ]
     rewritten = check(memory(*statements, before="m = 0.0"), CHUNK, T=10)
-    assert {CHUNKED, "sequential: the update of m is not linear in m"} < set(forms(rewritten))
+    assert {CHUNKED, "sequential: the update of m is not linear in m"} <= set(forms(rewritten))
 
 
 def test_one_memory_written_from_another():
@@ -131,10 +132,7 @@ def test_long_narrow_recurrence_runs_its_chunks_side_by_side(direction):
     ("update", "reason"),
     [
         ("s[n, d] = tanh(s[n, d]) + k[t, n] * v[t, d]", "the update of s is not linear in s"),
-        (
-            "s[n, d] = s[n, d] + k[t, n] * (v[t, d] - sum[m](k[t, m] * s[m, d]))",
-            "each entry of s is updated from other",
-        ),
+        ("s[n, d] = s[n - 1, d] + k[t, n] * v[t, d]", "each entry of s is updated from other"),
     ],
 )
 def test_reasons_to_stay_sequential(update, reason):

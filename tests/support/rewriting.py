@@ -39,7 +39,9 @@ def gradient_of(program, facts, wrt=None):
 
 def chunks_of(form):
     """Forces a chunk length or "quadratic". Users can only ask for chunks of 64 steps, which few tests would fill."""
-    return patch.object(passes, "FormChooser", lambda sizes, dtype, asked: FormChooser(sizes, dtype, form or asked))
+    return patch.object(
+        passes, "FormChooser", lambda sizes, dtype, asked, rates: FormChooser(sizes, dtype, form or asked, rates)
+    )
 
 
 def forward(program, form=None, **typical):

@@ -77,7 +77,7 @@ def assert_page_matches(page, url, op, arguments, consts=None, gradient=False, t
     expected = as_tuple(op(**arguments, **(consts or {})))
     for result, wanted in zip(returned, expected, strict=True):
         actual = np.frombuffer(bytes(result["bytes"]), STORED[result["dtype"]]).reshape(result["shape"])
-        agree, finding = compare(actual, wanted, tolerance)
+        agree, finding, *_ = compare(actual, wanted, tolerance)
         assert agree, finding
     return expected
 

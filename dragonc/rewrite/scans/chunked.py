@@ -12,106 +12,80 @@ key, must be in range; in f16 the scores must fit f16. A NaN or an infinity may 
 It passes a reset only there, since all that enters or leaves a chunk is selected, and not multiplied by 0.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from dragonc.ir.nodes import Axis, Const, Expr, Note, Reduce, Tensor
-from dragonc.ir.scalars import TRUE, guarded, product_of, promote, sum_of
-from dragonc.ir.tensors import compute, fresh_axes, outline, read, reduction
+from dragonc.ir.nodes import Const, Expr, Read, Reduce, Stack, Step, Tensor
+from dragonc.ir.scalars import TRUE, guarded, product_of, sum_of
+from dragonc.ir.scan_forms import ScanForm
+from dragonc.ir.tensors import compute, outline, read, reduction
 from dragonc.ir.traverse import substitute
-from dragonc.ir.types import Kind
-from dragonc.rewrite.products import ProductChain, free_in
-from dragonc.rewrite.scans.chunks import Chunks, State, Sweep
+from dragonc.rewrite.products import ProductChain
+from dragonc.rewrite.scans.boundaries import Boundaries
+from dragonc.rewrite.scans.chunks import Chunks, State, Steps
+from dragonc.rewrite.scans.corrections import ChunkCorrections
+from dragonc.rewrite.scans.operands import ONE, ChunkQuery, ChunkWrite, suffixed
+from dragonc.rewrite.scans.pairs import Meeting
 from dragonc.rewrite.scans.recurrence import Query, Readout, Recurrence, Write
-
-_ONE = Const(1.0)
 
 
 @dataclass(frozen=True)
 class Solution:
     final: Tensor
     replacements: dict[Tensor, Tensor]
-    """For the read-outs, or for the history."""
+    """For the read-outs."""
 
 
 def solve_by_contractions(recurrence: Recurrence, chunks: Chunks) -> Solution:
-    builder = _Builder(recurrence, chunks)
+    builder = _ChunkedForm(recurrence, chunks)
     replacements: dict[Tensor, Tensor] = {r.tensor: builder.readout(r) for r in recurrence.readouts}
     return Solution(compute(recurrence.axes, builder.end, chunks.note(builder.name)), replacements)
 
 
-def _across_chunks(recurrence: Recurrence, chunks: Chunks, kept: Expr, written: Expr) -> Sweep:
-    def update(step: Expr, entry: Expr) -> Expr:
-        at = {chunks.c: step}
-        return guarded(substitute(whole, at), substitute(kept, at) * entry) + substitute(written, at)
-
-    name = recurrence.history.name
-    whole = chunks.unbroken(recurrence.continues, recurrence.axes, name).whole
-    state = State(name, recurrence.axes, read(recurrence.init, recurrence.axes), update)
-    return chunks.sweep(f"{name}_chunk", chunks.c, [state], chunks.form)
-
-
-class _Builder:
+class _ChunkedForm:
     def __init__(self, recurrence: Recurrence, chunks: Chunks) -> None:
-        self.recurrence, self.chunks = recurrence, chunks
-        self.name = recurrence.history.name
-        self.unbroken = chunks.unbroken(recurrence.continues, recurrence.axes, self.name)
-        kept, since = self._decays_to_end()
-        written = promote(sum_of(self._written(write, since) for write in recurrence.writes), Kind.FLOAT)
+        self.recurrence, self.chunks, self.name = recurrence, chunks, recurrence.history.name
+        self.boundaries = boundaries = Boundaries(recurrence, chunks)
+        self.writes = [self._placed(write) for write in recurrence.writes]
+        self.kept = product_of([ONE, *(decay.whole() for decay in boundaries.decays)])
         if chunks.length:
-            across = _across_chunks(recurrence, chunks, kept, written)
-            self.start, self.end = across.at_step(0), across.at_end(0)
+            self.start, self.end = self._walk()
         else:
             self.start = read(recurrence.init, recurrence.axes)
-            self.end = guarded(self.unbroken.whole, kept * self.start) + written
+            self.end = self._advanced(self.start, self.writes)
 
-    def _decay_products(self, padding_matters: bool) -> tuple[Sweep, Sweep]:
-        """A constant decay is the same in every chunk, unless the last one must be padded with identity steps."""
-        decay, axes = self.recurrence.decay, self.recurrence.axes
-        if padding_matters or self.chunks.t in decay.free:
-            decay = self.chunks.decay_at(decay, self.chunks.i, axes, f"{self.name}_rate")
-        return self.chunks.decay_products(decay, axes, f"{self.name}_padded" if padding_matters else self.name)
-
-    @property
-    def _padding_decays_init(self) -> bool:
-        return self.chunks.scan.reverse and not self.recurrence.starts_from_zero
-
-    def _decays_to_end(self) -> tuple[Expr, Expr]:
-        """From the start of a chunk, and from step `j`."""
-        if not self.recurrence.decays:
-            return _ONE, _ONE
-        decays_final = self.recurrence.wants_final and not self.chunks.scan.reverse
-        self._decay_products(False)  # Gives the plain name to a scan that serves both purposes.
-        kept, since = self._decay_products(decays_final or self._padding_decays_init)
-        return kept.at_end(0), since.at_end(0)
-
-    def _decays_to_step(self, after: bool) -> tuple[Expr, Expr]:
-        """To step `i` from the start of its chunk, and from step `j`."""
-        if not self.recurrence.decays:
-            return _ONE, _ONE
-        kept, _ = self._decay_products(self._padding_decays_init)
-        _, since = self._decay_products(False)
-        return kept.at_step(0, after), since.at_step(0, after)
-
-    def _sides(self, write: Write) -> list[Expr]:
-        """At step `j`. At least one of them is read by time, and so is 0 in the padding."""
+    def _placed(self, write: Write) -> ChunkWrite:
+        """At least one side is read by time, and so is 0 in the padding."""
         chunks, scope = self.chunks, (*write.over, *self.recurrence.axes)
         timed = [side for side in write.sides if chunks.t in side.free] or write.sides[:1]
-        return [chunks.at_step(s, chunks.j, scope, f"{self.name}_write") if s in timed else s for s in write.sides]
+        sides = [chunks.at_step(s, chunks.j, scope, f"{self.name}_write") if s in timed else s for s in write.sides]
+        return self.boundaries.write(Steps(chunks.j), sides, write.over)
 
-    def _written(self, write: Write, since: Expr) -> Expr:
-        chunks = self.chunks
-        scope = (*chunks.outer, *self.recurrence.axes)
-        term = product_of(self._with_decay(self._sides(write), since, (*scope, chunks.j)))
-        body = guarded(self.unbroken.to_end, term)
-        return reduction("sum", (chunks.j, *write.over), body, scope, chunks.note(f"{self.name}_written"))
+    def _advanced(self, state: Expr, writes: Sequence[ChunkWrite]) -> Expr:
+        """Return the state at the end of chunk `c`, given the one at its start."""
+        return sum_of(
+            [guarded(self.boundaries.unbroken.whole, self.kept * state), *map(self.boundaries.written, writes)]
+        )
 
-    def _with_decay(self, sides: list[Expr], decay: Expr, scope: tuple[Axis, ...]) -> list[Expr]:
-        """A gate that is no larger than the decay joins it, and so costs nothing for each entry of the state."""
-        gates = [side for side in sides if side.free <= decay.free]
-        others = [side for side in sides if not side.free <= decay.free]
-        if gates:
-            decay = outline(product_of([decay, *gates]), scope, self.chunks.note(f"{self.name}_gate"))
-        return [*others[:1], decay, *others[1:]]
+    def _walk(self) -> tuple[Expr, Expr]:
+        """Return the state at the start of chunk `c`, and after the last. The corrections become one more write."""
+        recurrence, chunks = self.recurrence, self.chunks
+        corrections = recurrence.correction and ChunkCorrections(recurrence.correction, self.boundaries)
+        solved: list[Read] = []
+
+        def update(step: Step, entry: Expr) -> Expr:
+            self.boundaries.step, writes = step, list(self.writes)
+            if corrections:
+                solved.append(corrections.values(entry, self.writes))
+                writes.append(corrections.write_of(solved[0]))
+            return substitute(self._advanced(entry, writes), {chunks.c: step})
+
+        state = State(self.name, recurrence.axes, read(recurrence.init, recurrence.axes), update)
+        walk = chunks.sweep(f"{self.name}_chunk", chunks.c, [state], form_of(recurrence, chunks))
+        if corrections:
+            stacked = read(Stack(walk.scan, solved[0].tensor), (chunks.c, *solved[0].indices))
+            self.writes.append(corrections.write_of(stacked))
+        return walk.at_step(0), walk.at_end(0)
 
     def readout(self, readout: Readout) -> Tensor:
         total = readout.tensor
@@ -121,44 +95,28 @@ class _Builder:
         return compute(total.axes, sum_of(terms), total.note)
 
     def _answer(self, query: Query, total: Reduce) -> Expr:
-        chunks, note = self.chunks, total.note
+        chunks, boundaries, note = self.chunks, self.boundaries, total.note
         inside, outside = query.weight.partition(lambda part: not part.free.isdisjoint(total.over))
         weight = (inside * ProductChain(guards=outside.guards)).value
         asked = chunks.at_step(weight, chunks.i, (*total.axes, *total.over), f"{note.name}_query")
         batch = [axis for axis in total.axes[1:] if axis in asked.free]
         scope = (*batch, *chunks.outer, chunks.i, *(axis for axis in total.axes[1:] if axis not in batch))
-        kept, since = (substitute(decay, query.at) for decay in self._decays_to_step(query.after))
-        start = substitute(self.start, {axis: query.at.get(axis, Const(0)) for axis in self.recurrence.axes})
-        inner, outer = _by_dependence([asked, start, kept], total.over)
-        reaches = substitute(self.unbroken.through_step if query.after else self.unbroken.before_step, query.at)
-        varying, fixed = (reaches, TRUE) if reaches.free.intersection(total.over) else (TRUE, reaches)
-        carried = reduction("sum", total.over, guarded(varying, product_of(inner)), scope, _suffixed(note, "carried"))
-        terms = [guarded(fixed, carried * product_of(outer))]
-        terms += [self._within_chunk(write, query, total, asked, since, scope) for write in self.recurrence.writes]
+        at = {axis: query.at.get(axis, Const(0)) for axis in self.recurrence.axes}
+        placed = ChunkQuery(Steps(chunks.i), asked, ONE, total.over, at, query.after, query.after, scope, note)
+        placed = boundaries.enlivened(placed)
+        # Corrections pass their cotangents on within a chunk, so a NaN must not reach those of another document.
+        connected = boundaries.unbroken.between[query.after] if self.recurrence.correction else TRUE
+        pairs = (Meeting(chunks, placed, write, boundaries.decays).pairs(connected) for write in self.writes)
+        terms = [
+            boundaries.carried(placed, self.start),
+            *(each.mixed(scope, suffixed(note, "within")) for each in pairs),
+        ]
         return (ProductChain((chunks.at_time(outline(sum_of(terms), scope, note)),)) * outside).value
 
-    def _within_chunk(
-        self, write: Write, query: Query, total: Reduce, asked: Expr, since: Expr, scope: tuple[Axis, ...]
-    ) -> Expr:
-        chunks, note = self.chunks, total.note
-        repeats = fresh_axes(write.over, [*scope, *total.axes, *total.over, chunks.j])
-        at = {**query.at, **dict(zip(write.over, repeats, strict=True))}
-        pairs = (*scope, *repeats, chunks.j)
-        sides = self._with_decay([substitute(side, at) for side in self._sides(write)], since, (*pairs, *total.over))
-        keys, others = _by_dependence(sides, total.over)
-        scores = reduction("sum", total.over, product_of([asked, *keys]), pairs, _suffixed(note, "scores"))
-        spanned = free_in([scores, since])
-        gates = [factor for factor in others if factor.free <= spanned]
-        weights = guarded(chunks.precedes(query.after), product_of([scores, *gates]))
-        values = [factor for factor in others if not factor.free <= spanned]
-        body = product_of([outline(weights, pairs, _suffixed(note, "weights")), *values])
-        return reduction("sum", (*repeats, chunks.j), body, scope, _suffixed(note, "within"))
 
-
-def _by_dependence(factors: list[Expr], axes: tuple[Axis, ...]) -> tuple[tuple[Expr, ...], tuple[Expr, ...]]:
-    varying, fixed = ProductChain(tuple(factors)).partition(lambda factor: not factor.free.isdisjoint(axes))
-    return varying.factors or (_ONE,), fixed.factors
-
-
-def _suffixed(note: Note, role: str) -> Note:
-    return note.renamed(f"{note.name}_{role}")
+def form_of(recurrence: Recurrence, chunks: Chunks) -> ScanForm:
+    """Name the form, with what makes it more than plain products."""
+    traits = [f"decay along {', '.join(axis.name for axis in rate.along)}" for rate in recurrence.rates if rate.along]
+    if correction := recurrence.correction:
+        traits.insert(0, "a triangular solve" + f" of rank {correction.rank}" * (correction.rank > 1))
+    return replace(chunks.form, text=chunks.form.text + f", with {' and '.join(traits)}" * bool(traits))

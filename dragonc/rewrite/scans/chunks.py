@@ -9,7 +9,7 @@ from dragonc.ir.scalars import TRUE, all_of, apply, as_expr, promote, where
 from dragonc.ir.scan_forms import ScanForm, ScanKind
 from dragonc.ir.tensors import carry_like, compute, fresh_axes, note_of, read, reduction
 from dragonc.ir.traverse import substitute
-from dragonc.ir.types import Kind
+from dragonc.ir.types import DType, Kind
 from dragonc.rewrite.scans.body import nodes_in
 
 
@@ -20,7 +20,7 @@ class State:
     name: str
     axes: tuple[Axis, ...]
     init: Expr
-    update: Callable[[Expr, Expr], Expr]
+    update: Callable[[Step, Expr], Expr]
 
 
 @dataclass(frozen=True)
@@ -47,16 +47,39 @@ class Unbroken:
     before_step: Expr
     through_step: Expr
     to_end: Expr
+    between: tuple[Expr, Expr]
+    """From step `j` to step `i`: without and with step `i`'s own reset."""
+
+
+@dataclass(frozen=True)
+class Steps:
+    """`axis` runs through a chunk. With a `slot`, it takes that many positions for each step."""
+
+    axis: Axis
+    slot: Axis | None = None
+
+    @property
+    def step(self) -> Expr:
+        return self.axis // as_expr(self.slot.size) if self.slot else self.axis
 
 
 class Chunks:
-    """Step `t` is step `i`, or `j`, of chunk `c`. With no `length` there is one chunk, and no axis for it."""
+    """Step `t` is step `i`, or `j`, of chunk `c`. With no `length` there is one chunk, and no axis for it.
 
-    def __init__(self, scan: Scan, t: Axis, length: int | None, taken: Sequence[Axis]) -> None:
-        self.scan, self.t, self.length = scan, t, length
+    `derivatives` is how many times the result will be differentiated.
+    """
+
+    def __init__(
+        self, scan: Scan, t: Axis, length: int | None, taken: Sequence[Axis], precision: DType, derivatives: int
+    ) -> None:
+        self.scan, self.t, self.length, self.precision, self.derivatives = scan, t, length, precision, derivatives
+        self.has_levels = length is not None and length > 1 and length & (length - 1) == 0
         steps: Dim = length or t.size
         wishes = [Axis("chunk", ceil_div(t.size, length or 1), 0), Axis("i", steps, 0), Axis("j", steps, 0)]
-        self.c, self.i, self.j = fresh_axes(wishes, [t, *taken])
+        levels = Axis("level", (length or 1).bit_length(), 0)
+        self.c, self.i, self.j, self.level = fresh_axes([*wishes, levels], [t, *taken])
+        self.taken = (t, *taken, self.c, self.i, self.j, self.level)
+        self.last_step = as_expr(0 if scan.reverse else steps - 1)
         self.outer = (self.c,) if length else ()
         self.form = ScanForm(ScanKind.ACROSS_CHUNKS, f"chunked, {length} steps a chunk" if length else "quadratic")
         steps_of_updates = [node for node in nodes_in(scan.loop, scan.updates) if isinstance(node, Tensor)]
@@ -66,6 +89,28 @@ class Chunks:
     def note(self, name: str) -> Note:
         return self._note.renamed(name)
 
+    def detached(self, expr: Expr) -> Expr:
+        return apply("stop_grad", expr) if self.derivatives else expr
+
+    def slotted(self, slot: Axis | None) -> tuple[Steps, Steps]:
+        """Return rows and columns with a position for each value of `slot` in each step."""
+        if slot is None:
+            return Steps(self.i), Steps(self.j)
+        rows, columns = fresh_axes([Axis(a.name, a.size * slot.size, 0) for a in (self.i, self.j)], self.taken)
+        return Steps(rows, slot), Steps(columns, slot)
+
+    def at_steps(self, expr: Expr, steps: Steps, scope: Sequence[Axis], name: str) -> Expr:
+        """Return an expression over `t` and the slot at each of `steps`, and 0 past the last `t`."""
+        if steps.slot is None:
+            return self.at_step(expr, steps.axis, scope, name)
+        count = as_expr(steps.slot.size)
+        (place,) = fresh_axes([Axis(self.t.name, self.t.size * steps.slot.size, 0)], [*self.taken, *expr.free])
+        spread = substitute(promote(expr, Kind.FLOAT), {self.t: place // count, steps.slot: place % count})
+        others = [axis for axis in scope if axis in spread.free]
+        axes = (*others[:-1], place, *others[-1:])
+        position = self.c * as_expr(steps.axis.size) + steps.axis
+        return read(compute(axes, spread, self.note(name)), [position if axis is place else axis for axis in axes])
+
     def time(self, step: Expr) -> Expr:
         return self.c * self.length + step if self.length else step
 
@@ -73,6 +118,14 @@ class Chunks:
         """An expression over `c` and `i` as one over `t`."""
         t = self.t
         return substitute(expr, {self.c: t // self.length, self.i: t % self.length} if self.length else {self.i: t})
+
+    def ends_chunk(self, step: Expr) -> Expr:
+        """Return whether only padding, if anything, runs after the step in its chunk."""
+        is_last = apply("eq", step, self.last_step)
+        is_whole = isinstance(self.t.size, int) and self.t.size % (self.length or 1) == 0
+        if self.scan.reverse or is_whole or not self.length:
+            return is_last
+        return apply("or", is_last, apply("eq", self.time(step), as_expr(self.t.size) - 1))
 
     def precedes(self, inclusive: bool) -> Expr:
         """Whether step `j` runs before step `i`."""
@@ -97,7 +150,7 @@ class Chunks:
     def unbroken(self, continues: Expr, scope: Sequence[Axis], name: str) -> Unbroken:
         """Return which stretches of chunk `c` hold no reset, given the condition on `t` under which a step has none."""
         if continues is TRUE:
-            return Unbroken(TRUE, TRUE, TRUE, TRUE)
+            return Unbroken(TRUE, TRUE, TRUE, TRUE, (TRUE, TRUE))
         time, note = self.time(self.j), self.note(f"{name}_reset")
         resets = all_of([apply("lt", time, self.t.size), apply("not", substitute(continues, {self.t: time}))])
         # Steps are counted in the order in which they run.
@@ -106,9 +159,15 @@ class Chunks:
             reduction(op, [self.j], where(resets, j, nothing), (*scope, self.c), note)
             for op, nothing in (("min", self.j.size), ("max", -1))
         )
-        return Unbroken(apply("lt", last, 0), apply("le", i, first), apply("lt", i, first), apply("le", last, j))
+        counted = (all_of([self.precedes(through), resets]) for through in (False, True))
+        before, through = (reduction("sum", [self.j], each, (*scope, self.c, self.i), note) for each in counted)
+        at_j = substitute(through, {self.i: self.j})
+        between = apply("eq", before, at_j), apply("eq", through, at_j)
+        return Unbroken(
+            apply("lt", last, 0), apply("le", i, first), apply("lt", i, first), apply("le", last, j), between
+        )
 
-    def sweep(self, name: str, along: Axis, states: Sequence[State], form: ScanForm) -> Sweep:
+    def sweep(self, name: str, along: Axis, states: Sequence[State], form: ScanForm, backwards: bool = False) -> Sweep:
         # Reusing the serial number gives the same nodes each time the same scan is rewritten.
         loop = Loop(name, along.size, self.scan.loop.serial)
         inits = tuple(compute(state.axes, state.init, self.note(state.name)) for state in states)
@@ -117,13 +176,11 @@ class Chunks:
             compute(state.axes, state.update(Step(loop), read(carry, state.axes)), self.note(state.name))
             for state, carry in zip(states, carries, strict=True)
         )
-        return Sweep(Scan(loop, self.scan.reverse, carries, inits, updates, self.scan.note, form), along, states)
+        reverse = self.scan.reverse != backwards
+        return Sweep(Scan(loop, reverse, carries, inits, updates, self.scan.note, form), along, states)
 
-    def decay_products(self, decay: Expr, scope: Sequence[Axis], name: str) -> tuple[Sweep, Sweep]:
-        """Running products of `decay`, an expression over `i`: since the chunk began, and since step `j`.
-
-        Nothing is divided or subtracted, so a decay of 0 or e^-30 is exact, and so is its gradient.
-        """
+    def decay_products(self, decay: Expr, scope: Sequence[Axis], name: str, form: ScanForm) -> tuple[Sweep, Sweep]:
+        """Running products of `decay`, an expression over `i`: since the chunk began, and since step `j`."""
         if decay not in self._decay_sweeps:
             axes = tuple(axis for axis in (*scope, self.c) if axis in decay.free)
 
@@ -137,7 +194,6 @@ class Chunks:
                 State(f"{name}_kept", axes, Const(1.0), decayed),
                 State(f"{name}_decay", (*axes, self.j), Const(0.0), restarted),
             ]
-            form = ScanForm(ScanKind.WITHIN_CHUNK, "the decays within a chunk")
             kept, since = (self.sweep(f"{s.name}_step", self.i, [s], form) for s in states)
             self._decay_sweeps[decay] = kept, since
         return self._decay_sweeps[decay]

@@ -8,18 +8,19 @@ from dragonc.ir.lifting import Lifting
 from dragonc.ir.nodes import Axis, Carry, Final, Note, Scan, Stack, Tensor
 from dragonc.ir.program import SizeFacts
 from dragonc.ir.scalars import fresh_axis
-from dragonc.ir.scan_forms import ScanForm, ScanKind
+from dragonc.ir.scan_forms import TYPICAL_RATES, ScanForm, ScanKind, ScanRates
 from dragonc.ir.scopes import Scopes
 from dragonc.ir.tensors import axes_of
 from dragonc.ir.types import DType
 from dragonc.rewrite.redirect import redirect
 from dragonc.rewrite.scans.body import Result, carries_in, moved, nodes_in, restricted, rewrite_scans, stacked_values
-from dragonc.rewrite.scans.chunked import solve_by_contractions
+from dragonc.rewrite.scans.chunked import form_of, solve_by_contractions
 from dragonc.rewrite.scans.chunks import Chunks
-from dragonc.rewrite.scans.cost import DEFAULT_CHUNK, Form, cheapest_form
+from dragonc.rewrite.scans.cost import DEFAULT_CHUNK, Form, cheapest_form, chunk_for
 from dragonc.rewrite.scans.elementwise import elementwise_form
-from dragonc.rewrite.scans.recurrence import NotAffine, Recurrence, recognise, separate_readouts, stand_in
+from dragonc.rewrite.scans.recurrence import Recurrence, recognise, separate_readouts, stand_in
 from dragonc.rewrite.scans.sequential import keep_sequential
+from dragonc.rewrite.scans.update import NotAffine
 
 # Besides the user's choices, tests ask for "quadratic" or for a chunk length.
 Requested: TypeAlias = str | int
@@ -34,6 +35,8 @@ class FormChooser:
     sizes: SizeFacts
     precision: DType
     requested: Requested
+    rates: ScanRates = TYPICAL_RATES
+    derivatives: int = 0
     chosen: list[tuple[Note, ScanForm]] = field(default_factory=list)
 
     def apply(self, roots: Sequence[Tensor]) -> list[Tensor]:
@@ -49,7 +52,7 @@ class FormChooser:
             self.chosen.append((scan.note, sequential))
             return keep_sequential(scan, results, sequential, self.sizes)
         sequential = elementwise_form(restricted(scan, rest, sequential), self.requested) or sequential
-        tensors, forms = body.solve(solved, restricted(scan, rest, sequential))
+        tensors, forms = body.solve(solved, restricted(scan, rest, sequential), self)
         self.chosen += [(scan.note, form) for form in forms + [sequential] * bool(rest)]
         return tensors
 
@@ -82,9 +85,11 @@ class FormChooser:
         if recurrence.read_entrywise:
             raise NotAffine(f"{recurrence.history.name} is read entry by entry")
         if requested != "auto":
+            if recurrence.correction:
+                return Form(requested if isinstance(requested, int) else chunk_for(recurrence.correction))
             length = requested if isinstance(requested, int) else _CHUNK_OF_FORM[requested]
             return Form(length)
-        form = cheapest_form(recurrence, self.sizes, self.precision)
+        form = cheapest_form(recurrence, self.sizes, self.precision, self.rates)
         if form is None:
             raise NotAffine(f"at these sizes, chunking {recurrence.history.name} would cost more than it saves")
         return form
@@ -119,11 +124,16 @@ class _UnrolledBody:
         unrolled = [self.unrolled[user] for user in users]
         return recognise(self.history[carry], update, init, self.t, unrolled, wants_final, claimed)
 
-    def solve(self, solved: dict[Carry, tuple[Recurrence, Form]], rest: Scan) -> tuple[list[Tensor], list[ScanForm]]:
+    def solve(
+        self, solved: dict[Carry, tuple[Recurrence, Form]], rest: Scan, chooser: FormChooser
+    ) -> tuple[list[Tensor], list[ScanForm]]:
         """The scan's results, and the forms they took."""
         targets: dict[Tensor, Tensor] = {self.history[carry]: Stack(rest, carry) for carry in rest.carries}
         taken = [axis for recurrence, _ in solved.values() for axis in _axes_in(recurrence)]
-        chunkings = {form.length: Chunks(self.scan, self.t, form.length, taken) for _, form in solved.values()}
+        chunkings = {
+            form.length: Chunks(self.scan, self.t, form.length, taken, chooser.precision, chooser.derivatives)
+            for _, form in solved.values()
+        }
         finals: dict[Carry, Tensor] = {}
         for carry, (recurrence, form) in solved.items():
             solution = solve_by_contractions(recurrence, chunkings[form.length])
@@ -135,10 +145,14 @@ class _UnrolledBody:
             else finals.get(self.scan.carries[r.position]) or moved(r, rest)
             for r in self.results
         ]
-        return redirect(tensors, targets, lambda node: node.loops), [chunks.form for chunks in chunkings.values()]
+        return redirect(tensors, targets, lambda node: node.loops), list(
+            dict.fromkeys(form_of(recurrence, chunkings[form.length]) for recurrence, form in solved.values())
+        )
 
 
 def _axes_in(recurrence: Recurrence) -> list[Axis]:
     sums = [readout.tensor for readout in recurrence.readouts]
     repeats = [axis for write in recurrence.writes for axis in write.over]
+    if recurrence.correction and recurrence.correction.slot:
+        repeats.append(recurrence.correction.slot)
     return [*recurrence.axes, *repeats, *(axis for total in sums for axis in total.axes + total.over)]

@@ -1,23 +1,36 @@
-"""Recognises a carry that follows S' = decay * S + writes, and the sums that read it.
+"""Recognises a carry that follows S' = decay * S + writes, where a write may be affine in read-outs of S.
 
 Everything here is over all steps at once: `t` is an axis, and a stand-in tensor holds the state before each step.
 """
 
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
+from dragonc.ir.dims import product
 from dragonc.ir.nodes import Axis, Carry, Compute, Const, Expr, Loop, Node, Read, Reduce, Tensor
-from dragonc.ir.scalars import FALSE, TRUE, all_of, any_of, promote, sum_of
-from dragonc.ir.tensors import axes_of, compute, fresh_axes, in_bounds, open_reduction, read, reduction
-from dragonc.ir.traverse import postorder, reads, subexpressions
+from dragonc.ir.scalars import FALSE, TRUE, all_of, any_of, as_expr, fresh_axis, guarded, in_range, promote, sum_of
+from dragonc.ir.tensors import (
+    axes_of,
+    compute,
+    fresh_axes,
+    in_bounds,
+    note_of,
+    open_reduction,
+    read,
+    reduction,
+    shape_of,
+)
+from dragonc.ir.traverse import postorder, reads, subexpressions, substitute
 from dragonc.ir.types import Kind
 from dragonc.rewrite.products import ProductChain, expand, free_in, is_float_sum
 from dragonc.rewrite.redirect import redirect
 from dragonc.rewrite.scans.body import nodes_in
+from dragonc.rewrite.scans.decays import Rate, rates_of
+from dragonc.rewrite.scans.update import NotAffine, Update, analyse_update
 
-
-class NotAffine(Exception):
-    """Its message says why, in the user's terms."""
+# With more, a chunk of 16 steps has a system of equations too large for one program.
+_HIGHEST_RANK = 8
 
 
 @dataclass(frozen=True)
@@ -26,6 +39,24 @@ class Write:
 
     sides: tuple[Expr, ...]
     over: tuple[Axis, ...]
+
+
+@dataclass(frozen=True)
+class Correction:
+    """All the writes that read the state, one for each value of `slot`, if there are several.
+
+    Each adds `key * (sum[keys](probe * state) + rest)`. With `decayed`, the probe reads after the step's decay.
+    """
+
+    key: Expr
+    probe: ProductChain
+    rest: Expr
+    slot: Axis | None
+    decayed: bool
+
+    @property
+    def rank(self) -> int:
+        return self.slot.size if self.slot and isinstance(self.slot.size, int) else 1
 
 
 @dataclass(frozen=True)
@@ -51,11 +82,16 @@ class Recurrence:
     history: Carry
     t: Axis
     axes: tuple[Axis, ...]
+    keys: tuple[Axis, ...]
+    """The axes that its read-outs sum over."""
     init: Tensor
     decay: Expr
+    rates: tuple[Rate, ...]
+    """The factors of `decay`."""
     continues: Expr
     """Where this is false the step resets the state: nothing of the old one is kept, not even a NaN."""
     writes: tuple[Write, ...]
+    correction: Correction | None
     readouts: tuple[Readout, ...]
     read_entrywise: bool
     """Whether anything but the read-outs needs the state at every step."""
@@ -96,12 +132,53 @@ def recognise(
     axes = fresh_axes(axes_of(update)[1:], [t])
     index = [t, *(Const(0) if axis.size == 1 else axis for axis in axes)]
     before, after = read(history, index), read(update, index)
-    decay, continues, added = _affine_terms(history, before, after)
-    readouts = tuple(r for r in _find_readouts(history, t, users, before, after) if r.tensor not in claimed)
-    keys, values = _keys_and_values(readouts, axes)
-    writes = [write for term in added for write in _writes(term.value, (), keys, values, [t, *axes])]
-    entrywise = _is_read_entrywise(history, users, readouts)
-    return Recurrence(history, t, axes, init, decay, continues, tuple(writes), readouts, entrywise, wants_final)
+    assert isinstance(before, Read)
+    found = tuple(r for r in _find_readouts(history, t, users, before, after) if r.tensor not in claimed)
+    reached = _reached(history, users, found)
+    readouts = tuple(readout for readout in found if readout.tensor in reached)
+    probes = _find_readouts(history, t, [update], before, before)
+    keys, values = _keys_and_values(probes or readouts, axes)
+    ordered = [tuple(axis for axis in axes if axis in group) for group in (keys, values)]
+    parts = analyse_update(before, after, frozenset(keys if probes else ()), note_of(update))
+    if parts.feedback and history in reached:
+        raise NotAffine(f"{history.name} is updated from its own read-outs, and also read entry by entry")
+    return Recurrence(
+        history=history,
+        t=t,
+        axes=axes,
+        keys=ordered[0],
+        init=init,
+        decay=promote(sum_of(decay.value for decay in parts.decays), Kind.FLOAT),
+        rates=rates_of(parts.decays, ordered),
+        continues=any_of([all_of(decay.guards) for decay in parts.decays]) if parts.decays else FALSE,
+        writes=tuple(write for term in parts.added for write in _writes(term.value, (), keys, values, [t, *axes])),
+        correction=_correction(parts, [t, *axes], history.name) if parts.feedback else None,
+        readouts=readouts,
+        read_entrywise=history in reached,
+        wants_final=wants_final,
+    )
+
+
+def _correction(update: Update, taken: Sequence[Axis], name: str) -> Correction:
+    """Several writes take turns along one more axis, whose length is a power of two."""
+    counts = [product(shape_of(write.over)) for write in update.feedback]
+    if counts == [1] and not (only := update.feedback[0]).over:
+        return Correction(only.key, only.probe, only.rest, None, update.probes_decayed)
+    if not isinstance(rank := sum(counts), int) or rank > _HIGHEST_RANK:
+        raise NotAffine(
+            f"{name} is corrected {rank} times a step, and only a fixed number up to {_HIGHEST_RANK} is chunked"
+        )
+    others = (axis for write in update.feedback for axis in write.over)
+    slot = fresh_axis("write", 1 << max(rank - 1, 1).bit_length(), {*taken, *others})
+    sides: list[list[Expr]] = []
+    for write, count, first in zip(update.feedback, counts, accumulate(counts, initial=0), strict=False):
+        place, lengths = slot - as_expr(first), shape_of(write.over)
+        digits = (place // as_expr(product(lengths[n + 1 :])) % as_expr(size) for n, size in enumerate(lengths))
+        at = dict(zip(write.over, digits, strict=True))
+        own = (promote(side, Kind.FLOAT) for side in (write.key, write.probe.value, write.rest))
+        sides.append([guarded(in_range(place, count), substitute(side, at)) for side in own])
+    key, probe, rest = (promote(sum_of(column), Kind.FLOAT) for column in zip(*sides, strict=True))
+    return Correction(key, ProductChain((probe,)), rest, slot, update.probes_decayed)
 
 
 def separate_readouts(tensors: Sequence[Tensor], updates: Container[Tensor]) -> list[Tensor]:
@@ -121,23 +198,6 @@ def separate_readouts(tensors: Sequence[Tensor], updates: Container[Tensor]) -> 
                 sums = (reduction("sum", node.over, sum_of(terms), node.axes, node.note) for terms in groups.values())
                 targets[node] = compute(node.axes, sum_of(sums), node.note)
     return redirect(tensors, targets, lambda node: node.loops)
-
-
-def _affine_terms(history: Carry, before: Expr, after: Expr) -> tuple[Expr, Expr, list[ProductChain]]:
-    """Return the decay, the condition under which the state continues, and the terms that are added."""
-    decays, added = [], []
-    for term in expand(after, lambda expr: history.loop in expr.loops):
-        stateful = [part for part in term.parts if history.loop in part.loops]
-        if not stateful:
-            added.append(term)
-        elif stateful == [before] and before in term.factors:
-            decays.append(term.without(before))
-        elif len(stateful) == 1 and isinstance(stateful[0], Read) and stateful[0] in term.factors:
-            raise NotAffine(f"each entry of {history.name} is updated from other entries of it")
-        else:
-            raise NotAffine(f"the update of {history.name} is not linear in {history.name}")
-    continues = any_of([all_of(decay.guards) for decay in decays]) if decays else FALSE
-    return promote(sum_of(decay.value for decay in decays), Kind.FLOAT), continues, added
 
 
 def _find_readouts(history: Carry, t: Axis, users: Sequence[Tensor], before: Expr, after: Expr) -> tuple[Readout, ...]:
@@ -212,12 +272,13 @@ def _writes(added: Expr, over: tuple[Axis, ...], keys: set[Axis], values: set[Ax
     return writes
 
 
-def _is_read_entrywise(history: Carry, users: Sequence[Tensor], readouts: Sequence[Readout]) -> bool:
+def _reached(history: Carry, users: Sequence[Tensor], readouts: Sequence[Readout]) -> list[Node]:
+    """Return what the users still need once the read-outs no longer read the state itself."""
     remaining: dict[Node, Sequence[Node]] = {
         readout.tensor: [readout.rest, *(part for query in readout.queries for part in query.weight.parts)]
         for readout in readouts
     }
     start: Sequence[Node] = users
-    return history in postorder(
+    return postorder(
         start, lambda node: [child for child in remaining.get(node, node.children) if history.loop in child.loops]
     )

@@ -20,7 +20,7 @@ from dragonc.ir.types import I32_MAX, Kind
 from dragonc.kernel_ir.kernel import Carried, For, LaneReduce, MatMul, Statement, TileValue
 from dragonc.schedule.lower.expressions import ExpressionLowering, LoopScope
 from dragonc.schedule.nest.loops import SharedLoop
-from dragonc.schedule.nest.masks import Inequality, inequalities, limits_on
+from dragonc.schedule.nest.masks import Inequality, inequalities, limits_on, rare_condition
 from dragonc.schedule.nest.nodes import Fetch, Fold, RunningMax
 from dragonc.schedule.nest.products import Contraction
 
@@ -76,7 +76,8 @@ class ReductionLowering(ExpressionLowering):
                 self.iterate(loop, inner, before, body, deferred) if inner else self.accumulate(before, body, deferred)
             )
             carried = tuple(Carried(inside[fold], totals[fold], updated[fold], final[fold]) for fold in totals)
-            scope.statements.append(For(counter, start, stop, carried, tuple(body.statements)))
+            is_rare = rare_condition(joined[0], loop.conditions) is not None
+            scope.statements.append(For(counter, start, stop, carried, tuple(body.statements), is_rare=is_rare))
             totals = dict(final)
         return totals
 

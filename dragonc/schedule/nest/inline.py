@@ -44,10 +44,10 @@ from dragonc.ir.scalars import (
     where,
 )
 from dragonc.ir.tensors import axes_of, in_bounds
-from dragonc.ir.traverse import rebuild, subexpressions, substitute
+from dragonc.ir.traverse import postorder, rebuild, subexpressions, substitute
 from dragonc.ir.types import Kind
 from dragonc.schedule.graph import Graph
-from dragonc.schedule.nest.masks import stored_support
+from dragonc.schedule.nest.masks import stored_support, with_loads_inside
 from dragonc.schedule.nest.nodes import (
     DoesNotFuse,
     Fetch,
@@ -67,6 +67,8 @@ from dragonc.schedule.nest.steps import settle_steps
 MOST_INLINED = 64
 # A sum over no more than this may borrow a variable of the grid.
 _LONGEST_BORROWED = 256
+# One tile spans a variable that is renamed.
+_LONGEST_RENAMED = 128
 
 
 class ChunkedAxis(NamedTuple):
@@ -107,13 +109,19 @@ def root_axes(tensor: Tensor) -> tuple[Axis, ...]:
 
 
 def build_nests(roots: Sequence[Root], inlining: Inlining) -> list[Nest]:
-    """Return the kernel as written and, where it reads a variable through // c or % c, with that variable split."""
+    """Return the kernel as written and, where it reads a variable through // c or % c, with that variable split.
+
+    Where it computes one product twice over other variables, there is also a kernel that renames the tile instead.
+    """
     nests = []
     splits: dict[Axis, int] = {}
     while True:
-        builder = _NestBuilder(inlining, splits)
+        builder = _NestBuilder(inlining, splits, renames=False)
         with suppress(DoesNotFuse):
             nests.append(builder.build(roots))
+        if builder.could_rename:
+            with suppress(DoesNotFuse):
+                nests.append(_NestBuilder(inlining, splits, renames=True).build(roots))
         divisors = builder.divisors()
         if not divisors:
             return nests
@@ -122,8 +130,10 @@ def build_nests(roots: Sequence[Root], inlining: Inlining) -> list[Nest]:
 
 
 class _NestBuilder:
-    def __init__(self, inlining: Inlining, splits: Mapping[Axis, int]) -> None:
+    def __init__(self, inlining: Inlining, splits: Mapping[Axis, int], renames: bool) -> None:
         self.inlining = inlining
+        self.renames, self.could_rename = renames, False
+        self.products: dict[Tensor, list[tuple[Expr, ...]]] = {}  # Where each has been computed.
         self.splits = splits
         self.nest = Nest()
         self.variables: set[Axis] = set()
@@ -292,9 +302,35 @@ class _NestBuilder:
                 return Swapped(source, variable) if variable in source.free else source
         return None
 
-    @any_depth
     def inline(self, tensor: Tensor, indices: tuple[Expr, ...]) -> Expr:
         """Return an element inside the tensor."""
+        for earlier in self.products.get(tensor, ()):
+            if renamed := self.renamed(self.nest.elements[tensor, earlier], earlier, indices):
+                return renamed
+        value = self.computed(tensor, indices)
+        if isinstance(tensor, Compute | Reduce) and _holds_product(value):
+            self.nest.elements[tensor, indices] = value
+            self.products.setdefault(tensor, []).append(indices)
+        return value
+
+    def renamed(self, value: Expr, earlier: tuple[Expr, ...], indices: tuple[Expr, ...]) -> Expr | None:
+        """Return the tile under another name for one of its variables, if that is all that the indices differ in."""
+        match [pair for pair in zip(earlier, indices, strict=True) if pair[0] is not pair[1]]:
+            case [(Axis(size=int(size)) as old, Axis() as new)] if size == new.size and size <= _LONGEST_RENAMED:
+                others = {variable for index in indices if index is not new for variable in index.free}
+                if old not in value.free or not others.isdisjoint((old, new)) or self.nest.serial in (old, new):
+                    return None
+                self.could_rename = True
+                if self.renames:
+                    self.nest.whole.update({old: None, new: None})
+                    kept = tuple(
+                        part for part in subexpressions(*earlier) if isinstance(part, Axis) and part in value.free
+                    )
+                    return Renamed(value, kept, tuple(new if variable is old else variable for variable in kept))
+        return None
+
+    @any_depth
+    def computed(self, tensor: Tensor, indices: tuple[Expr, ...]) -> Expr:
         self.inlined += not tensor.loops
         if self.inlined > MOST_INLINED:
             raise DoesNotFuse
@@ -326,6 +362,7 @@ class _NestBuilder:
         body = where(in_bounds(at, tuple(axis.size for axis in tensor.over)), body, nothing)
         over = [piece for variable in variables for piece in self.split(variable)[0]]
         used = tuple(variable for variable in over if variable in body.free)
+        body = with_loads_inside(body, used[0]) if used and tensor.op == "sum" else body
         total: Expr = _made_online(Fold(tensor.op, used, body, allows_16bit, None)) if used else body
         for variable in over:
             if variable not in used:
@@ -419,6 +456,17 @@ def _with_joined_sums(expr: Expr) -> Expr:
 
 
 @_memoised
+@lru_cache(maxsize=2**14)
+def _holds_product(value: Expr) -> bool:
+    """Return whether it is a matrix product, or element-wise work on one."""
+    spanning = postorder([value], lambda part: [operand for operand in part.operands if value.free <= operand.free])
+    return any(isinstance(part, Fold) and part.op == "sum" and _has_two_operands(part) for part in spanning)
+
+
+def _has_two_operands(fold: Fold) -> bool:
+    return any(len(fold.free - part.free) and not part.free.isdisjoint(fold.over) for part in subexpressions(fold.body))
+
+
 def _swapped_variable(index: Expr) -> Axis | None:
     """Return the variable n, if the index is n ^ 1, however it is spelled."""
     if not isinstance(index, Apply) or len(index.free) != 1 or index.op in ("floordiv", "mod"):

@@ -9,18 +9,19 @@ from functools import lru_cache
 from math import inf
 from operator import mul
 from random import Random
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from dragonc.ir.analysis.zeros import common_conditions, selection, support
 from dragonc.ir.nodes import Apply, Axis, Compute, Expr, Read, Tensor
-from dragonc.ir.scalars import TRUE, all_of, apply, as_expr, linear_form
+from dragonc.ir.scalars import TRUE, all_of, apply, as_expr, guarded, linear_form
 from dragonc.ir.traverse import subexpressions, substitute
 from dragonc.ir.types import Kind
-from dragonc.schedule.nest.nodes import Fold
+from dragonc.schedule.nest.nodes import Fetch, Fold
 
 # Unknown integers are clamped to this before a bound is computed from them, so that the bound cannot wrap.
 _FAR = 2**29
 _SAMPLES = 512
+_LONGEST_RARE_LOOP = 9
 # The tiles that the edge of a mask runs through.
 _EDGE_SHARE = 0.06
 
@@ -95,6 +96,30 @@ def unmasked_share(limits: Sequence[Inequality], extent: Mapping[Any, int]) -> f
     variables = list(dict.fromkeys(term for limit in ties for term in limit.terms))
     rows = tuple((limit.constant, *(limit.terms.get(v, 0) for v in variables)) for limit in ties)
     return _share(rows, tuple(extent[variable] for variable in variables)) if ties else 1.0
+
+
+def rare_condition(variable: Axis, conditions: Sequence[Expr]) -> Expr | None:
+    """Return the condition by which data ends a short loop. Such a loop is taken to be a rare path."""
+    if not (isinstance(variable.size, int) and variable.size <= _LONGEST_RARE_LOOP):
+        return None
+    limits = limits_on(variable, inequalities(conditions, lambda term: isinstance(term, Fetch)))
+    ends = (limit for limit in limits if limit.terms[variable] < 0)
+    return next((end.condition for end in ends if any(isinstance(term, Fetch) for term in end.terms)), None)
+
+
+def with_loads_inside(body: Expr, variable: Axis) -> Expr:
+    """Tie the loads of a rare loop to its variable, or they would be hoisted and made even where it does not run."""
+    runs = rare_condition(variable, selection(body, 0))
+    if runs is None:
+        return body
+    tied: dict[Expr, Expr] = {}
+    for fetch in subexpressions(body):
+        if isinstance(fetch, Fetch) and variable not in fetch.free and not fetch.free <= runs.free:
+            plain = next((index for index in fetch.indices if index.free and index.free <= runs.free), None)
+            tied[fetch] = cast(
+                Expr, fetch.with_children([guarded(runs, i) if i is plain else i for i in fetch.indices])
+            )
+    return substitute(body, tied)
 
 
 @lru_cache(1024)

@@ -8,6 +8,7 @@ from dragonc.ir.nodes import Apply, Compute, Expr, Input, Read, Reduce, Scatter,
 from dragonc.ir.primitives import CASTS, COMPARISONS, ROUNDINGS
 from dragonc.ir.program import SizeFacts
 from dragonc.ir.scalars import is_const
+from dragonc.ir.scan_forms import ScanKind
 from dragonc.ir.traverse import all_tensors, reads, subexpressions
 from dragonc.ir.types import COMPUTE_DTYPE, DType, Kind
 from dragonc.kernel_ir.kernel import Buffer, Role
@@ -86,6 +87,7 @@ class StorageFormats:
         exact: set[Tensor] = set()
         not_only_operand: set[Tensor] = set()
         read_at_all: set[Tensor] = set()
+        operands_seen: set[Tensor] = set()
         for tensor in reversed(tensors):
             if not isinstance(tensor, Compute | Reduce | Scatter):
                 continue
@@ -95,6 +97,8 @@ class StorageFormats:
                 read_at_all.add(read.tensor)
                 if read not in operands:
                     not_only_operand.add(read.tensor)
+                else:
+                    operands_seen.add(read.tensor)
             # Rounding compounds in a scan, so what its element-wise work reads, such as a decay, stays exact.
             demanding = tensor in exact or bool(tensor.loops) or tensor not in self.roundable
             demanding |= isinstance(tensor, Compute) and tensor.keep
@@ -102,7 +106,13 @@ class StorageFormats:
             exact.update(part.tensor for part in subexpressions(*roots) if isinstance(part, Read))
         for tensor in tensors:
             never = isinstance(tensor, Scatter) or (isinstance(tensor, Compute) and tensor.keep)
-            if tensor.kind is Kind.FLOAT and not never and tensor not in exact:
+            # The states between chunks are matrix operands, so they are rounded whatever else reads them.
+            is_operand = (
+                isinstance(tensor, Stack)
+                and tensor.scan.form.kind is ScanKind.ACROSS_CHUNKS
+                and tensor in operands_seen
+            )
+            if tensor.kind is Kind.FLOAT and not never and (is_operand or tensor not in exact):
                 # f16 has too little range for values that nobody has scaled for it.
                 large = self.precision is DType.BF16 and self.sizes.elements(tensor.shape) >= _LARGE
                 if large or (tensor in read_at_all and tensor not in not_only_operand):

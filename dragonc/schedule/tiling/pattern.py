@@ -8,7 +8,7 @@ from itertools import filterfalse
 from math import inf, prod
 
 from dragonc.ir.analysis.zeros import selection
-from dragonc.ir.nodes import Axis, Expr, Tensor
+from dragonc.ir.nodes import Apply, Axis, Const, Expr, Tensor
 from dragonc.ir.program import SizeFacts
 from dragonc.ir.recursion import any_depth
 from dragonc.ir.traverse import postorder, subexpressions
@@ -16,9 +16,12 @@ from dragonc.ir.types import DType, Kind
 from dragonc.kernel_ir.kernel import Buffer
 from dragonc.kernel_ir.target import Target
 from dragonc.schedule.nest.loops import SharedLoop, share_loops
-from dragonc.schedule.nest.masks import inequalities, limits_on, unmasked_share
+from dragonc.schedule.nest.masks import inequalities, limits_on, rare_condition, unmasked_share
 from dragonc.schedule.nest.nodes import Fetch, Fold, Nest, Renamed, ScanState, Swapped
 from dragonc.schedule.nest.products import Contraction, contractions, product_shapes
+
+# How many iterations a loop that is a rare path is expected to run.
+RARE_ITERATIONS = 0.25
 
 
 @dataclass(frozen=True)
@@ -63,12 +66,13 @@ class NestSummary:
 
     @cached_property
     def shares(self) -> dict[SharedLoop, tuple[tuple[Axis, float], ...]]:
-        """The variables of each loop, each with the share of its iterations that masks leave."""
+        """The variables of each loop, each with the share of its iterations that masks leave, or 0 if it is rare."""
         shares = {}
         for loop in dict.fromkeys(self.loop_of.values()):
             limits = inequalities(loop.conditions, lambda term: False)
             own = [v for v in loop.over if v not in self.nest.grid]  # One that the grid lends makes no loop.
-            shares[loop] = tuple([(v, unmasked_share(limits_on(v, limits), self.extent)) for v in own])
+            share = {v: unmasked_share(limits_on(v, limits), self.extent) for v in own}
+            shares[loop] = tuple((v, 0.0 if rare_condition(v, loop.conditions) else share[v]) for v in own)
         return shares
 
     @cached_property
@@ -81,8 +85,10 @@ class NestSummary:
     def memory_bytes(self) -> float:
         """Count each tensor once, or as much of it as the kernel's variables can reach."""
         setting, reached = self.setting, defaultdict[Tensor, float](float)
+        rare = {variable for chain in self.shares.values() for variable, share in chain if not share}
         for fetch in self.fetches:
-            reached[fetch.tensor] += prod([self.extent[variable] for variable in fetch.free])
+            count = prod([self.extent[variable] for variable in fetch.free - rare])
+            reached[fetch.tensor] += count if rare.isdisjoint(fetch.free) else count * RARE_ITERATIONS
         written = {write.tensor: inf for write in self.nest.writes}
         return sum(
             min(count, setting.elements(tensor)) * setting.buffer(tensor).dtype.bits / 8
@@ -101,11 +107,16 @@ class NestSummary:
     def operand_type(self, fold: Fold, contraction: Contraction) -> DType:
         if fold.kind is Kind.INT:
             return DType.I8
-        if fold.allows_16bit:
+        # A sum under a mask, such as a running total, has a mask for one operand, and its terms are not rounded.
+        sides = [side for side in (contraction.left, contraction.right) if not _is_mask(side)]
+        if fold.allows_16bit and len(sides) == 2:
             return self.setting.precision
-        sides = (contraction.left, contraction.right)
         stored = {self.setting.buffer(side.tensor).dtype if isinstance(side, Fetch) else DType.F32 for side in sides}
         return stored.pop() if len(stored) == 1 else DType.F32
+
+
+def _is_mask(side: Expr) -> bool:
+    return isinstance(side, Apply) and side.op == "where" and all(isinstance(arg, Const) for arg in side.args[1:])
 
 
 # Many of the kernels that the fusion search weighs hold the same folds. `ordered` are variables by their rank.

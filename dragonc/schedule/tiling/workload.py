@@ -18,7 +18,7 @@ from dragonc.schedule.nest.loops import SharedLoop
 from dragonc.schedule.nest.nodes import Fetch, Fold, RunningMax, ScanState, Swapped
 from dragonc.schedule.nest.products import Contraction
 from dragonc.schedule.tiling.addressing import Addressing, addressing
-from dragonc.schedule.tiling.pattern import Pattern
+from dragonc.schedule.tiling.pattern import RARE_ITERATIONS, Pattern
 
 # In additions.
 _OPERATION_COST = {
@@ -265,7 +265,7 @@ class Workload:
         elements: dict[_LoopContext, int] = {}
         times: dict[_LoopContext, float] = {}
         around: dict[_LoopContext, Loops] = {}
-        unhoisted = set()
+        unhoisted, rare = set(), set()
         for place in self._places.values():
             size, total, needed = 1, 1.0, 1.0
             loops: Loops = ()
@@ -274,8 +274,9 @@ class Workload:
             for variable, share in place.chain:
                 if variable in stepping:
                     loops += (rank[variable],)
-                    if (trips := trip_counts[variable] * share) > 1:
-                        total *= trips
+                    total *= max(trip_counts[variable] * share, 1) if share else RARE_ITERATIONS
+                    if not share:
+                        rare.add(place)
                     if variable in place.free:  # Work is hoisted out of the inner loops that it does not depend on.
                         needed = total
                         unhoisted.add(place)
@@ -293,6 +294,7 @@ class Workload:
                 k_major=k_major,
                 from_products=chained,
                 loops=around[place],
+                is_rare=place in rare,
             )
             for place, term, dtype, k_major, chained, loaded, (left, right) in self.multiplications
         ]
@@ -301,6 +303,7 @@ class Workload:
             place, (element_bytes, contiguous, sides, is_aligned, _, _) = transfer.place, transfer.addressing
             passes = _passes(transfer.loops, stepping) if len(transfer.loops) > 1 else 1
             count, run, vector = times[place] * passes, 1, 0
+            in_loop = count > (RARE_ITERATIONS if place in rare else 1)
             for variable, step in contiguous:
                 if step == run:
                     run *= min(blocks[variable], extent[variable])
@@ -311,15 +314,16 @@ class Workload:
                 run=run,
                 times=count,
                 is_store=transfer.is_store,
-                in_loop=count > 1,
+                in_loop=in_loop,
                 feeds_product=transfer.feeds_product,
                 vector=vector or 1,
                 is_tma=sides is not None and suits_tma(blocks[sides[0]], blocks[sides[1]], element_bytes),
                 crosswise=transfer.crosswise,
-                loops=around[place] if count > 1 else (),
+                loops=around[place] if in_loop or place in rare else (),
                 step=contiguous[0][1] if contiguous else 1,
                 is_aligned=is_aligned,
                 is_hoisted=place not in unhoisted,
+                is_rare=place in rare,
             )
             accesses.append(access)
             sweeps.append((transfer.region, passes, access))
@@ -336,7 +340,7 @@ class Workload:
                 temporaries.append(elements[place])
         iterations = nested_loops = operations = late_operations = 0.0
         for start, body in self.loops.values():
-            if times[body] > times[start]:
+            if times[body] != times[start]:
                 iterations += times[body]
                 nested_loops += times[start] if times[start] > 1 else 0
         for place, cost in self.operations.items():

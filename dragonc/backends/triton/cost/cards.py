@@ -1,7 +1,7 @@
 """The GPUs that Triton kernels are planned for, and the ways to run one tiling on them."""
 
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import lru_cache
 from types import MappingProxyType
 
@@ -9,6 +9,7 @@ from dragonc.backends.triton.cost import calibration
 from dragonc.backends.triton.cost.resources import SharedMemory, registers, tensor_columns, uses_warp_groups
 from dragonc.backends.triton.cost.timing import UNROLLS, Demand, Hardware, Traffic
 from dragonc.errors import TargetError
+from dragonc.ir.scan_forms import TYPICAL_RATES, ScanRates
 from dragonc.ir.types import DType
 from dragonc.kernel_ir.plan import Launch
 from dragonc.kernel_ir.target import Access, Price, Work
@@ -45,6 +46,18 @@ class Card(Hardware):
     def bulk_rent(self) -> float:
         """On these cards, storing the result of a product is priced near running it again, so memory decides."""
         return _BULK_CROSSINGS / self.memory_rate if self.loads_fragments or self.tensor_columns else 0.0
+
+    @property
+    def scan_rates(self) -> ScanRates:
+        """Within a chunk the products are small, and reach these shares of the card's rates."""
+        return replace(
+            TYPICAL_RATES,
+            narrow_products=0.38 * self.matrix_rate * self.processors,
+            wide_products=0.69 * self.scalar_rate * self.processors,
+            arithmetic=0.17 * self.scalar_rate * self.processors,
+            memory_bytes=self.memory_rate,
+            processors=self.processors,
+        )
 
     @property
     def is_amd(self) -> bool:

@@ -28,6 +28,15 @@ def registers(work: Work, threads: int, has_warp_groups: bool, by_fragments: boo
     """
     if not work.products:
         return 20 + (work.held + 1.7 * work.largest_tile) / threads
+    if 0 < sum([p.is_rare for p in work.products]) < len(work.products):  # A rare loop runs while the rest waits.
+        sides = [
+            work._replace(
+                products=[p for p in work.products if p.is_rare == is_rare],
+                accesses=[a for a in work.accesses if a.is_rare == is_rare],
+            )
+            for is_rare in (False, True)
+        ]
+        return max([registers(side, threads, has_warp_groups, by_fragments) for side in sides])
     pointer_bytes = in_loops = outside_loops = by_pointers = computed = 0
     late_stores = [0]
     for a in work.accesses:
@@ -99,7 +108,7 @@ class SharedMemory:
         staged, passing = lasting.copy(), lasting.copy()
         for a in work.accesses:
             size, loops = a.elements * a.element_bytes, a.loops
-            is_piped = loops not in outer
+            is_piped = loops not in outer and a.in_loop
             if is_piped and not a.is_store:
                 staged[loops] += size
                 # A tile that goes on to registers by pointers has one stage less, unless it must be turned.

@@ -200,7 +200,7 @@ class KernelWriter(ExpressionWriter):
         body = block_text(loop_body(self.leave_block(), list(map(Line, updated, variables))))
         is_staged = pipelines_all_loads(loop, self.kernel)
         self.takes_stages |= is_staged
-        text = str(self.macros.loop(counter, start, stop, body, is_staged, shares_an_accumulator(loop)))
+        text = str(self.macros.loop(counter, start, stop, body, is_staged, shares_an_accumulator(loop), loop.is_rare))
         # Where a branch can skip a pipelined loop, ptxas 12.8 may read its products before it has waited for them.
         # Inside an explicit test, the wait comes before the paths meet.
         pipelined = any(isinstance(inner, MatMul) and inner.operand_type.bits < 32 for inner in loop.body)

@@ -62,7 +62,7 @@ def pipelines_all_loads(loop: For, kernel: Kernel) -> bool:
 def _side_loads(loop: For, kernel: Kernel) -> list[Load]:
     """Return the loads whose place follows from the counter alone. There are none in a loop that has no pipeline."""
     products = [statement for statement in loop.body if isinstance(statement, MatMul)]
-    if not products or any(isinstance(statement, For) for statement in loop.body):
+    if not products or loop.is_rare or any(isinstance(statement, For) for statement in loop.body):
         return []
     used = [tile for statement in loop.body for tile in expressions_of(statement)]
     loads = [part for part in subexpressions(*used, *(e.updated for e in loop.carried)) if isinstance(part, Load)]

@@ -8,6 +8,7 @@ from types import MappingProxyType
 from dragonc.backends.wgsl.lower.address import WORD_BYTES
 from dragonc.backends.wgsl.lower.exchange import SLOTS
 from dragonc.backends.wgsl.lower.layout import VECTOR, register_block
+from dragonc.ir.scan_forms import ScanRates
 from dragonc.ir.types import DType
 from dragonc.kernel_ir.target import Access, Price, Product, Target, Work
 
@@ -51,6 +52,22 @@ class WebGpuTarget(Target):
     least_product = MappingProxyType({**dict.fromkeys((DType.F32, DType.F16, DType.BF16), (4, 4)), DType.I8: (4, 16)})
     swaps_pairs = True
     narrow_scratch = False
+
+    @property
+    def scan_rates(self) -> ScanRates:
+        """WebGPU has no matrix instructions, so 16-bit products gain nothing, and a sum passes through a barrier."""
+        multiply_adds = _CLOCK * _WARP * _SCHEDULERS * self.processors
+        return ScanRates(
+            narrow_products=multiply_adds / 2,
+            wide_products=multiply_adds / 2,
+            arithmetic=multiply_adds / 6,
+            memory_bytes=_MEMORY_BYTES_PER_SECOND,
+            launch_seconds=self.launch_seconds,
+            step_seconds=_LOAD_LATENCY / _CLOCK / 3,
+            summing_step_seconds=(_LOAD_LATENCY + 2 * _EXCHANGE_LATENCY) / _CLOCK,
+            processors=self.processors,
+            widest_key=_LONGEST_PRODUCT_SIDE,
+        )
 
     def price(self, work: Work) -> Price | None:
         return next(iter(self.prices(work)), None)
