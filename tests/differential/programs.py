@@ -59,7 +59,7 @@ class Writer(Expressions):
 
     def statement(self):
         forms = [self.map, self.map, self.product, self.linear_scan, self.general_scan, self.attention, self.call]
-        return self.pick(*forms, self.scatter, self.normalise, *[self.discrete] * bool(self.exact_bits))()
+        return self.pick(*forms, self.scatter, self.normalise, self.running, *[self.discrete] * bool(self.exact_bits))()
 
     def map(self):
         axes = self.new_axes(self.pick(1, 2, 2, 3, 0))
@@ -186,6 +186,16 @@ class Writer(Expressions):
             decay = self.pick(gate, "1.0", f"sigmoid({gate})", f"exp(-softplus({gate}))", "0.9")
             spellings = [f"{decay} * {old} + {write}", f"({old} + {write}) * {decay}", f"{write} - {old} * {decay}"]
             return self.pick(*spellings, f"where({self.condition(step, 0)}, {old}, 0.0) + {write}")
+
+        return self._recurrence(update, lambda step: self.points(step.values()) + 1)
+
+    def running(self):
+        """A running sum, product, maximum or minimum, perhaps with resets or skipped steps."""
+
+        def update(state, other, axes, step):
+            old, term = state.at(list(axes)).text, self.real({**step, **axes}, 0, exact=True).within(1).text
+            new = self.pick(f"{old} + {term}", f"{old} * {term}", f"maximum({old}, {term})", f"minimum({term}, {old})")
+            return self.pick(new, *(f"where({self.condition(step, 0)}, {new}, {kept})" for kept in (old, term)))
 
         return self._recurrence(update, lambda step: self.points(step.values()) + 1)
 

@@ -158,9 +158,9 @@ class ScanLowering(ReductionLowering):
             return [self.lower(entry.updated, scope) for entry in others]
 
         first = self.at_step(serial, start, [], [], outer)
-        self.loop(serial.name, period, replays, [self.lower(e.initial, first) for e in replays], replay, count, outer)
+        self.loop(serial.name, period, replays, [self.lower(e.initial, first) for e in replays], replay, count, outer, True)
         outer.append(Barrier())
-        states = self.loop(serial.name, period, others, states, step, count, outer)
+        states = self.loop(serial.name, period, others, states, step, count, outer, True)
         outer.append(Barrier())
         return states
 

@@ -21,6 +21,7 @@ from dragonc.backends.triton.emit.expressions import Block, ExpressionWriter, Mo
 from dragonc.backends.triton.passes.descriptors import Descriptor
 from dragonc.backends.triton.passes.peephole import with_cheaper_arithmetic
 from dragonc.backends.triton.passes.prefetch import pipelines_all_loads, with_early_vectors
+from dragonc.backends.triton.passes.stages import sums_by_halves
 from dragonc.backends.triton.workarounds.accumulators import shares_an_accumulator
 from dragonc.backends.triton.workarounds.lookalikes import Lookalikes
 from dragonc.backends.triton.workarounds.waits import awaited_results
@@ -136,7 +137,13 @@ class KernelWriter(ExpressionWriter):
                     code = self.call("disguised", code.text)
                 function = f"reduce_{op}" if op != "sum" and operand.kind is Kind.FLOAT else f"tl.{op}"
                 for axis in reversed([position for position, lane in enumerate(order) if lane not in result.lanes]):
-                    code = self.call(function, code.text, f"axis={axis}")
+                    kept = (*order[:axis], *order[axis + 1 :])
+                    if op == "sum" and sums_by_halves(self.kernel, order, axis):
+                        halves = (*shape_of(kept), *[2] * (order[axis].size.bit_length() - 1))
+                        code = self.call("sum_by_halves", permuted(code.text, order, (*kept, order[axis])), halves, len(kept))
+                    else:
+                        code = self.call(function, code.text, f"axis={axis}")
+                    order = kept
                 self.define(result, code.text)
             case LaneScan(result):
                 self.define(result, self.scan(statement))

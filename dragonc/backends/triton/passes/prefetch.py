@@ -55,7 +55,7 @@ def pipelines_all_loads(loop: For, kernel: Kernel) -> bool:
     A vector that is carried in registers would send such a matrix through shared memory once more.
     """
     if kernel.stages > 1 and not any(isinstance(statement, MatMul) for statement in all_statements(kernel.body)):
-        return loop in kernel.body  # Without products, only the loop over tiles of steps has stages.
+        return not any(isinstance(statement, For) for statement in loop.body)  # Only a scan has stages then.
     return any(len(load.free) > 1 for load in _side_loads(loop, kernel))
 
 
