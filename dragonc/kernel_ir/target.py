@@ -56,12 +56,19 @@ class Access(NamedTuple):
     is_rare: bool = False
 
 
-class TileScan(NamedTuple):
-    """A scan along `steps` lanes of a tile of `elements`, in each iteration. It passes on so many `values` a step."""
+class StepTile(NamedTuple):
+    """The largest tile of a kernel that runs many steps at once. The first of its `sides` counts the steps.
 
-    steps: int
-    elements: int
-    values: int
+    `along` is the side that runs along memory, if whole tiles of this shape are loaded or stored.
+    """
+
+    sides: tuple[int, ...]
+    along: int | None
+    element_bytes: int
+    scans: tuple[int, ...]  # For each, the values that it passes from step to step.
+    sums: tuple[tuple[int, ...], ...]  # For each, the sides that it runs along.
+    replays: int
+    broadcasts: tuple[tuple[int, ...], ...]  # For each load in the loop that lacks some sides, those that it has.
 
 
 class Work(NamedTuple):
@@ -89,7 +96,7 @@ class Work(NamedTuple):
     crosswise_reductions: tuple[tuple[int, float], ...] = ()
     revisited: float = 0  # Bytes that it goes through more than once,
     reloaded: float = 0  # and those that it loads after the first time.
-    scans: tuple[TileScan, ...] = ()
+    step_tile: StepTile | None = None
 
     @property
     def matrix_operations(self) -> float:

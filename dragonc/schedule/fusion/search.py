@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from itertools import combinations
 
 from dragonc.ir.analysis.products import operand_factors
-from dragonc.ir.nodes import Compute, Read, Reduce, Scatter, Tensor
+from dragonc.ir.nodes import Compute, Read, Reduce, Scatter, Stack, Tensor
 from dragonc.schedule.fusion.alongside import reduce_alongside
 from dragonc.schedule.fusion.group import Group, lone_root, merged_roots
 from dragonc.schedule.fusion.partition import Partition, Snapshot
@@ -31,6 +31,8 @@ _MOST_LOADS = 128
 _WEIGHTY, _BRIEF_SECONDS = 0.03, 500e-6
 # A side result is offered to this many kernels, and followed up unless it makes them this much slower.
 _MOST_MAKERS, _WORST_DETOUR = 4, 1.25
+# Two kernels of one replay merge unless that makes them this much slower.
+_REPLAY_DETOUR = 3
 
 
 def improve(partition: Partition, phase: Callable[[Tensor], object] = lambda tensor: None) -> None:
@@ -63,7 +65,7 @@ class _FusionSearch:
         if operands and len(results) > 1:
             self.restart(start, operands + results)
         for tensor in self.weighty(partition.tensors()):
-            if tensor not in partition.stored:
+            if tensor not in partition.stored and tensor not in self.graph.fused:
                 self.try_as_side_result(tensor)
         for tensor in self.weighty(partition.tensors()):
             if tensor not in partition.stored:
@@ -76,6 +78,7 @@ class _FusionSearch:
             feeds_scan = any(user.nest.serial for user in self.partition.users(tensor))
             if feeds_scan and self.sizes.elements(tensor.shape) < self.target.processors:
                 self.split(tensor, margin=0.1)
+        self.merge_replays()
         self.reconsider_all()
         # Until it is split, a reduction with few results has too few programs to compute its operands itself.
         self.split_all(margin=0.6)
@@ -88,6 +91,22 @@ class _FusionSearch:
         if changed := any([self.split(tensor, margin) for tensor in self.partition.tensors()]):
             self.reconsider_all()
         return changed
+
+    def merge_replays(self) -> None:
+        """The kernels that run one replay or its adjoint become one where that fits. Two alone might not pay."""
+        partition = self.partition
+        while self.graph.fused:
+            running = [group for group in partition.groups() if group.tiling and group.nest.scans]
+            pairs = (
+                (a, b)
+                for a, b in combinations(running, 2)
+                if any(scan in b.nest.scans and (scan.form.period or scan.form.follows_replay) for scan in a.nest.scans)
+                if self.may_merge(a, b, most_roots=2 * _MOST_ROOTS)
+            )
+            if not any(
+                self.replace_if_cheaper([a, b], [merged_roots(a, b, self.sizes)], _REPLAY_DETOUR) for a, b in pairs
+            ):
+                return
 
     def merge_all(self) -> None:
         while self.merge_once():
@@ -200,11 +219,11 @@ class _FusionSearch:
                     merged |= self.replace_if_cheaper([a, b], [merged_roots(a, b, self.sizes)], 0.98)
         return merged
 
-    def may_merge(self, a: Group, b: Group) -> bool:
+    def may_merge(self, a: Group, b: Group, most_roots: int = _MOST_ROOTS) -> bool:
         roots = [root.tensor for root in a.roots + b.roots]
         if len(set(map(self.phase, roots))) > 1:
             return False
-        if len(roots) > _MOST_ROOTS or len({*a.inlines, *b.inlines}) > _MOST_MERGED_INLINES:
+        if len(roots) > most_roots or len({*a.inlines, *b.inlines}) > _MOST_MERGED_INLINES:
             return False
         shared_exactly = [t for t in (*a.loads, *b.loads) if t in roots and isinstance(t, Compute) and t.keep]
         if shared_exactly or any(isinstance(root, Scatter) for root in roots):
@@ -264,6 +283,8 @@ class _FusionSearch:
                 continue
             nearby = [t for g in (maker, *readers) for t in (*g.loads, *(root.tensor for root in g.roots))]
             self.drop_stores([t for t in nearby if t is not tensor])
+            if isinstance(tensor, Stack):  # Its readers no longer run its scan, and so may join one the other way.
+                self.merge_all()
             if self.keep_if_better_than(before):
                 return
 
@@ -287,5 +308,7 @@ class _FusionSearch:
         stored = [other for other in loads if other in partition.group_of]
         found = [group for other in reductions for group in partition.users(other) if other in group.inlines]
         found += [partition.group_of[other] for other in stored]
+        if isinstance(tensor, Stack) and tensor.scan.form.is_elementwise:
+            found += [group for group in partition.groups() if group.tiling and tensor.scan in group.nest.scans]
         found += [group for other in stored for group in partition.users(other) if set(loads) <= set(group.loads)]
         return sorted(dict.fromkeys(found), key=lambda group: -len({*group.loads, *group.inlines} & {*loads, *inlines}))

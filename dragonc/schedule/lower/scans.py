@@ -15,12 +15,12 @@ from dragonc.ir.bounds import Bounds
 from dragonc.ir.dims import Dim, ceil_div, never_negative
 from dragonc.ir.nodes import Axis, Const, Expr
 from dragonc.ir.scalars import FALSE, all_of, apply, as_expr, guarded, in_range, where
-from dragonc.ir.traverse import postorder
 from dragonc.ir.types import Kind
 from dragonc.kernel_ir.kernel import Barrier, Carried, For, LaneReduce, LaneScan, Load, Statement, Store, TileValue
 from dragonc.schedule.lower.expressions import LoopScope
 from dragonc.schedule.lower.reductions import ReductionLowering
 from dragonc.schedule.nest.nodes import NestScan, ScanState, TensorWrite
+from dragonc.schedule.nest.steps import is_scanned
 
 States = list[Expr]
 # Given a loop's counter and its states, it adds one iteration to the statements and returns the next states.
@@ -158,7 +158,9 @@ class ScanLowering(ReductionLowering):
             return [self.lower(entry.updated, scope) for entry in others]
 
         first = self.at_step(serial, start, [], [], outer)
-        self.loop(serial.name, period, replays, [self.lower(e.initial, first) for e in replays], replay, count, outer, True)
+        self.loop(
+            serial.name, period, replays, [self.lower(e.initial, first) for e in replays], replay, count, outer, True
+        )
         outer.append(Barrier())
         states = self.loop(serial.name, period, others, states, step, count, outer, True)
         outer.append(Barrier())
@@ -190,15 +192,9 @@ class ScanLowering(ReductionLowering):
         step = entry.step.map(lambda part: self.lower(part, scope)).where(
             real, AffineStep.idle(entry.step.op, state.kind)
         )
-        # The state before each step costs more than the one after it, so it is made only for those that read it.
-        goals = [write.value for write in self.nest.writes if not write.period]
-        goals += [index for write in self.nest.writes for index in write.indices]
-        goals += [other.updated for other in self.nest.recurrences if other is not entry]
-        used = postorder(goals, lambda part: () if part is entry.updated else part.operands)
-        is_read = state in used or (entry.updated in used and serial in entry.updated.free)
-        if step.only_accumulates and not is_read and not entry.period:
+        if not is_scanned(entry, self.nest):
             return [apply(COMBINE[step.op], initial, self.reduced(step.op, step.offset, [serial], scope))]
-        exclusive = state in used or entry.updated.free != state.free
+        exclusive = entry.exclusive
         result = self.value(state.carry.name, state.kind, state.free)
         scope.statements.append(LaneScan(result, step, initial, lane, exclusive, reverse=bool(entry.period)))
         scope.done[state if exclusive else entry.updated] = result

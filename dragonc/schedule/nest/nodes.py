@@ -187,6 +187,7 @@ class NestScan:
     updated: Expr
     period: int = 0
     step: AffineStep | None = None  # Where the kernel may run a tile of steps at once.
+    exclusive: bool = False  # Whether that takes the state before each step, which costs more than the one after it.
 
     @property
     def scratch(self) -> Tensor:

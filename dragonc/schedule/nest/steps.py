@@ -10,7 +10,7 @@ from graphlib import CycleError, TopologicalSorter
 from dragonc.ir.analysis.affine import affine_step
 from dragonc.ir.nodes import Expr
 from dragonc.ir.scan_forms import ScanKind
-from dragonc.ir.traverse import subexpressions
+from dragonc.ir.traverse import postorder, subexpressions
 from dragonc.schedule.nest.nodes import DoesNotFuse, Nest, NestScan, ScanState
 
 _MOST_STEPS = 8192
@@ -51,12 +51,29 @@ def _with_steps(nest: Nest) -> list[NestScan] | None:
                 dependent.add(part)
         if not (step := affine_step(entry.updated, entry.state, dependent.__contains__)):
             return None
-        entries[entry.state] = replace(entry, step=step)
+        entries[entry.state] = replace(entry, step=step, exclusive=_needs_state_before(entry, nest))
         needs[entry.state] = [state for state in states_in(entry.updated) if state is not entry.state]
     try:
         return [entries[state] for state in TopologicalSorter(needs).static_order()]
     except CycleError:
         return None
+
+
+def is_scanned(entry: NestScan, nest: Nest) -> bool:
+    """Return False for a total of which only the end is read, since a reduction of each tile gives that."""
+    is_read = not {entry.state, entry.updated}.isdisjoint(_parts_that_others_read(entry, nest))
+    return is_read or bool(entry.period) or not (entry.step and entry.step.only_accumulates)
+
+
+def _parts_that_others_read(entry: NestScan, nest: Nest) -> list[Expr]:
+    """Return what the kernel computes apart from the inside of this recurrence's update."""
+    goals = [expr for write in nest.writes if not write.period for expr in (write.value, *write.indices)]
+    goals += [other.updated for other in nest.recurrences if other is not entry]
+    return postorder(goals, lambda part: () if part is entry.updated else part.operands)
+
+
+def _needs_state_before(entry: NestScan, nest: Nest) -> bool:
+    return entry.updated.free != entry.state.free or entry.state in _parts_that_others_read(entry, nest)
 
 
 def _check_replay(nest: Nest) -> None:

@@ -52,6 +52,8 @@ class NestSummary:
         reduced = [variable for fold in reversed(self.folds) for variable in fold.over]
         # The last axis of a result is contiguous, so it makes the columns of a tile.
         ordered = [*nest.grid[:-1], *reduced, *nest.whole, *nest.grid[-1:]]
+        # The lanes of a replayed state follow its checkpoints, whose layout Triton gives it.
+        ordered += [variable for entry in nest.recurrences if entry.period for variable in entry.state.variables]
         self.variables = list(dict.fromkeys(reversed(ordered)))[::-1]
         self.rank = {variable: position for position, variable in enumerate(self.variables)}
         if nest.serial:
@@ -136,7 +138,8 @@ Precedence = list[tuple[Axis, Axis]]
 class Pattern:
     """`lanes` orders the tiled variables so that a product's result can feed the next without a transpose.
 
-    With `flipped`, the outermost product is computed transposed. `transposes` says that no such order exists.
+    With `flipped`, the outermost product is computed transposed, or the last two lanes of a tile of steps change
+    places. `transposes` says that no such order exists.
     """
 
     def __init__(self, summary: NestSummary, tiled: frozenset[Axis], flipped: bool) -> None:
@@ -151,6 +154,8 @@ class Pattern:
         required = _consistent_choice(options, [])
         self.transposes = required is None
         self.lanes = _in_order(summary.ordered(tiled), required or [])
+        if flipped and summary.nest.serial in tiled and len(self.lanes) > 2:
+            self.lanes = (*self.lanes[:-2], *self.lanes[:-3:-1])
         position_of = self.lanes.index
         self.products: dict[Fold, list[Contraction]] = {
             fold: [term if position_of(term.m) < position_of(term.n) else term.transposed() for term in products]

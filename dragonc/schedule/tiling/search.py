@@ -142,6 +142,7 @@ class TileSearch:
         ]
         if thorough or not any(tiling.pattern.products and min(tiling.blocks.values()) >= 32 for tiling in starts):
             starts += [tiling for blocks in self._plain_seeds() if (tiling := self._shrunk_to_fit(blocks, False))]
+            starts += filter(None, [self._shrunk_to_fit(*seed) for seed in self._step_seeds()])
         starts.sort(key=_seconds)
         if not (thorough or self.summary.knows_sizes):
             return starts[0] if starts else None
@@ -233,14 +234,23 @@ class TileSearch:
             yield blocks, False
             yield blocks, True
 
+    def _step_seeds(self) -> Iterator[tuple[Blocks, bool]]:
+        serial = self.summary.nest.serial
+        if serial is not None and serial in self.most:
+            leading = list(dict.fromkeys([*self._contiguous_variables, *reversed(self.summary.nest.grid)]))
+            others = [variable for variable in leading if variable is not serial and self.most[variable] > 1]
+            yield (
+                {serial: 1024} if leading[:1] in ([], [serial]) else {serial: 64} | dict.fromkeys(others[:1], 16),
+                False,
+            )
+            if self.summary.folds or len(self.least) > 1:
+                free = [variable for variable in others if variable not in self.summary.nest.whole]
+                yield from (({serial: 8} | dict.fromkeys(free[:1], 32), flipped) for flipped in (False, True))
+
     def _plain_seeds(self) -> Iterator[Blocks]:
         grid = [variable for variable in reversed(self.summary.nest.grid) if self.most[variable] > 1]
         leading = list(dict.fromkeys(self._contiguous_variables + grid))
-        if (serial := self.summary.nest.serial) is not None and serial in self.most:
-            others = [variable for variable in leading if variable is not serial]
-            yield {serial: 4096 if leading[:1] in ([], [serial]) else 128} | dict(zip(others, (32,), strict=False))
-            yield {serial: 16} | dict(zip(others, (32, 16), strict=False))
-            leading = others
+        leading = [variable for variable in leading if variable is not self.summary.nest.serial]
         yield dict(zip(leading, (1024,), strict=False))
         yield dict(zip(leading, (64, 16), strict=False))
         # A row that is reduced and then used again is loaded once if one tile spans it each time.

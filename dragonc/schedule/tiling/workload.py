@@ -12,11 +12,12 @@ from dragonc.ir.recursion import any_depth
 from dragonc.ir.traverse import subexpressions
 from dragonc.ir.types import DType
 from dragonc.kernel_ir.kernel import Role
-from dragonc.kernel_ir.target import Access, Loops, Product, TileScan, Work
+from dragonc.kernel_ir.target import Access, Loops, Product, StepTile, Work
 from dragonc.kernel_ir.tma import suits_tma
 from dragonc.schedule.nest.loops import SharedLoop
 from dragonc.schedule.nest.nodes import Fetch, Fold, RunningMax, ScanState, Swapped
 from dragonc.schedule.nest.products import Contraction
+from dragonc.schedule.nest.steps import is_scanned
 from dragonc.schedule.tiling.addressing import Addressing, addressing
 from dragonc.schedule.tiling.pattern import RARE_ITERATIONS, Pattern
 
@@ -35,6 +36,8 @@ _OPERATION_COST = {
 _BESIDE_PRODUCTS = 30
 # These take no work.
 _LEAVES = (Axis, Const)
+
+_PER_TILE = Axis("", 1, 0)
 
 # The loops around an expression, outermost first: each with the share of its iterations that run.
 Chain = tuple[tuple[Axis, float], ...]
@@ -93,18 +96,20 @@ class Workload:
         top: Chain = ((nest.serial, 1.0),) if nest.serial else ()
         for write in nest.writes:
             free = write.value.free.union(*[index.free for index in write.indices])
-            stored = free.difference(write.summed, [nest.serial] * bool(write.period))
-            self._transfer(write.tensor, write.indices, self._place(top, stored), is_store=True)
+            place = self._place(top, free.difference(write.summed))
+            self._transfer(write.tensor, write.indices, self._per_tile(place) if write.period else place, is_store=True)
             if not pattern.tiled.isdisjoint(write.summed):
                 self.operations[self._place(top, free)] += 1
                 self.lane_reductions.append((write.summed, self._place(top, free - set(write.summed))))
+        self.checkpoints = {entry.initial for entry in nest.recurrences if entry.period}
         self.sweeps = 1  # Of the loops over steps. A replay that goes a step at a time has its own.
-        self.scans: list[tuple[Axis, _LoopContext, int]] = []
+        self.scans: list[tuple[_LoopContext, int]] = []
         for entry in nest.recurrences:
             place = self._place(top, entry.state.free)
             if entry.step and nest.serial is not None and nest.serial in pattern.tiled:
                 self.operations[place] += 2
-                self.scans.append((nest.serial, place, sum([not isinstance(p, Const) for p in entry.step.parts])))
+                values = sum([not isinstance(part, Const) for part in entry.step.parts])
+                self.scans.append((place, max(values, 1) * (1 + entry.exclusive) * is_scanned(entry, nest)))
             elif entry.period:
                 self.sweeps = 2
                 for is_store in (True, False):
@@ -130,6 +135,14 @@ class Workload:
             place = self._places[chain, free] = _LoopContext(chain, free, free & self.pattern.tiled)
         return place
 
+    def _per_tile(self, place: _LoopContext) -> _LoopContext:
+        """Return the place of a checkpoint, which has no lanes of steps. One step at a time, it is seldom moved."""
+        serial = self.summary.nest.serial
+        if serial not in place.lanes:
+            return self._place(place.chain, place.free - {serial})
+        key = (place.chain, place.free | {_PER_TILE})
+        return self._places.setdefault(key, _LoopContext(place.chain, place.free, place.lanes - {serial}))
+
     def _every_iteration(self, chain: Chain) -> _LoopContext:
         return self._place(chain, frozenset([variable for variable, _ in chain]))
 
@@ -154,6 +167,8 @@ class Workload:
 
     def _count(self, node: Expr, place: _LoopContext, feeds_product: bool) -> None:
         if isinstance(node, Fetch):
+            if node in self.checkpoints:  # One serves a whole tile of steps.
+                place = self._per_tile(place)
             self._transfer(node.tensor, node.indices, place, feeds_product=feeds_product, loops=self._loops_of(node))
         elif isinstance(node, Apply):
             by_constant = node.op in ("floordiv", "mod", "div") and not node.args[1].free
@@ -167,6 +182,8 @@ class Workload:
     def _visit_fold(self, fold: Fold, chain: Chain) -> None:
         loop = self.summary.loop_of[fold]
         inside = chain + self.summary.shares[loop]
+        if self.scans:  # A sum along the state is no loop, and shares its tiles with the scan.
+            inside = tuple([entry for entry in inside if entry[0] not in self.summary.nest.whole])
         self.loops[loop, chain] = self._every_iteration(chain), self._every_iteration(inside)
         place = self._place(inside, fold.body.free)
         terms = self.pattern.products.get(fold)
@@ -245,6 +262,25 @@ class Workload:
             }
             self._distinct[stepping] = list(distinct.values())
         return self._distinct[stepping]
+
+    def _step_tile(self, blocks: Mapping[Axis, int]) -> StepTile:
+        spanned = max([place.lanes for place, _ in self.scans], key=len)
+        lanes = [lane for lane in self.pattern.lanes if lane in spanned]
+        whole = [t.addressing for t in self.transfers if t.place.lanes == spanned and t.addressing.contiguous]
+        smaller = [t.place for t in self.transfers if t.place.chain and not t.is_store and t.place.lanes < spanned]
+
+        def sides_of(variables: Iterable[Axis]) -> tuple[int, ...]:
+            return tuple(sorted([lanes.index(variable) for variable in variables if variable in spanned]))
+
+        return StepTile(
+            sides=tuple([blocks[lane] for lane in lanes]),
+            along=lanes.index(whole[0].contiguous[0][0]) if whole else None,
+            element_bytes=whole[0].element_bytes if whole else 4,
+            scans=tuple([values for _, values in self.scans if values]),
+            sums=tuple([sides_of(over) for over, _ in self.lane_reductions]),
+            broadcasts=tuple([sides_of(place.lanes) for place in smaller]),
+            replays=sum([bool(entry.period) for entry in self.summary.nest.recurrences]),
+        )
 
     def kept_work(self, blocks: Mapping[Axis, int]) -> Work:
         """Return the same object whenever the blocks are equal."""
@@ -373,7 +409,7 @@ class Workload:
             crosswise_reductions=tuple([(elements[place], times[place]) for place in self.crosswise_reductions]),
             revisited=revisited,
             reloaded=reloaded,
-            scans=tuple([TileScan(blocks[step], elements[place], values) for step, place, values in self.scans]),
+            step_tile=self._step_tile(blocks) if self.scans else None,
         )
 
 

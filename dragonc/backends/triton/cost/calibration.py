@@ -131,11 +131,37 @@ class CostsWithProducts(KernelCosts):
 
 
 @dataclass(frozen=True)
+class ScanCosts:
+    """Of a kernel that runs a tile of steps at once."""
+
+    # Seconds of a scheduler for one warp: an operation, and a shuffle or an access to shared memory.
+    operation: float
+    exchange: float
+    partial_sum: float  # And a partial sum that it hands to other warps.
+    broadcast: float  # In operations, for each element that a thread gets of a tile with fewer sides.
+    # Seconds of waiting: for a shuffle, in each tile, and for the loads of a tile.
+    shuffle_wait: float
+    tile_wait: float
+    load_wait: float
+    hiding: float  # The wait for loads falls with this power of the number of stages.
+    crowding: float
+    short_run: float
+    sharpness: float
+    spill: float
+    # The registers of a thread: a base, and more for each of its elements.
+    base_registers: float
+    registers_per_value: float
+    registers_per_replay: float
+    registers_across_threads: float
+
+
+@dataclass(frozen=True)
 class Calibration:
     registers: RegisterCosts
     any_kernel: CommonCosts
     without_products: CostsWithoutProducts
     with_products: CostsWithProducts
+    scans: ScanCosts
 
     @staticmethod
     def of(values: Mapping[str, float]) -> "Calibration":

@@ -1,18 +1,19 @@
 """The GPUs that Triton kernels are planned for, and the ways to run one tiling on them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
 from functools import lru_cache
 from types import MappingProxyType
 
 from dragonc.backends.triton.cost import calibration
 from dragonc.backends.triton.cost.resources import SharedMemory, registers, tensor_columns, uses_warp_groups
+from dragonc.backends.triton.cost.scans import ScanDemand
 from dragonc.backends.triton.cost.timing import UNROLLS, Demand, Hardware, Traffic
 from dragonc.errors import TargetError
 from dragonc.ir.scan_forms import TYPICAL_RATES, ScanRates
 from dragonc.ir.types import DType
 from dragonc.kernel_ir.plan import Launch
-from dragonc.kernel_ir.target import Access, Price, Work
+from dragonc.kernel_ir.target import Access, Price, StepTile, Work
 from dragonc.kernel_ir.tma import ALIGNMENT_BYTES
 
 LEAST_CAPABILITY = (8, 0)
@@ -75,11 +76,32 @@ class Card(Hardware):
     def prices(self, work: Work, every: bool = False) -> list[Price]:
         if work.transposes:  # Triton before 3.7.1 miscompiles that on Hopper.
             return []
+        if work.step_tile:
+            return sorted(self._scan_prices(work, work.step_tile))
         copies = self.may_use_tma(work)
         prices = self._prices_for(work, self._warp_counts(work), copies)
         if copies and every:
             prices += self._prices_for(work, self._warp_counts(work), False)
         return sorted(prices)
+
+    def _scan_prices(self, work: Work, tile: StepTile) -> Iterator[Price]:
+        """Each stage after the first holds one more iteration's loads in shared memory."""
+        loaded = sum([a.elements * a.element_bytes for a in work.accesses if a.in_loop and not a.is_store])
+        depths = (1, 3) if loaded and work.iterations == work.serial_steps else (1,)
+        for warps in (1, 2, 4, 8, 16):
+            demand, threads = ScanDemand(work, tile, warps, self.warp), warps * self.warp
+            most = min(_MOST_REGISTERS, _REGISTERS_PER_PROCESSOR // threads)
+            wanted = max(demand.registers, work.largest_tile / threads)
+            if wanted > most * _WORST_SHORTAGE or (warps > 1 and 2 * threads > work.largest_tile):
+                continue
+            scale = 1 + demand.costs.spill * max(wanted / most - 1, 0)
+            scale *= calibration.CONSTANTS.any_kernel.more_lanes if work.rank > 3 else 1
+            for stages in depths:
+                shared = min(4 * work.largest_tile, _EXCHANGED_BYTES) + loaded * (stages - 1)
+                if shared <= self.shared_bytes:
+                    resident = min(most_resident(threads, min(wanted, most)), self.room_for(threads, shared))
+                    seconds = demand.seconds(self.processors, self.memory_rate, stages, resident)
+                    yield Price(self.launch_seconds + seconds * scale, threads, stages)
 
     def may_use_tma(self, work: Work) -> bool:
         tma = sum([access.is_tma for access in work.accesses]) if work.products else 0
@@ -105,6 +127,8 @@ class Card(Hardware):
         return [planned, *sorted(price for price in prices if price._replace(seconds=planned.seconds) != planned)]
 
     def seconds_as_compiled(self, work: Work, price: Price, registers: int, spills: int, shared_bytes: int) -> float:
+        if work.step_tile:  # It has one setting.
+            return price.seconds
         resident = max(min(self.room_for(price.threads, shared_bytes), most_resident(price.threads, registers)), 1)
         demand = Demand(Traffic(self, work if price.uses_tma else by_pointers(work)), price.threads // self.warp)
         spilling = 1 + calibration.CONSTANTS.any_kernel.spilled_word * spills
@@ -147,11 +171,6 @@ class Card(Hardware):
     def _pipelines(self, work: Work, grouped: bool) -> list[tuple[int, int]]:
         """Return each depth of pipeline that fits, with the shared memory that it takes."""
         streaming = any([access.in_loop and not access.is_store for access in work.accesses])
-        if work.scans:
-            tiles = sum([a.elements * a.element_bytes for a in work.accesses if a.in_loop and not a.is_store])
-            exchanged = min(4 * work.largest_tile, _EXCHANGED_BYTES)
-            needs = [(stages, exchanged + tiles * (stages - 1)) for stages in (1, 2, 3, 4)[: 4 if tiles else 1]]
-            return [(stages, shared) for stages, shared in needs if shared <= self.shared_bytes]
         if not (counts := _stage_counts(work, grouped, streaming)):
             return []
         memory = SharedMemory(work, grouped, self.is_amd, self.loads_fragments)
@@ -168,10 +187,10 @@ class Card(Hardware):
         least = max(wanted / _WORST_SHORTAGE, (work.held + work.widest_temporary) / threads + _BESIDE_ACCUMULATORS)
         prices, doubt = [], calibration.CONSTANTS.registers.doubt
         for stages, shared in pipelines:
-            ahead = 0 if work.products or work.scans else loads * (stages - 1) / threads
+            ahead = 0 if work.products else loads * (stages - 1) / threads
             if ahead and wanted + ahead > most:
                 continue
-            depth, unroll = (stages, 1) if work.products or work.scans else (1, stages)
+            depth, unroll = (stages, 1) if work.products else (1, stages)
             room = self.room_for(threads, shared)
             resident = min(most_resident(threads, min((wanted + ahead) * doubt, most)), room)
             prices.append(Price(demand.seconds(stages, resident) * spilling, threads, depth, unroll, uses_tma=tma))

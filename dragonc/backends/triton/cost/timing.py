@@ -130,8 +130,7 @@ class Demand:
     def seconds(self, stages: int, resident: int) -> float:
         card, work, costs = self.card, self.work, self.costs
         per_processor = ceil(work.programs / card.processors)
-        unhidden = 3 * costs.unhidden[1] / stages**2 if work.scans else costs.unhidden[stages]
-        alone = self.alone + work.iterations * unhidden * self.streams
+        alone = self.alone + work.iterations * costs.unhidden[stages] * self.streams
         together = resident if resident < per_processor else per_processor
         waves = per_processor / resident if resident < per_processor else 1
         waves += costs.last_wave * (ceil(waves) - waves)

@@ -19,9 +19,9 @@ from dragonc.backends.triton.emit.code import (
 )
 from dragonc.backends.triton.emit.expressions import Block, ExpressionWriter, ModuleContext, Order, permuted, shape_of
 from dragonc.backends.triton.passes.descriptors import Descriptor
+from dragonc.backends.triton.passes.halving import sums_by_halves
 from dragonc.backends.triton.passes.peephole import with_cheaper_arithmetic
 from dragonc.backends.triton.passes.prefetch import pipelines_all_loads, with_early_vectors
-from dragonc.backends.triton.passes.stages import sums_by_halves
 from dragonc.backends.triton.workarounds.accumulators import shares_an_accumulator
 from dragonc.backends.triton.workarounds.lookalikes import Lookalikes
 from dragonc.backends.triton.workarounds.waits import awaited_results
@@ -136,14 +136,13 @@ class KernelWriter(ExpressionWriter):
                 if self.lookalikes.is_mistaken(statement, order, in_loop=self.innermost > 0):
                     code = self.call("disguised", code.text)
                 function = f"reduce_{op}" if op != "sum" and operand.kind is Kind.FLOAT else f"tl.{op}"
+                shape = [lane.size for lane in order if isinstance(lane.size, int)]
                 for axis in reversed([position for position, lane in enumerate(order) if lane not in result.lanes]):
-                    kept = (*order[:axis], *order[axis + 1 :])
-                    if op == "sum" and sums_by_halves(self.kernel, order, axis):
-                        halves = (*shape_of(kept), *[2] * (order[axis].size.bit_length() - 1))
-                        code = self.call("sum_by_halves", permuted(code.text, order, (*kept, order[axis])), halves, len(kept))
+                    if op == "sum" and axis == len(order) - 1 and sums_by_halves(self.kernel, shape):
+                        halves = (*shape[:-1], *[2] * (shape[-1].bit_length() - 1))
+                        code = self.call("sum_by_halves", code.text, halves, axis)
                     else:
                         code = self.call(function, code.text, f"axis={axis}")
-                    order = kept
                 self.define(result, code.text)
             case LaneScan(result):
                 self.define(result, self.scan(statement))

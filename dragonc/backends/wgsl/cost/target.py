@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
-from math import ceil, log, log1p
+from math import ceil, log, log1p, prod
 from types import MappingProxyType
 
 from dragonc.backends.wgsl.lower.address import WORD_BYTES
@@ -93,10 +93,10 @@ class WebGpuTarget(Target):
         cycles = _Cycles(arithmetic=instructions * warps / _SCHEDULERS)
         cycles.transfers = transfers + work.lane_reductions * warps * 12
         cycles.waits = _LOAD_LATENCY * (2 + work.iterations) + 3 * _EXCHANGE_LATENCY * work.lane_reductions
-        for scan in work.scans:
+        if steps := work.step_tile:
             # Threads that the other lanes leave over share the steps, and exchange them eight at a time.
-            sharers = min(threads * VECTOR * scan.steps // scan.elements, scan.steps)
-            exchanges = ceil(log(max(sharers, 1), 8)) * (scan.values + 1) * work.serial_steps
+            sharers = steps.sides[0] if steps.along == 0 else threads * VECTOR // prod(steps.sides[1:])
+            exchanges = ceil(log(max(min(sharers, threads), 1), 8)) * (sum(steps.scans) + 2) * work.serial_steps
             cycles.transfers += exchanges * warps * 12
             cycles.waits += exchanges * _EXCHANGE_LATENCY
         for product in work.products:
@@ -136,7 +136,8 @@ def _written_accesses(work: Work, threads: int) -> float:
         staged += min((p.m + p.n) * p.k, SLOTS * VECTOR) / threads
         multiplied += VECTOR * sum(_register_block(p.m, p.n, threads))
     # Work does not say how many reductions there are, only how often they run.
-    moved += sum(scan.values * (scan.elements / threads + 12) for scan in work.scans)
+    if steps := work.step_tile:
+        moved += sum(steps.scans) * (prod(steps.sides) / threads + 12)
     return moved + 2 * staged + multiplied + 12 * min(work.lane_reductions, 4)
 
 
