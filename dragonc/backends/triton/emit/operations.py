@@ -43,7 +43,7 @@ _SCANS = [
     for before in ("", "_before")
 ]
 FUNCTIONS = (
-    *_SCANS, *(f"join_{name}" for name in _SCANS), "scan_by_doubling", "flipped", "sum_by_halves",
+    *_SCANS, *(f"join_{name}" for name in _SCANS), "scan_by_doubling", "flipped", "sum_by_halves", "computed_once",
     "maximum", "minimum", "relu", "clamp", "sign", "is_nan", "trunc", "round_even", "round_away", "log1p", "tanh",
     "sigmoid", "softplus", "power", "floordiv", "mod", "float_floordiv", "float_mod", "saturate", "float_to_i32",
     "round_to_bf16", "shift_right", "mix", "reduce_max", "reduce_min", "swap_pairs", "small_to_float",

@@ -29,6 +29,7 @@ from dragonc.kernel_ir.kernel import (
 
 _LOG2_E = math.log2(math.e)
 _EXACT_INTEGERS = 2**23
+_LONG_FUNCTIONS = ("softplus", "logsigmoid", "log", "log1p", "expm1", "tanh", "erf", "sin", "cos", "pow")
 
 
 class Intrinsic(Expr):
@@ -61,7 +62,7 @@ class _Rewriter:
         products = [statement for statement in all_statements(kernel.body) if isinstance(statement, MatMul)]
         # Results of 16-bit products: a few more units of rounding in f32 are nothing to them.
         self.from_16bit: set[Expr] = {product.result for product in products if product.operand_type.bits == 16}
-        self.scans = any(isinstance(statement, LaneScan) for statement in all_statements(kernel.body))
+        self.scans = [statement for statement in all_statements(kernel.body) if isinstance(statement, LaneScan)]
         self.done: dict[Expr, Expr] = {}
 
     def statements(self, body: Sequence[Statement]) -> tuple[Statement, ...]:
@@ -94,8 +95,15 @@ class _Rewriter:
                 return (a, c) if 0 < c < math.inf else None
         return None
 
+    def repeated_along(self, node: Expr) -> Expr | None:
+        """Return the lane of steps, if the tile has it and is broadcast into the states of a replay."""
+        replays = (scan for scan in self.scans if scan.reverse and len(node.free) > 1)
+        return next((scan.lane for scan in replays if scan.lane in node.free and node.free < scan.result.free), None)
+
     def cheaper(self, node: Expr) -> Expr:
         match node:
+            case Apply(op) if op in _LONG_FUNCTIONS and (lane := self.repeated_along(node)):
+                return Intrinsic("computed_once", (node, lane))
             case Apply("div", (a, Const(float(c)))) if self.from_16bit and 1e-30 < abs(c) < 1e30:
                 return a * (1 / c)
             case Apply("div", (a, b)) if self.from_16bit and b.free < a.free and len(a.free) > 1:
