@@ -93,20 +93,18 @@ class _FusionSearch:
         return changed
 
     def merge_replays(self) -> None:
-        """The kernels that run one replay or its adjoint become one where that fits. Two alone might not pay."""
-        partition = self.partition
-        while self.graph.fused:
-            running = [group for group in partition.groups() if group.tiling and group.nest.scans]
-            pairs = (
-                (a, b)
-                for a, b in combinations(running, 2)
-                if any(scan in b.nest.scans and (scan.form.period or scan.form.follows_replay) for scan in a.nest.scans)
-                if self.may_merge(a, b, most_roots=2 * _MOST_ROOTS)
-            )
-            if not any(
-                self.replace_if_cheaper([a, b], [merged_roots(a, b, self.sizes)], _REPLAY_DETOUR) for a, b in pairs
-            ):
-                return
+        """The kernels that run one parallel replay or its adjoint start as one, since two alone might not pay."""
+
+        def share_one(a: Group, b: Group) -> bool:
+            forms = (scan.form for scan in a.nest.scans if scan in b.nest.scans)
+            return any(form.is_elementwise and (form.period or form.follows_replay) for form in forms)
+
+        while self.graph.fused and any(
+            self.replace_if_cheaper([a, b], [merged_roots(a, b, self.sizes)], _REPLAY_DETOUR)
+            for a, b in combinations([group for group in self.partition.groups() if group.tiling], 2)
+            if share_one(a, b) and self.may_merge(a, b, most_roots=2 * _MOST_ROOTS)
+        ):
+            pass
 
     def merge_all(self) -> None:
         while self.merge_once():

@@ -158,11 +158,9 @@ class ScanLowering(ReductionLowering):
             return [self.lower(entry.updated, scope) for entry in others]
 
         first = self.at_step(serial, start, [], [], outer)
-        self.loop(
-            serial.name, period, replays, [self.lower(e.initial, first) for e in replays], replay, count, outer, True
-        )
+        self.loop(serial.name, period, replays, [self.lower(e.initial, first) for e in replays], replay, count, outer)
         outer.append(Barrier())
-        states = self.loop(serial.name, period, others, states, step, count, outer, True)
+        states = self.loop(serial.name, period, others, states, step, count, outer)
         outer.append(Barrier())
         return states
 
