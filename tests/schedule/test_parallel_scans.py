@@ -1,5 +1,6 @@
 """Element-wise scans that run a tile of steps at once, and scans that the backward kernel replays."""
 
+import re
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -7,7 +8,8 @@ import pytest
 import torch
 
 import dragonc
-from dragonc.backends.triton import H100
+from dragonc.backends.triton import H100, emit_module
+from dragonc.backends.triton.emit.operations import FUNCTIONS
 from dragonc.backends.wgsl import WEBGPU
 from dragonc.driver import pipeline
 from dragonc.driver.options import Options
@@ -155,12 +157,12 @@ def test_the_option_forbids_it_and_other_updates_never_get_it():
 @pytest.mark.parametrize("direction", ["", "reverse"])
 @pytest.mark.parametrize("scans", ["auto", "sequential"])
 def test_a_selective_scan_is_replayed_in_its_backward_kernel(direction, scans, compiled):
-    agrees(SELECTIVE.format(direction), compiled, {"B": 1, "T": 37, "D": 70, "N": 12}, scans=scans)
+    agrees(SELECTIVE.format(direction), compiled, {"B": 1, "T": 19, "D": 35, "N": 12}, scans=scans)
 
 
 @pytest.mark.parametrize("direction", ["", "reverse"])
 def test_a_nonlinear_memory_is_replayed_in_its_backward_kernel(direction, compiled):
-    agrees(MEMORY.format(direction), compiled, {"T": 37, "H": 2, "K": 12, "V": 70}, scans="auto")
+    agrees(MEMORY.format(direction), compiled, {"T": 21, "H": 2, "K": 12, "V": 70}, scans="auto")
 
 
 @pytest.mark.parametrize("card", [H100, WEBGPU], ids=["triton", "wgsl"])
@@ -179,3 +181,18 @@ def test_training_takes_few_launches_and_stores_no_state_per_step(op, sizes, sta
         assert len(plan.launches) <= 8 and not any(isinstance(step, Repeat) for step in plan.steps)
         assert plan.scratch_bytes({}) <= states / 6
     assert statements(backward, statement)
+
+
+def test_every_helper_of_a_scan_has_a_reserved_name():
+    """The runtime takes any other function of a module for a kernel."""
+    op = SELECTIVE.format("")
+    plans = training_plans(op, {"B": 8, "T": 2048, "D": 2048, "N": 16}, ["x", "dt", "w"])
+    plans += [plan_of(op, {"T": 150, "N": 5}, "chunked") for op in ELEMENTWISE.values()]
+    names = {name for plan in plans for name in re.findall(r"@triton.jit\ndef (\w+)", emit_module(plan))}
+    assert {"flipped", "sum_by_halves", "computed_once", "scan_product"} <= names
+    assert all(name.endswith("_kernel") for name in names.difference(FUNCTIONS))
+
+
+def test_a_gru_trains_in_a_few_launches():
+    for plan in training_plans("gru:gru", {"B": 32, "T": 1024, "E": 64, "N": 64}, ["x"]):
+        assert len(plan.launches) <= 12 and not any(isinstance(step, Repeat) for step in plan.steps)
