@@ -104,6 +104,11 @@ class _Rewriter:
         match node:
             case Apply(op) if op in _LONG_FUNCTIONS and (lane := self.repeated_along(node)):
                 return Intrinsic("computed_once", (node, lane))
+            case Apply("sub", (a, b)) | Apply("add", (a, Apply("neg", (b,)) | Apply("mul", (Const(-1.0), b)))) if (
+                a is b and a.kind is Kind.FLOAT
+            ):
+                # Fused with a product on one side only, this difference would be that product's rounding error.
+                return Apply("add", (Apply("mul", (a, Const(0.0))), Const(0.0)))
             case Apply("div", (a, Const(float(c)))) if self.from_16bit and 1e-30 < abs(c) < 1e30:
                 return a * (1 / c)
             case Apply("div", (a, b)) if self.from_16bit and b.free < a.free and len(a.free) > 1:

@@ -64,6 +64,7 @@ _ARITHMETIC = {
         for op, sign in (("mul", "*"), ("div", "/"), ("quotient", "/"), ("remainder", "%"))
     },
 }
+_WIDEST_KNOWN_FLOAT = 2.0**48
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _BITWISE = {"and": "&", "or": "|", "bit_and": "&", "bit_xor": "^"}
 _PREFIXES = {"neg": "-", "not": "!"}
@@ -90,6 +91,9 @@ class Speller:
             bits = 0x7FC00000 if math.isnan(value) else 0x7F800000 if value > 0 else 0xFF800000
             # A driver may drop whatever it knows not to be finite, but it cannot know that the grid is 1 deep.
             return Text(f"bitcast<f32>({bits:#x}u * group_count.z)")
+        elif value and not 1 / _WIDEST_KNOWN_FLOAT < abs(value) < _WIDEST_KNOWN_FLOAT:
+            # A driver may multiply the constants of a product first, and those that scale extreme values overflow.
+            return Text(f"bitcast<f32>(bitcast<u32>({_shortest_f32(value)}f) * group_count.z)")
         else:
             code = _shortest_f32(value)
         return Text(code, binds=Precedence.UNARY if code[0] == "-" else Precedence.ATOM, constant=True)
