@@ -63,7 +63,8 @@ def before_derivative(
     """Return the same values and the same next `derivatives`, in the form that gives the cheapest backward pass."""
     forms = replace(_chooser(program, sizes, options, rates), derivatives=derivatives).apply
     merge = partial(merge_equal_tensors, join_notes=True)
-    algebra = [detach_shifts, forms, *_algebra(merge, sizes, program.precision)] if options.rewrite else [forms]
+    shifts = partial(detach_shifts, sizes=sizes, precision=program.precision)
+    algebra = [shifts, forms, *_algebra(merge, sizes, program.precision)] if options.rewrite else [forms]
     return _run([*_clean_up(merge), *algebra], program)
 
 

@@ -8,17 +8,24 @@ scaled by the exponential of one. If every result stays put, the maximum's gradi
 would take a comparison with every score.
 
 Numerical condition: the results must be finite. Values keep their bits, and the gradient loses only terms that cancel.
+Those terms also take up the rounding error of the others, which matters if the scores are products with keys that share
+a large offset. So in f32 such a maximum keeps its gradient, as long as storing the scores for it takes at most 64 MiB.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from dragonc.ir.nodes import Apply, Compute, Const, Expr, Node, Read, Reduce, Tensor
+from dragonc.ir.nodes import Apply, Axis, Compute, Const, Expr, Node, Read, Reduce, Tensor
+from dragonc.ir.program import SizeFacts
 from dragonc.ir.scalars import TRUE, apply
-from dragonc.ir.tensors import in_bounds
-from dragonc.ir.traverse import all_nodes, rebuild, substitute
-from dragonc.ir.types import Kind
+from dragonc.ir.tensors import in_bounds, is_inlinable, unfold
+from dragonc.ir.traverse import all_nodes, rebuild, subexpressions, substitute
+from dragonc.ir.types import DType, Kind
+from dragonc.rewrite.products import is_float_sum
+
+_DEEPEST_SCORE = 3
+_MOST_STORED_SCORES = 2**24
 
 
 @dataclass(frozen=True)
@@ -40,9 +47,11 @@ class _Matters(Exception):
     """The effect is of no kind that could cancel later."""
 
 
-def detach_shifts(roots: Sequence[Tensor]) -> list[Tensor]:
+def detach_shifts(roots: Sequence[Tensor], sizes: SizeFacts, precision: DType) -> list[Tensor]:
     nodes = all_nodes(roots)
     shifts = _idle_shifts(nodes, roots)
+    if precision is DType.F32:
+        shifts = {shift for shift in shifts if not _is_greatest_of_few_sums(shift, sizes)}
     if not shifts:
         return list(roots)
     done: dict = {}
@@ -51,6 +60,23 @@ def detach_shifts(roots: Sequence[Tensor]) -> list[Tensor]:
         if isinstance(node, Read) and node.tensor in shifts:
             done[node] = apply("stop_grad", done[node])
     return [done[root] for root in roots]
+
+
+def _is_greatest_of_few_sums(shift: Tensor, sizes: SizeFacts) -> bool:
+    if not isinstance(shift, Reduce):
+        return False
+    bounds = [sizes.upper_bound(axis.size) for axis in shift.axes + shift.over]
+    is_small = None not in bounds and math.prod(filter(None, bounds)) <= _MOST_STORED_SCORES
+    return is_small and _holds_sum(shift.body, shift.over)
+
+
+def _holds_sum(expr: Expr, over: Sequence[Axis], depth: int = _DEEPEST_SCORE) -> bool:
+    """Return whether each of its values along `over` comes from a sum of its own."""
+    reads = [part for part in subexpressions(expr) if isinstance(part, Read) and not part.free.isdisjoint(over)]
+    return any(
+        is_float_sum(part.tensor) or (depth > 0 and is_inlinable(part) and _holds_sum(unfold(part), over, depth - 1))
+        for part in reads
+    )
 
 
 def _is_candidate(node: Node) -> bool:

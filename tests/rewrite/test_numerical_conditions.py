@@ -245,3 +245,27 @@ def test_chunks_with_resets_are_short(update, form):
         f"{MEMORY} {{\ns[n < N, d < N] = 0.0\nscan t < T {{\n{scan}\n}}\n}}", DType.BF16, N=4096, T=65536
     )
     assert any(found.startswith(form) for found in forms(forward(program)))
+
+
+def test_a_lone_row_minus_itself_is_0(target):
+    """A GPU would fuse the product into one side of the difference."""
+    op = op_of("(x: float[1, D]) -> (y: float[1, D])", "u[i, d] = x[i, d] * 0.7\ny[i, d] = sum[j](u[i, d] - u[j, d])")
+    assert not op.compile(target)(x=normal(1, 40)).any()
+
+
+def test_constants_that_scale_extreme_values_stay_apart(target):
+    x = normal(3, 70) * np.float32(1e-25)
+    body = "y[t] = sum[n]((x[t, n] * 1e25) * (z[t, n] * 1e25))"
+    assert_sound(target, "(x: float[T, N], z: float[T, N]) -> (y: float[T])", body, x=x, z=x[::-1].copy())
+
+
+def test_attention_to_keys_and_values_that_share_an_offset(target):
+    body = """score[t, s] = sum[n](q[t, n] * k[s, n])
+        p[t, s] = exp(score[t, s] - max[r](score[t, r]))
+        y[t, d] = sum[s](p[t, s] / sum[r](p[t, r]) * v[s, d])"""
+    signature = "(q: float[T, N], k: float[T, N], v: float[T, D]) -> (y: float[T, D])"
+    op, q = op_of(signature, body), normal(20, 4, seed=1) / 4
+    arguments = {"q": q, "k": normal(20, 4, seed=2) + 1000, "v": normal(20, 3, seed=3) + 1000}
+    expected = results(op, arguments, ["q"])
+    allowed = allowed_errors(lambda: results(op, arguments, ["q"]), expected)["q"]
+    assert largest_error(results(op.compile(target), arguments, ["q"])["q"], expected["q"]) <= allowed < 0.05
