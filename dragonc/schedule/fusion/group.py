@@ -1,14 +1,15 @@
 """The tensors that one kernel stores."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import inf
 
-from dragonc.ir.nodes import Axis, Tensor
+from dragonc.ir.nodes import Apply, Axis, Const, Scatter, Tensor
 from dragonc.ir.program import SizeFacts
 from dragonc.ir.scalars import fresh_axis
-from dragonc.schedule.nest.inline import Root, root_axes
+from dragonc.schedule.nest.inline import CutAxis, Root, root_axes
 from dragonc.schedule.nest.nodes import Nest
 from dragonc.schedule.tiling.search import TileSearch, Tiling
 
@@ -41,6 +42,16 @@ class Group:
         assert self.tiling is not None
         return self.tiling.workloads.summary.nest
 
+    @cached_property
+    def cut_nest(self) -> Nest:
+        """The kernel with an axis of a result cut in two, if it has such a version, even a slower one."""
+        nests = (search.summary.nest for search in self.searches)
+        return next((nest for nest in (self.nest, *nests) if _cuts(self.roots, nest)), self.nest)
+
+    @cached_property
+    def cuts(self) -> list[CutAxis]:
+        return _cuts(self.roots, self.cut_nest)
+
     def reads_from(self, other: "Group") -> bool:
         return any(root.tensor in self.loads for root in other.roots)
 
@@ -54,34 +65,67 @@ def merged_roots(a: Group, b: Group, sizes: SizeFacts) -> tuple[Root, ...]:
     if _has_steps(b) and not _has_steps(a):
         a, b = b, a
     matched = _matching_variables(a, b, sizes)
-    taken = {variable for root in a.roots for variable in root.variables}
-    for variable in dict.fromkeys(variable for root in b.roots for variable in root.variables):
+    cuts = _cuts_to_keep(a, set(matched.values())), _cuts_to_keep(b, set(matched))
+    taken = {variable for root in a.roots for variable in root.variables}.union(*cuts[0].values())
+    for variable in (*(v for root in b.roots for v in root.variables), *(v for cut in cuts[1].values() for v in cut)):
         if variable not in matched:
             matched[variable] = fresh_axis(variable.name, variable.size, taken)
             taken.add(matched[variable])
-    return a.roots + tuple(Root(root.tensor, tuple(matched[v] for v in root.variables)) for root in b.roots)
+    shared = {matched[whole]: CutAxis(*map(matched.__getitem__, cut)) for whole, cut in cuts[1].items()} | cuts[0]
+    roots = a.roots + tuple(Root(root.tensor, tuple(matched[v] for v in root.variables)) for root in b.roots)
+    if not all(_stay_apart(root, shared) for root in roots):
+        shared = {}
+    return tuple(replace(root, cuts=tuple(shared[v] for v in root.variables if v in shared)) for root in roots)
+
+
+def _cuts_to_keep(group: Group, matched: set[Axis]) -> dict[Axis, CutAxis]:
+    """A result by tokens meets one by chunks and steps where its own axis is cut alike."""
+    needed = [cut for cut in group.cuts if cut.whole not in matched and not matched.isdisjoint(cut[1:])]
+    return {cut.whole: cut for cut in (*needed, *(cut for root in group.roots for cut in root.cuts))}
+
+
+def _stay_apart(root: Root, cuts: Mapping[Axis, CutAxis]) -> bool:
+    """If two of a root's axes shared a variable, only its diagonal would be stored."""
+    pieces = [
+        piece for variable in root.variables for piece in (cuts[variable][1:] if variable in cuts else [variable])
+    ]
+    return len(set(pieces)) == len(pieces) and cuts.keys().isdisjoint(pieces)
 
 
 def _has_steps(group: Group) -> bool:
     return any(group.nest.serial in write.spans for write in group.nest.writes)
 
 
+def _cuts(roots: Sequence[Root], nest: Nest) -> list[CutAxis]:
+    found = []
+    for root, write in zip(roots, nest.writes, strict=True):
+        for variable, index in zip(root.variables, write.indices, strict=False):
+            match index:
+                case Apply("add", (Apply("mul", (Axis() as outer, Const(length))), Axis() as inner)):
+                    is_cut = inner.size == length and {outer, inner}.isdisjoint(root.variables) and not root.chunks
+                    found += [CutAxis(variable, outer, inner)] * (is_cut and not isinstance(root.tensor, Scatter))
+    return found
+
+
 def _matching_variables(a: Group, b: Group, sizes: SizeFacts) -> dict[Axis, Axis]:
     """Pair up root variables so that both kernels ask for the same elements, those of large tensors above all."""
 
     def positions(group: Group) -> dict[tuple[Tensor, int], list[Axis]]:
+        pieces = {piece for cut in group.cuts for piece in cut[1:]}
         owner = {
             piece: variable
-            for root, write in zip(group.roots, group.nest.writes, strict=True)
+            for root, write in zip(group.roots, group.cut_nest.writes, strict=True)
             for variable, index in zip(root.variables, write.indices, strict=True)
             for piece in index.free
         }
         found: dict[tuple[Tensor, int], list[Axis]] = defaultdict(list)
-        for tensor, indices in group.nest.elements:
+        for tensor, indices in group.cut_nest.elements:
             for position, index in enumerate(indices):
                 owners = {owner.get(piece) for piece in index.free}
                 if len(owners) == 1 and (variable := owners.pop()) is not None:
                     found[tensor, position].append(variable)
+                if isinstance(index, Axis) and index in pieces and index is not owner[index]:
+                    found[tensor, position].append(index)
         return found
 
     votes: dict[tuple[Axis, Axis], int] = defaultdict(int)

@@ -37,6 +37,7 @@ class LoopScope:
     starts: dict[Axis, Expr]
     statements: list[Statement] = field(default_factory=list)
     done: dict[Expr, Expr] = field(default_factory=dict)
+    is_rare: bool = False
 
     def scope_for(self, node: Expr) -> LoopScope:
         """Return the outermost scope that has all of the node's variables."""

@@ -66,6 +66,7 @@ class ReductionLowering(ExpressionLowering):
         )
         for start, stop, known in ranges:
             counter, body = self.iteration_of(joined, scope)
+            body.is_rare = scope.is_rare or rare_condition(joined[0], loop.conditions) is not None
             body.done.update(dict.fromkeys(known, TRUE))
             inside, final = (
                 {f: self.value(self.names.get(f, "total"), f.kind, f.body.free if deferred else f.free) for f in totals}
@@ -76,8 +77,7 @@ class ReductionLowering(ExpressionLowering):
                 self.iterate(loop, inner, before, body, deferred) if inner else self.accumulate(before, body, deferred)
             )
             carried = tuple(Carried(inside[fold], totals[fold], updated[fold], final[fold]) for fold in totals)
-            is_rare = rare_condition(joined[0], loop.conditions) is not None
-            scope.statements.append(For(counter, start, stop, carried, tuple(body.statements), is_rare=is_rare))
+            scope.statements.append(For(counter, start, stop, carried, tuple(body.statements), is_rare=body.is_rare))
             totals = dict(final)
         return totals
 

@@ -34,6 +34,7 @@ from dragonc.ir.recursion import any_depth
 from dragonc.ir.scalars import (
     all_of,
     apply,
+    as_expr,
     fresh_axis,
     guarded,
     identity,
@@ -79,6 +80,14 @@ class ChunkedAxis(NamedTuple):
     length: int
 
 
+class CutAxis(NamedTuple):
+    """The variable `whole` is `group * within.size + within`, whose two variables other roots may span."""
+
+    whole: Axis
+    group: Axis
+    within: Axis
+
+
 @dataclass(frozen=True)
 class Root:
     """A tensor that a kernel stores, with the kernel's variable for each of its axes."""
@@ -86,6 +95,7 @@ class Root:
     tensor: Tensor
     variables: tuple[Axis, ...]
     chunks: ChunkedAxis | None = None
+    cuts: tuple[CutAxis, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -155,6 +165,12 @@ class _NestBuilder:
             nest.serial = self.new_variable(f"{rows.name}_step", length)
             self.pieces[chunk] = ((chunk,), chunk)
             self.pieces[rows] = ((chunk, nest.serial), chunk * length + nest.serial)
+        for whole, group, within in (cut for root in roots for cut in root.cuts):
+            if any(root.chunks for root in roots):
+                raise DoesNotFuse
+            self.variables.update((group, within))
+            self.pieces |= {group: ((group,), group), within: ((within,), within)}
+            self.pieces[whole] = ((group, within), group * as_expr(within.size) + within)
         nest.grid = list(dict.fromkeys(p for root in roots for v in root.variables for p in self.split(v)[0]))
         self.lend_variables(roots)
         nest.writes = [self.write(root) for root in roots]

@@ -234,8 +234,8 @@ class Workload:
             crosswise = bool(at.contiguous) and at.contiguous[0][0] is not max(
                 place.lanes, key=self.pattern.lanes.index
             )
-            # One copy of an operand serves both orientations.
-            region = (tensor, is_store, feeds_product, crosswise and not feeds_product, at.anonymous)
+            # Beside products, one copy of a tile serves both orientations.
+            region = (tensor, is_store, feeds_product, crosswise and not self.pattern.products, at.anonymous)
             number = self._regions.setdefault(region, len(self._regions))
             self.transfers.append(_Transfer(place, at, is_store, feeds_product, crosswise, number, loops))
 
@@ -339,7 +339,7 @@ class Workload:
             place, (element_bytes, contiguous, sides, is_aligned, _, _) = transfer.place, transfer.addressing
             passes = _passes(transfer.loops, stepping) if len(transfer.loops) > 1 else 1
             count, run, vector = times[place] * passes, 1, 0
-            in_loop = count > (RARE_ITERATIONS if place in rare else 1)
+            in_loop = count > 1 and place not in rare  # A rare loop has no pipeline.
             for variable, step in contiguous:
                 if step == run:
                     run *= min(blocks[variable], extent[variable])

@@ -33,6 +33,7 @@ class RegisterCosts:
     swapped: float
     operations_outside_loops: float
     operations_in_loops: float
+    waiting: float  # The share of a long chain's earlier products that is still needed later.
     doubt: float  # Left to itself, ptxas takes this many times the registers that it needs.
 
 

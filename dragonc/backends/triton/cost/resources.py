@@ -5,12 +5,14 @@ from math import ceil, sqrt
 
 from dragonc.backends.triton.cost import calibration
 from dragonc.ir.types import DType
-from dragonc.kernel_ir.target import Loops, Product, Work
+from dragonc.kernel_ir.target import Access, Loops, Product, Work
 
 # Triton changes a tile's layout in pieces of at most this many bytes.
 _LAYOUT_BYTES = 32768
 # Beyond this many operations on each element, arithmetic needs no more registers.
 _DEEPEST = 12
+# So many products in a row need only the registers of the widest.
+_RESULTS_IN_TURN = 3
 _WORDS_IN_A_COLUMN = 128
 # ptxas loads no more of the summed axis of an operand ahead of its use.
 _FRAGMENT_DEPTH = 64
@@ -55,9 +57,11 @@ def registers(work: Work, threads: int, has_warp_groups: bool, by_fragments: boo
     for p in work.products:
         computed += (0 if p.loaded[0] else p.m * p.k) + (0 if p.loaded[1] else p.k * p.n)
     deepest, each = _DEEPEST * work.largest_tile, calibration.CONSTANTS.registers
+    # Outside loops, a long chain of products keeps some of the earlier results for later.
+    waiting = each.waiting * max(work.temporaries - _RESULTS_IN_TURN * work.widest_temporary, 0)
     tiles = (
         each.held * work.held
-        + each.temporaries * (work.temporaries if work.iterations else work.widest_temporary)
+        + each.temporaries * (work.temporaries if work.iterations else work.widest_temporary + waiting)
         + each.widest_temporary * work.widest_temporary
         + each.largest_tile * work.largest_tile
         + each.computed_operands * computed
@@ -102,7 +106,10 @@ class SharedMemory:
             tiles = [(a.elements * a.element_bytes, a.is_tma) for a in work.accesses if a.is_tma or a.in_loop]
             self._needs = [(max([0] + [size if tma else min(size, _LAYOUT_BYTES) for size, tma in tiles]), 0)]
             return
-        enclosing, outer = _nesting(frozenset([a.loops for a in work.accesses] + [p.loops for p in work.products]))
+        parts: list[Access | Product] = [*work.accesses, *work.products]
+        enclosing, _ = _nesting(frozenset([part.loops for part in parts]))
+        # A rare loop stands in a test, where it does not keep the loop around it from having a pipeline.
+        _, outer = _nesting(frozenset([part.loops for part in parts if not part.is_rare]))
         # By loops: what lasts throughout them, what each stage adds, and what one use needs for a moment.
         lasting = dict.fromkeys(enclosing, 0)
         staged, passing = lasting.copy(), lasting.copy()

@@ -52,6 +52,7 @@ class Block:
     names: list[str] = field(default_factory=list)
     tiles: dict[tuple[Expr, Order], Code] = field(default_factory=dict)
     loads: dict[tuple[Expr, Order], str] = field(default_factory=dict)
+    elementwise_loads: set[tuple[Expr, Order]] = field(default_factory=set)
     conversions: dict[str, Code] = field(default_factory=dict)
 
 
@@ -173,7 +174,8 @@ class ExpressionWriter:
                     return Code(f"{name} != 0", COMPARISON, True)
                 return self.converted(f"tl.cast({name}, {KIND_TYPES[expr.kind]})", _widened(name, expr.kind), 0)
             case Load(buffer):
-                name = self.load(expr, order)
+                name = self.turned_load(expr, order) or self.load(expr, order)
+                self.blocks[self.depth(expr)].elementwise_loads.add(_load_key(expr, order))
                 if buffer.dtype.bits >= 32 or expr.kind is Kind.BOOL:
                     return Code(name)
                 text = f"{name}.to({KIND_TYPES[expr.kind]})"
@@ -248,11 +250,7 @@ class ExpressionWriter:
     def load(self, load: Load, order: Order) -> str:
         """Return the name of the loaded tile, in the buffer's own type."""
         depth = self.depth(load)
-        # Loads that differ only in what they call their lanes are one.
-        known = self.blocks[depth].loads
-        anonymous = {lane: Axis("", lane.size, position) for position, lane in enumerate(order)}
-        # A TileValue keeps its own lanes, so a load that depends on one must keep its order too.
-        key = (renamed := substitute(load, anonymous), () if renamed.free.isdisjoint(order) else order)
+        known, key = self.blocks[depth].loads, _load_key(load, order)
         if key not in known:
             if tma_tile := self.tma_tiles.get(load):
                 shape = shape_of(tma_tile.lanes)
@@ -264,6 +262,14 @@ class ExpressionWriter:
                 text = str(self.macros.load(pointer, mask))
             known[key] = self.assign(text, self.hints.of(load), depth).text
         return known[key]
+
+    def turned_load(self, load: Load, order: Order) -> str | None:
+        """Return the transpose of a tile that has been loaded the other way round. A second load takes a buffer too."""
+        block, key, turned = self.blocks[self.depth(load)], _load_key(load, order), _load_key(load, order[::-1])
+        if len(order) != 2 or key in block.loads or turned not in block.elementwise_loads or load in self.tma_tiles:
+            return None
+        block.loads[key] = self.assign(f"tl.trans({block.loads[turned]})", self.hints.of(load), self.depth(load)).text
+        return block.loads[key]
 
     def place_of(self, tma_tile: TmaTile) -> tuple[str, list[str]]:
         descriptor = self.names.of(tma_tile.descriptor, f"{tma_tile.descriptor.buffer.name}_desc")
@@ -303,6 +309,13 @@ class ExpressionWriter:
                 name = self.assign(widened.text, name_hint, 0, Placement.AT_FIRST_USE).text
             self.wide_strides[stride] = name
         return self.wide_strides[stride]
+
+
+def _load_key(load: Load, order: Order) -> tuple[Expr, Order]:
+    """Loads that differ only in what they call their lanes are one."""
+    renamed = substitute(load, {lane: Axis("", lane.size, position) for position, lane in enumerate(order)})
+    # A TileValue keeps its own lanes, so a load that depends on one must keep its order too.
+    return renamed, () if renamed.free.isdisjoint(order) else order
 
 
 def shape_of(order: Sequence[Axis]) -> tuple[object, ...]:
