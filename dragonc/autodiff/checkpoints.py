@@ -11,11 +11,12 @@ from typing import TypeAlias
 
 from dragonc.ir.checkpoints import PERIODS
 from dragonc.ir.dims import product
-from dragonc.ir.nodes import Final, Reduce, Scan, Scatter, Stack, Tensor
+from dragonc.ir.nodes import Axis, Const, Final, Reduce, Scan, Scatter, Stack, Tensor
 from dragonc.ir.program import SizeFacts
 from dragonc.ir.scan_forms import ScanForm, ScanKind
 from dragonc.ir.segments import segment
 from dragonc.ir.tensors import axes_of, compute, note_of, read, shape_of
+from dragonc.ir.traverse import reads
 
 # The cotangents of some results of one scan.
 Results: TypeAlias = Mapping[Final | Stack, Tensor]
@@ -48,6 +49,12 @@ def replay_form(scan: Scan, body: Sequence[Tensor], results: Results, length: in
     state = max(sizes.elements(carry.shape) for carry in scan.carries)
     sums = [tensor for tensor in body if isinstance(tensor, Reduce)]
     if any(isinstance(tensor, Scatter) for tensor in body) or scan.form.period:
+        return None
+    # The gradient of a shifted read or of a maximum needs the states of a step in memory.
+    inner = [source for tensor in body for source in reads(tensor) if scan.loop in source.tensor.loops]
+    if not all(isinstance(index, Axis | Const) for source in inner for index in source.indices):
+        return None
+    if any(total.op != "sum" and sizes.elements(shape_of(total.axes + total.over)) >= state for total in sums):
         return None
     for total in sums:
         joined = sizes.upper_bound(product(shape_of(total.over)))

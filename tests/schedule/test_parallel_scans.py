@@ -157,7 +157,9 @@ def test_the_option_forbids_it_and_other_updates_never_get_it():
 @pytest.mark.parametrize("direction", ["", "reverse"])
 @pytest.mark.parametrize("scans", ["auto", "sequential"])
 def test_a_selective_scan_is_replayed_in_its_backward_kernel(direction, scans, compiled):
-    agrees(SELECTIVE.format(direction), compiled, {"B": 1, "T": 19, "D": 35, "N": 12}, scans=scans)
+    op, sizes = SELECTIVE.format(direction), {"B": 1, "T": 19, "D": 35, "N": 12}
+    assert scans == "sequential" or "element-wise" in plan_of(op, sizes, scans).launches[-1].report.scans[0]
+    agrees(op, compiled, sizes, scans=scans)
 
 
 @pytest.mark.parametrize("direction", ["", "reverse"])
@@ -196,3 +198,29 @@ def test_every_helper_of_a_scan_has_a_reserved_name():
 def test_a_gru_trains_in_a_few_launches():
     for plan in training_plans("gru:gru", {"B": 32, "T": 1024, "E": 64, "N": 64}, ["x"]):
         assert len(plan.launches) <= 12 and not any(isinstance(step, Repeat) for step in plan.steps)
+
+
+NORMALISED = """op main(q: float[T, K], k: float[T, K], v: float[T, V], new: bool[T]) -> (y: float[T, V], count: i32) {
+    s[i < K, j < V] = 0.0
+    z[i < K] = 1.0
+    count = 0
+    scan t < T reverse {
+        count = where(new[t], count, count + 1)
+        z[i] = tanh(z[i] + k[t, i])
+        s[i, j] = where(count % 5 == 0, 0.0, sin(s[i, j])) + z[i] * v[t, j]
+        y[t, j] = sum[i](q[t, i] * s[i, j]) / (9.0 + sum[i](z[i] * z[i]))
+    }
+}"""
+
+
+def test_a_replay_of_several_carries_with_resets(compiled):
+    agrees(NORMALISED, compiled, {"T": 19, "K": 9, "V": 10}, scans="auto")
+    _, backward = training_plans(NORMALISED, {"T": 4096, "K": 64, "V": 256}, ["k", "v"])
+    assert statements(backward, Barrier) and backward.scratch_bytes({}) < 4096 * 64 * 256
+
+
+@pytest.mark.parametrize(("op", "sizes"), [(SELECTIVE, {"B": 1, "D": 3, "N": 9}), (MEMORY, {"H": 1, "K": 9, "V": 12})])
+def test_a_replay_at_any_length(op, sizes):
+    lengths = ({**sizes, "T": t} for t in (0, 17))
+    plans = check(op.format("reverse"), *lengths, typical={"T": 256, "D": 512}, card=H100, gradients=True)
+    assert any("checkpointed" in form for plan in plans for launch in plan.launches for form in launch.report.scans)

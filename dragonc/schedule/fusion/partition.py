@@ -67,7 +67,11 @@ class Partition:
             else:
                 self.stored.add(tensor)
         self.separate()
-        return [tensor for tensor in tensors if tensor in self.stored and not self._make_feasible(tensor)]
+        while True:  # What is stored to make one kernel fit gets a kernel that must fit too.
+            count = len(self.stored)
+            failed = [tensor for tensor in tensors if tensor in self.stored and not self._make_feasible(tensor)]
+            if len(self.stored) == count:
+                return failed
 
     def _make_feasible(self, tensor: Tensor) -> bool:
         group = self.group_of[tensor]

@@ -102,7 +102,7 @@ class _FusionSearch:
         while self.graph.fused and any(
             self.replace_if_cheaper([a, b], [merged_roots(a, b, self.sizes)], _REPLAY_DETOUR)
             for a, b in combinations([group for group in self.partition.groups() if group.tiling], 2)
-            if share_one(a, b) and self.may_merge(a, b, most_roots=2 * _MOST_ROOTS)
+            if share_one(a, b) and self.may_merge(a, b)
         ):
             pass
 
@@ -217,10 +217,11 @@ class _FusionSearch:
                     merged |= self.replace_if_cheaper([a, b], [merged_roots(a, b, self.sizes)], 0.98)
         return merged
 
-    def may_merge(self, a: Group, b: Group, most_roots: int = _MOST_ROOTS) -> bool:
+    def may_merge(self, a: Group, b: Group) -> bool:
         roots = [root.tensor for root in a.roots + b.roots]
         if len(set(map(self.phase, roots))) > 1:
             return False
+        most_roots = _MOST_ROOTS * (1 if self.graph.fused.isdisjoint(a.inlines + b.inlines) else 2)
         if len(roots) > most_roots or len({*a.inlines, *b.inlines}) > _MOST_MERGED_INLINES:
             return False
         shared_exactly = [t for t in (*a.loads, *b.loads) if t in roots and isinstance(t, Compute) and t.keep]

@@ -136,7 +136,8 @@ class ScanLowering(ReductionLowering):
         count = apply("minimum", as_expr(serial.size) - start, period)
 
         def scratch(entry: NestScan, slot: Expr) -> Load:
-            at = (self.lower(variable, self.top) for variable in entry.state.variables)
+            at: list[Expr] = [self.coordinates.get(variable, Const(0)) for variable in entry.copies]
+            at += [self.lower(variable, self.top) for variable in entry.state.variables]
             real = self.real_lanes(entry.state.variables, self.top)
             return Load(self.place(entry.scratch).buffer, (slot, *at), real)
 

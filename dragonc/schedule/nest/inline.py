@@ -216,8 +216,6 @@ class _NestBuilder:
             (states, period), (step, *rest) = checkpoints, at
             starts = starts_period(step, states.shape[0], period, states.scan.reverse)
             value = self.element(states, at)
-            if states not in self.inlining.in_memory and not isinstance(value, ScanState):
-                raise DoesNotFuse
             return TensorWrite(tensor, (step // period, *rest), value, starts, spans, False, period=period)
         if (tensor, at) not in self.nest.elements:
             self.nest.elements[tensor, at] = self.inline(tensor, at)
@@ -227,6 +225,9 @@ class _NestBuilder:
         """Nothing that the scan's loop runs may wait for the scan's end."""
         nest = self.nest
         if nest.serial in nest.whole or nest.serial in nest.limits:
+            raise DoesNotFuse
+        # In a loop over steps, a checkpoint is the carried state itself.
+        if nest.serial and any(write.period and not isinstance(write.value, ScanState) for write in nest.writes):
             raise DoesNotFuse
         if self.finished:
             early = [expr for entry in nest.recurrences for expr in (entry.initial, entry.updated)]

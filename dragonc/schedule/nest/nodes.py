@@ -9,7 +9,7 @@ from typing import Any
 from dragonc.ir.analysis.affine import AffineStep
 from dragonc.ir.analysis.zeros import ZeroRule, zero_rule
 from dragonc.ir.bounds import Bounds, hull
-from dragonc.ir.dims import ceil_div
+from dragonc.ir.dims import at_least_one, ceil_div
 from dragonc.ir.nodes import Axis, Carry, Expr, Node, Note, Scan, Tensor
 from dragonc.ir.scalars import conjuncts
 from dragonc.ir.tensors import in_bounds
@@ -188,12 +188,14 @@ class NestScan:
     period: int = 0
     step: AffineStep | None = None  # Where the kernel may run a tile of steps at once.
     exclusive: bool = False  # Whether that takes the state before each step, which costs more than the one after it.
+    copies: tuple[Axis, ...] = ()  # The grid's variables that the state lacks, along which programs repeat it.
 
     @property
     def scratch(self) -> Tensor:
         """Holds the states of one period, where it is replayed a step at a time."""
         carry = self.state.carry
-        return Carry(carry.loop, carry.slot, (self.period, *carry.shape), carry.kind, f"{carry.name}_replayed")
+        shape = (self.period, *(at_least_one(variable.size) for variable in self.copies), *carry.shape)
+        return Carry(carry.loop, carry.slot, shape, carry.kind, f"{carry.name}_replayed")
 
 
 @dataclass

@@ -27,7 +27,7 @@ def settle_steps(nest: Nest) -> None:
     entries = _with_steps(nest) if all(scan.form.is_elementwise for scan in nest.scans) else None
     if entries is None:
         if periods:
-            _check_replay(nest)
+            _prepare_replay(nest)
         return
     nest.recurrences = entries
     is_forced = any(scan.form.kind is ScanKind.PARALLEL for scan in nest.scans)
@@ -76,11 +76,15 @@ def _needs_state_before(entry: NestScan, nest: Nest) -> bool:
     return entry.updated.free != entry.state.free or entry.state in _parts_that_others_read(entry, nest)
 
 
-def _check_replay(nest: Nest) -> None:
+def _prepare_replay(nest: Nest) -> None:
     """A period is replayed ahead of the other scans' steps, into scratch that no other program may share."""
-    replays = [entry for entry in nest.recurrences if entry.period]
-    own = {entry.state for entry in replays}
-    shared_out = {variable for variable in nest.grid if variable not in nest.whole}
-    for entry in replays:
-        if not own.issuperset(states_in(entry.updated)) or not shared_out.issubset(entry.state.variables):
-            raise DoesNotFuse
+    own = {entry.state for entry in nest.recurrences if entry.period}
+    # Only the lesser states are repeated, so that none takes more scratch than one with all their variables would.
+    spanned = {variable for state in own for variable in state.variables}
+    nest.whole.update({variable: None for variable in nest.grid if variable not in spanned})
+    for position, entry in enumerate(nest.recurrences):
+        if entry.period:
+            if not own.issuperset(states_in(entry.updated)):
+                raise DoesNotFuse
+            copies = (v for v in nest.grid if v not in nest.whole and v not in entry.state.variables)
+            nest.recurrences[position] = replace(entry, copies=tuple(copies))

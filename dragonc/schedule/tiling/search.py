@@ -164,6 +164,8 @@ class TileSearch:
                 blocks[variable] = min(max(blocks[variable], shortest), longest)
         if self.summary.nest.whole:
             self._match_renamed(blocks)
+        if any(not low <= blocks.get(v, 1) <= high for v, (low, high) in self.summary.nest.limits.items()):
+            return None  # A matrix instruction needs other sides than the partial sums have.
         key = (frozenset(blocks.items()), flipped)
         if key not in self.tried:
             price = self.summary.setting.target.price(workload.work(blocks))

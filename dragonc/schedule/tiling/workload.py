@@ -112,8 +112,9 @@ class Workload:
                 self.scans.append((place, max(values, 1) * (1 + entry.exclusive) * is_scanned(entry, nest)))
             elif entry.period:
                 self.sweeps = 2
+                slot = [Const(0)] * (1 + len(entry.copies))
                 for is_store in (True, False):
-                    self._transfer(entry.scratch, (Const(0), *entry.state.variables), place, is_store)
+                    self._transfer(entry.scratch, (*slot, *entry.state.variables), place, is_store)
         for goal in nest.goals:
             self._visit(goal, top)
         self._seen.clear()
