@@ -17,6 +17,7 @@ pytest.register_assert_rewrite("tests.support")
 def pytest_addoption(parser):
     parser.addoption("--update-golden", action="store_true", help="rewrite the files in tests/golden/expected")
     parser.addoption("--all-cards", action="store_true", help="compile every standard op for every known GPU")
+    parser.addoption("--all-recurrences", action="store_true", help="run every recurrence's case on every target")
 
 
 def pytest_collection_finish():
