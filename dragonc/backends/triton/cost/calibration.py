@@ -92,6 +92,7 @@ class CostsWithProducts(KernelCosts):
     peak_rate: float
     columns_computed: float
     columns_loaded: float
+    repeated_rows: float  # The arithmetic that is added where warp groups hold the same rows of a chain of products.
     split_columns: float  # The share left when warp groups split the columns of one tile.
     small_product: float  # The share left when there are too few rows for a warp group.
     # In additions, for each element.

@@ -103,6 +103,10 @@ class Demand:
         arithmetic = operations / card.scalar_rate * costs.arithmetic
         # Where every operand comes from memory, the other work cannot start until the products are done.
         has_epilogue = has_products and all([p.loaded == (True, True) for p in work.products])
+        if warps > 4 and card.has_warp_groups and any([any(p.from_products) for p in work.products]):
+            # In a chain of products, warp groups only share out rows. Each does all the work on a shorter tile.
+            short = sum([p.m * p.n * p.times for p in work.products if p.m < 16 * warps])
+            arithmetic *= 1 + matrix.repeated_rows * short / sum([p.m * p.n * p.times for p in work.products])
         greatest = max(products, traffic.seconds, arithmetic)
         overlap = matrix.overlap_with_epilogue if has_epilogue else costs.overlap
         busy = greatest + overlap * (products + traffic.seconds + arithmetic - greatest)
