@@ -39,6 +39,12 @@ FAULTS = {
         {"T": 20},
         16,
     ),
+    "a state with no entries": (
+        "(x: float[T, M], w: float[M]) -> (y: float[T, M])",
+        "s[i < M] = w[i]\nscan t < T {\ns[i] = 0.5 * s[i] + x[t, i]\ny[t, i] = s[i]\n}",
+        {"M": 0, "T": 4},
+        16,
+    ),
     "a host loop between two kernels": (
         "(x: float[M], w: float[M, M], q: float[T, M, M]) -> (y: float[T, M])",
         "s[i < M, j < M] = 0.0\nscan t < T {\ns[i, j] = tanh(sum[k](x[i] * w[k, i]) + sum[k](s[k, j] * w[k, i]) / 5)\n"

@@ -132,7 +132,8 @@ def recognise(
     axes = fresh_axes(axes_of(update)[1:], [t])
     index = [t, *(Const(0) if axis.size == 1 else axis for axis in axes)]
     before, after = read(history, index), read(update, index)
-    assert isinstance(before, Read)
+    if not isinstance(before, Read):
+        raise NotAffine(f"{history.name} has no entries")
     found = tuple(r for r in _find_readouts(history, t, users, before, after) if r.tensor not in claimed)
     reached = _reached(history, users, found)
     readouts = tuple(readout for readout in found if readout.tensor in reached)

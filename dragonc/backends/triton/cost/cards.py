@@ -185,6 +185,8 @@ class Card(Hardware):
         spilling = 1 + demand.costs.spill * max(wanted / most - demand.costs.spill_onset, 0)
         may_limit = any([uses_warp_groups(product, grouped) for product in work.products])
         least = max(wanted / _WORST_SHORTAGE, (work.held + work.widest_temporary) / threads + _BESIDE_ACCUMULATORS)
+        if any([product.is_rare for product in work.products]):  # The estimate leaves out what waits for a rare loop.
+            least = max(least, wanted * _WORST_SHORTAGE)
         prices, doubt = [], calibration.CONSTANTS.registers.doubt
         for stages, shared in pipelines:
             ahead = 0 if work.products else loads * (stages - 1) / threads
@@ -224,7 +226,9 @@ def _stage_counts(work: Work, has_warp_groups: bool, streaming: bool) -> tuple[i
             return (1,)
         is_light = not work.lane_reductions and work.operations <= _LIGHT_STEP * work.largest_tile * work.serial_steps
         return tuple([steps for steps in UNROLLS if steps <= 8 or (is_light and 4 * steps <= work.serial_steps)])
-    counts = (1, 2, 3, 4) if streaming else (1,)
+    # A stage more than a loop has iterations only takes shared memory.
+    is_short = len(work.products) > 1 and max([product.times for product in work.products]) == 2
+    counts = (1,) if not streaming else (1, 2) if is_short else (1, 2, 3, 4)
     if sum([uses_warp_groups(product, has_warp_groups) for product in work.products]) < 2:
         return counts
     if not _may_overlay_narrow_operand(work, pipelined=False):
