@@ -178,7 +178,9 @@ def test_the_key_covers_the_program_the_variant_the_target_and_the_compiler(miss
     assert is_new(SQUARE.replace("**", "*")) == is_new("\n" + SQUARE) == is_new(file="b.dragon") == 2
     assert is_new(precision=DType.F16) == is_new(fixed={"k": 3}) == is_new(facts=SizeFacts({"N": 8})) == 2
     assert is_new(options=Options(rewrite=False)) == is_new(layouts=ArgumentLayouts(strides={"x": (None,)})) == 2
-    assert is_new(card=TARGETS["sm_80"]) == is_new(card=replace(H100, processors=100)) == 1
+    # A card's rates choose the forms of scans, so they key the rewritten program too.
+    assert is_new(card=TARGETS["sm_80"]) == is_new(card=replace(H100, processors=100)) == 2
+    assert is_new(card=replace(H100, shared_bytes=2**17)) == 1
     monkeypatch.setattr(entries, "COMPILER_DIGEST", "another")
     assert is_new() == 2
 

@@ -86,7 +86,7 @@ def test_a_pickle_from_before_the_options_opens():
     assert op(np.float32([2, 1])).tolist() == [2, 2]
 
 
-@pytest.mark.parametrize(("flags", "form"), [("--scans chunked", "chunked"), ("--scans sequential", "sequential")])
+@pytest.mark.parametrize(("flags", "form"), [("--scans chunked", "element-wise"), ("--scans sequential", "sequential")])
 def test_explain_shows_the_form_asked_for(flags, form, tmp_path):
     (tmp_path / "running.dragon").write_text(RUNNING)
     report = json.loads(succeeds("explain", tmp_path / "running.dragon", "--dim", "T=300", "--json", *flags.split()))

@@ -39,10 +39,10 @@ def test_a_long_recurrence_with_all_its_gradients_keeps_one_state_for_each_chunk
     assert all(prod(count for _, count in kernel.grid) >= 64 for kernel in heavy)
 
 
-def test_the_gradient_of_a_delta_rule_keeps_a_square_root_of_its_states():
+def test_the_sequential_gradient_of_a_delta_rule_keeps_a_square_root_of_its_states():
     steps = 16384
     sizes = {"B": 4, "H": 8, "T": steps, "N": 64, "D": 64}
-    plan, state = gradient_plan("delta_rule:delta_rule", sizes), 4 * 8 * 64 * 64
+    plan, state = gradient_plan("delta_rule:delta_rule", sizes, scans="sequential"), 4 * 8 * 64 * 64
     of_states = [buffer for buffer in buffers_of(plan) if buffer.shape[-4:] == (4, 8, 64, 64)]
     assert isqrt(steps) <= sum(prod(buffer.shape) for buffer in of_states) / state <= 8 * isqrt(steps)
     # All else is a few vectors for each step.

@@ -51,7 +51,8 @@ def compile_plans(make_plans, card, size=16, listing=False, planned_for=None):
 
 def compile_launch(plan, launch, card, size=3):
     """Specialised as Triton would for aligned tensors, and for run-time sizes that all equal `size`."""
-    function, kernel = _kernel_of(plan, launch, card), launch.kernel
+    plan = replace(plan, steps=(launch,))
+    function, kernel = _kernel_of(plan, card), launch.kernel
     parameters = kernel_parameters(plan, kernel)
     types = [_type_of(parameter, size) for parameter in parameters]
     sizes = [n for n, parameter in enumerate(parameters) if isinstance(parameter, str)]
@@ -90,10 +91,10 @@ def bound_arguments(make_plan):
     return len(bind(*[2] * len(function.params), num_warps=4, num_stages=1, debug=False)[0])
 
 
-def _kernel_of(plan, launch, card):
+def _kernel_of(plan, card):
     # The module asks torch whose GPU it is on, and the comment keeps each card's module apart.
     with patch("torch.version.hip", "6.4" if _gpu_of(card).backend == "hip" else None):
-        module = import_source(emit_module(replace(plan, steps=(launch,)), card=card) + f"# {card.name}\n")
+        module = import_source(emit_module(plan, card=card) + f"# {card.name}\n")
     (function,) = (value for name, value in vars(module).items() if name.endswith("_kernel"))
     return function
 

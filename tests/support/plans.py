@@ -2,6 +2,7 @@
 
 from dragonc.backends.triton import H100
 from dragonc.driver import pipeline
+from dragonc.driver.options import Options
 from dragonc.driver.source import Source
 from dragonc.driver.variant import Variant
 from dragonc.frontend import load_definitions, parse_definitions, standard_definitions
@@ -19,10 +20,10 @@ def definition_of(op):
     return (load_definitions(EXAMPLES / f"{file}.dragon") if file else standard_definitions())[name]
 
 
-def variant_of(op, sizes, precision=DType.BF16, shared=False, absent=()):
+def variant_of(op, sizes, precision=DType.BF16, shared=False, absent=(), scans="auto"):
     own = [size for p in op.signature.parameters for _, size in p.broadcast]
     ones, full = (dict.fromkeys(own, 1), ()) if shared else ({}, own)
-    return Variant(precision, sizes | ones, frozenset(full), frozenset(absent))
+    return Variant(precision, sizes | ones, frozenset(full), frozenset(absent), options=Options(scans=scans))
 
 
 def forward_plan(op, sizes, card=H100, **options):

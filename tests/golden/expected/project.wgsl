@@ -86,15 +86,15 @@ struct Uniforms {
 }
 
 @group(0) @binding(0) var<uniform> uniforms: Uniforms;
-@group(0) @binding(1) var<storage, read> x: array<f32>;
+@group(0) @binding(1) var<storage, read> x: array<vec4f>;
 @group(0) @binding(2) var<storage, read> w: array<vec4f>;
 @group(0) @binding(3) var<storage, read> d_y: array<vec4f>;
 @group(0) @binding(4) var<storage, read_write> d_y_sum: array<vec4f>;
-@group(0) @binding(5) var<storage, read_write> grad_x: array<f32>;
+@group(0) @binding(5) var<storage, read_write> grad_x: array<vec4f>;
 
-var<workgroup> exchange: array<vec4f, 128>;
+var<workgroup> exchange: array<vec4f, 384>;
 
-@compute @workgroup_size(32)
+@compute @workgroup_size(256)
 fn project_vjp_d_x(
     @builtin(local_invocation_index) local_index: u32,
     @builtin(workgroup_id) group_id: vec3u,
@@ -102,105 +102,61 @@ fn project_vjp_d_x(
 ) {
     let thread = i32(local_index);
     let program = i32(group_id.y * group_count.x + group_id.x);
-    if (program >= uniforms.T) { return; }
-    let e_thread = thread >> 2u;
+    if (program >= floordiv_i32((uniforms.T + 31), 32)) { return; }
+    let t_thread = thread >> 3u;
+    let e_thread = thread & 7;
+    let e_thread_2 = (thread >> 2u) & 31;
     let n_thread = thread & 3;
-    let t = program;
-    // y_sum: the sum over e.
-    let i = t * 32 + e_thread;
-    let i_2 = e_thread * 4;
-    let i_3 = i_2 + n_thread;
-    let w_in = w[i_3];
-    let i_4 = i + 8;
-    let w_in_2 = w[i_3 + 32];
-    let i_5 = i + 16;
-    let w_in_3 = w[i_3 + 64];
-    let i_6 = i + 24;
-    let w_in_4 = w[i_3 + 96];
-    let v = x[i] * w_in + x[i_4] * w_in_2 + x[i_5] * w_in_3 + x[i_6] * w_in_4;
-    let y_sum = v;
-    let i_7 = n_thread + i_2;
-    exchange[i_7] = y_sum;
+    let t_tile = program;
+    var y_sum = vec4f(0.0);
+    // y_sum: a 32 t x 16 n matrix product over e, 4 sums to a thread.
+    let i = t_tile * 32;
+    let ok = i + t_thread < uniforms.T;
+    let i_2 = t_thread * 8;
+    let i_3 = t_tile * 256 + i_2 + e_thread;
+    let left = select(vec4f(0.0), x[i_3], ok);
+    let i_4 = e_thread_2 * 4;
+    let w_in = w[i_4 + n_thread];
+    let right = w_in;
+    exchange[i_2 + (e_thread ^ (t_thread & 7))] = left;
+    let i_5 = n_thread + i_4;
+    let ok_2 = (thread & 128) == 0;
+    if (ok_2) { exchange[i_5 + 256] = right; }
     workgroupBarrier();
-    let y_sum_part = exchange[n_thread];
-    let i_8 = n_thread + 4;
-    let y_sum_part_2 = exchange[i_8];
-    let i_9 = n_thread + 8;
-    let y_sum_part_3 = exchange[i_9];
-    let i_10 = n_thread + 12;
-    let y_sum_part_4 = exchange[i_10];
-    let i_11 = n_thread + 16;
-    let y_sum_part_5 = exchange[i_11];
-    let i_12 = n_thread + 20;
-    let y_sum_part_6 = exchange[i_12];
-    let i_13 = n_thread + 24;
-    let y_sum_part_7 = exchange[i_13];
-    let i_14 = n_thread + 28;
-    let y_sum_part_8 = exchange[i_14];
-    let y_sum_2 = y_sum_part + y_sum_part_2 + y_sum_part_3 + y_sum_part_4 + y_sum_part_5 + y_sum_part_6 + y_sum_part_7 + y_sum_part_8;
+    for (var e_step = 0; e_step < 8; e_step++) {
+        let staged = exchange[e_thread_2 * 8 + (e_step ^ (e_thread_2 & 7))];
+        let i_6 = n_thread + e_step * 16;
+        y_sum = y_sum + staged.x * exchange[i_6 + 256] + staged.y * exchange[i_6 + 260] + staged.z * exchange[i_6 + 264] + staged.w * exchange[i_6 + 268];
+    }
     // Store d_y_sum.
-    let i_15 = t * 4 + n_thread;
-    let d_y_in = d_y[i_15];
-    if ((thread & 28) == 0) {
-        let y = tanh_f32_x4(y_sum_2);
-        d_y_sum[i_15] = d_y_in * (1.0 - y * y);
+    let ok_3 = i + e_thread_2 < uniforms.T;
+    let i_7 = t_tile * 128 + i_4 + n_thread;
+    let y = tanh_f32_x4(y_sum);
+    let d_y_sum_2 = select(vec4f(0.0), d_y[i_7], ok_3) * (1.0 - y * y);
+    if (ok_2 & ok_3) { d_y_sum[i_7] = d_y_sum_2; }
+    let d_y_sum_3 = d_y_sum_2;
+    var d_x = vec4f(0.0);
+    // d_x: a 32 t x 32 e matrix product over n, 4 sums to a thread.
+    let right_2 = w_in;
+    workgroupBarrier();
+    if (ok_2) {
+        exchange[i_5] = d_y_sum_3;
+        exchange[(i_5 >> 3u) * 8 + ((i_5 & 7) ^ (i_5 >> 4u)) + 128] = right_2;
     }
-    // y_sum: the sum over e.
-    let y_sum_3 = v;
     workgroupBarrier();
-    exchange[i_7] = y_sum_3;
-    workgroupBarrier();
-    let y_sum_part_9 = exchange[n_thread];
-    let y_sum_part_10 = exchange[i_8];
-    let y_sum_part_11 = exchange[i_9];
-    let y_sum_part_12 = exchange[i_10];
-    let y_sum_part_13 = exchange[i_11];
-    let y_sum_part_14 = exchange[i_12];
-    let y_sum_part_15 = exchange[i_13];
-    let y_sum_part_16 = exchange[i_14];
-    let v_2 = y_sum_part_9 + y_sum_part_10 + y_sum_part_11 + y_sum_part_12 + y_sum_part_13 + y_sum_part_14 + y_sum_part_15;
-    let y_sum_4 = v_2 + y_sum_part_16;
-    // d_x: the sum over n.
-    let y_2 = tanh_f32_x4(y_sum_4);
-    let d_y_sum_2 = d_y_in * (1.0 - y_2 * y_2);
-    let d_x = d_y_sum_2 * w_in;
-    let d_x_2 = d_y_sum_2 * w_in_2;
-    let d_x_3 = d_y_sum_2 * w_in_3;
-    let d_x_4 = d_y_sum_2 * w_in_4;
-    let d_x_5 = d_x.x + d_x.y + d_x.z + d_x.w;
-    let d_x_6 = d_x_2.x + d_x_2.y + d_x_2.z + d_x_2.w;
-    let d_x_7 = d_x_3.x + d_x_3.y + d_x_3.z + d_x_3.w;
-    let d_x_8 = d_x_4.x + d_x_4.y + d_x_4.z + d_x_4.w;
-    workgroupBarrier();
-    let i_16 = i_7 >> 3u;
-    let i_17 = i_16 * 8 + ((i_7 & 7) ^ i_16);
-    exchange[i_17] = vec4f(d_x_5);
-    exchange[i_17 + 32] = vec4f(d_x_6);
-    exchange[i_17 + 64] = vec4f(d_x_7);
-    exchange[i_17 + 96] = vec4f(d_x_8);
-    workgroupBarrier();
-    let i_18 = e_thread >> 1u;
-    let i_19 = i_18 * 8;
-    let i_20 = (e_thread & 1) * 4;
-    let i_21 = i_19 + (i_20 ^ i_18);
-    let i_22 = i_19 + ((i_20 + 1) ^ i_18);
-    let i_23 = i_19 + ((i_20 + 2) ^ i_18);
-    let i_24 = i_19 + ((i_20 + 3) ^ i_18);
-    let d_x_part = vec4f(exchange[i_21].x, exchange[i_22].x, exchange[i_23].x, exchange[i_24].x);
-    let d_x_part_2 = vec4f(exchange[i_21 + 32].x, exchange[i_22 + 32].x, exchange[i_23 + 32].x, exchange[i_24 + 32].x);
-    let d_x_part_3 = vec4f(exchange[i_21 + 64].x, exchange[i_22 + 64].x, exchange[i_23 + 64].x, exchange[i_24 + 64].x);
-    let d_x_part_4 = vec4f(exchange[i_21 + 96].x, exchange[i_22 + 96].x, exchange[i_23 + 96].x, exchange[i_24 + 96].x);
-    let d_x_9 = d_x_part.x + d_x_part.y + d_x_part.z + d_x_part.w;
-    let d_x_10 = d_x_part_2.x + d_x_part_2.y + d_x_part_2.z + d_x_part_2.w;
-    let d_x_11 = d_x_part_3.x + d_x_part_3.y + d_x_part_3.z + d_x_part_3.w;
-    let d_x_12 = d_x_part_4.x + d_x_part_4.y + d_x_part_4.z + d_x_part_4.w;
+    for (var n_step = 0; n_step < 4; n_step++) {
+        let staged_2 = exchange[n_step + t_thread * 4];
+        let i_8 = e_thread * 16;
+        let i_9 = i_8 + (n_step ^ e_thread);
+        let staged_3 = exchange[i_9 + 128];
+        let i_10 = i_8 + ((n_step + 4) ^ e_thread);
+        let staged_4 = exchange[i_10 + 128];
+        let staged_5 = exchange[i_9 + 136];
+        let staged_6 = exchange[i_10 + 136];
+        d_x = d_x + staged_2.x * vec4f(staged_3.x, staged_4.x, staged_5.x, staged_6.x) + staged_2.y * vec4f(staged_3.y, staged_4.y, staged_5.y, staged_6.y) + staged_2.z * vec4f(staged_3.z, staged_4.z, staged_5.z, staged_6.z) + staged_2.w * vec4f(staged_3.w, staged_4.w, staged_5.w, staged_6.w);
+    }
     // Store grad_x.
-    if ((thread & 3) == 0) {
-        grad_x[i] = d_x_9;
-        grad_x[i_4] = d_x_10;
-        grad_x[i_5] = d_x_11;
-        grad_x[i_6] = d_x_12;
-    }
+    if (ok) { grad_x[i_3] = d_x; }
 }
 
 fn tanh_f32_x4(x: vec4<f32>) -> vec4<f32> {
@@ -223,6 +179,12 @@ fn tanh_f32(x: f32) -> f32 {
     let series = 1.0 + z * (-1.0 / 3.0 + z * (2.0 / 15.0 + z * (-17.0 / 315.0 + z * (62.0 / 2835.0))));
     let small = exp_f32(-2.0 * abs(x));
     return select(with_sign_of((1.0 - small) / (1.0 + small), x), x * series, z < 0.09);
+}
+
+fn floordiv_i32(a: i32, b: i32) -> i32 {
+    let toward_zero = a / b;
+    let rest = a - toward_zero * b;
+    return select(toward_zero - i32((rest != 0) & ((rest ^ b) < 0)), 0, b == 0);
 }
 
 // --- project_vjp_d_w.wgsl

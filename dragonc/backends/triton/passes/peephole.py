@@ -123,6 +123,8 @@ class _Rewriter:
                 return apply(op, apply("to_float", a), apply("to_float", b))
             case Apply("to_float", (a,)) if len(a.free) > 1 and a.bounds.within(0, _EXACT_INTEGERS - 1):
                 return Intrinsic("small_to_float", (a,))
+            case Apply("to_float", (Apply("to_int", (test,)),)) if test.kind is Kind.BOOL:
+                return where(test, 1.0, 0.0)
             case Apply("mul", (Apply("sign", (x,)), a) | (a, Apply("sign", (x,)))) if (
                 self.from_16bit and x.kind is Kind.FLOAT
             ):
