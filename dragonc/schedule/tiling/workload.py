@@ -89,6 +89,7 @@ class Workload:
         self.accumulators: list[tuple[_LoopContext, tuple[Axis, ...], bool]] = []
         self._places: dict[tuple[Chain, frozenset[Axis]], _LoopContext] = {}
         self._regions: dict[Hashable, int] = {}
+        self._orientations: dict[Hashable, bool] = {}
         self._distinct: dict[frozenset[Axis], list[_Transfer]] = {}
         self._kept: dict[frozenset[tuple[Axis, int]], Work] = {}
         self._seen: set[tuple[Expr, Chain, bool]] = set()
@@ -235,8 +236,10 @@ class Workload:
             crosswise = bool(at.contiguous) and at.contiguous[0][0] is not max(
                 place.lanes, key=self.pattern.lanes.index
             )
-            # Beside products, one copy of a tile serves both orientations.
-            region = (tensor, is_store, feeds_product, crosswise and not self.pattern.products, at.anonymous)
+            # Beside products, one copy of a tile serves both orientations, unless it meets its own transpose.
+            first = self._orientations.setdefault((tensor, at.anonymous, place.lanes, feeds_product), crosswise)
+            is_apart = not feeds_product and (first != crosswise if self.pattern.products else crosswise)
+            region = (tensor, is_store, feeds_product, is_apart, at.anonymous)
             number = self._regions.setdefault(region, len(self._regions))
             self.transfers.append(_Transfer(place, at, is_store, feeds_product, crosswise, number, loops))
 
