@@ -20,6 +20,7 @@ import triton
 from dragonc.backends.triton import TARGETS
 from tests.differential.compare import PRECISIONS, check
 from tests.differential.hard import hard_cases
+from tests.differential.memories import memory_cases
 from tests.differential.offline import check_offline
 from tests.differential.programs import SIZES, cases
 from tests.differential.search import Search
@@ -48,7 +49,8 @@ def check_in_time(case, options):
 def work(options, worker):
     """The numbers of clean and of failing programs."""
     torch.set_num_threads(1)
-    programs = hard_cases(options.sizes) if options.hard else cases(options.precision, sizes=options.sizes)
+    draw = memory_cases if options.memories else cases
+    programs = hard_cases(options.sizes) if options.hard else draw(options.precision, sizes=options.sizes)
     programs = programs.map(partial(replace, shake=options.shake))
     search = Search(programs, partial(check_in_time, options=options), options.shrink_seconds)
     deadline = time.monotonic() + options.seconds
@@ -76,6 +78,7 @@ def main():
     parser.add_argument("--offline", nargs="+", choices=TARGETS, help="only compile, for these GPUs")
     parser.add_argument("--precision", choices=PRECISIONS, default="f32")
     parser.add_argument("--hard", action="store_true", help="draw ill-conditioned, extreme and masked inputs, in f32")
+    parser.add_argument("--memories", action="store_true", help="draw delta rules and decays along an axis")
     parser.add_argument("--sizes", type=int, nargs="+", default=SIZES, help="what the dimensions are drawn from")
     parser.add_argument("--shake", type=int, metavar="SEED", help="schedule by random prices, to reach unusual plans")
     parser.add_argument("--workers", type=int, default=1)

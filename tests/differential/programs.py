@@ -143,11 +143,11 @@ class Writer(Expressions):
     def _assign(self, state, axes, text):
         self.lines.append(f"{self.indent}{state.entry.text}{binders(axes)} = {text}")
 
-    def _read_out(self, state, axes, step):
+    def _read_out(self, state, axes, step, along=None):
         """Stacks the state, or its product with a query."""
         value, kept = state.at(list(axes)), dict(axes)
-        if axes and not self.chance(4):
-            axis = self.pick(*axes)
+        if along or (axes and not self.chance(4)):
+            axis = along or self.pick(*axes)
             over = {axis: kept.pop(axis)}
             query = self.read("float", {**step, **self.some_of(kept, 5), **over}, whole=True)
             value = self.summed(over, query.times(value))

@@ -6,8 +6,10 @@ import torch
 from dragonc.frontend import parse_definitions
 from tests.differential.compare import assert_same, check, poisoned, prices_shaken
 from tests.differential.hard import hard_cases
+from tests.differential.memories import memory_cases
 from tests.differential.programs import cases
 from tests.differential.search import Search
+from tests.support import rewriting
 from tests.support.gradients import check_by_differences
 from tests.support.plans import gradient_plan
 
@@ -32,17 +34,29 @@ def test_targets_are_as_accurate_as_the_formula_on_hard_inputs(target, seed):
     assert_all_clean(search, 15)
 
 
-def by_differences(case):
+def program_and_sizes(case):
     """Sizes stay symbols, as they do ahead of time. An `H|1` axis has one of its own."""
     definition, sizes = parse_definitions(case.source)["main"], dict(case.sizes)
     for parameter in definition.signature.parameters:
         for axis, own in parameter.broadcast:
             sizes[own] = case.arguments[parameter.name].shape[axis] if parameter.name in case.arguments else 1
-    check_by_differences(definition.program, sizes)
+    return definition.program, sizes
 
 
 def test_the_interpreters_gradients_agree_with_differences():
-    search = Search(cases(smooth=True, sizes=(3, 5, 2, 1, 0, 4)), by_differences)
+    search = Search(
+        cases(smooth=True, sizes=(3, 5, 2, 1, 0, 4)), lambda case: check_by_differences(*program_and_sizes(case))
+    )
+    search.run(0)
+    assert_all_clean(search, 15)
+
+
+def test_chunked_memories_agree_with_their_scans():
+    def check_chunked(case):
+        program, sizes = program_and_sizes(case)
+        rewriting.check(program, 4, **sizes)
+
+    search = Search(memory_cases(sizes=(3, 5, 2, 9)), check_chunked)
     search.run(0)
     assert_all_clean(search, 15)
 
