@@ -66,7 +66,7 @@ class _Export:
 
 
 def pull_through_scan(walk: ReverseWalk, results: Results, is_active: Predicate) -> list[Flow]:
-    """The flows that the cotangents of one scan's results send to the active tensors outside it."""
+    """Return the flows that the cotangents of one scan's results send to the active tensors outside it."""
     adjoint = _ScanAdjoint(walk, results, is_active)
     if any(isinstance(tensor, Final | Stack) for tensor in adjoint.body):
         return adjoint.by_recomputing(set())
@@ -159,7 +159,7 @@ class _ScanAdjoint:
         return self._to_inits(backward) + totals + [self._unstacked(export, stacks) for export in moving]
 
     def _pull_step(self, also_inside: Predicate, wanted_outside: Predicate) -> list[Flow]:
-        """The flows of one step, in terms of the forward body and the backward carries."""
+        """Return the flows of one step, in terms of the forward body and the backward carries."""
         scan = self.scan
         seeds = [seed(scan.updates[position], carry) for position, carry in self.carries.items()]
         seeds += [seed(stack.value, self.results[stack], Step(scan.loop)) for stack in self.stacks]
@@ -207,7 +207,7 @@ class _ScanAdjoint:
         return [seed(self.scan.inits[position], Final(backward, slot)) for slot, position in enumerate(self.carries)]
 
     def _stored_indices(self, export: _Export) -> list[Expr]:
-        """The indices that read the body's tensors, and so cannot be formed again after the scan."""
+        """Return the indices that read the body's tensors, and so cannot be formed again after the scan."""
         return [
             index
             for index in export.target.indices

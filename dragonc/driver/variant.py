@@ -50,7 +50,7 @@ class Variant:
         return self.precision if widened or dtype is DType.FLOAT else dtype
 
     def sizes(self, signature: Signature) -> dict[str, Dim]:
-        """The value of each size symbol that does not reach run time."""
+        """Return the value of each size symbol that does not reach run time."""
         sizes: dict[str, Dim] = {name: int(value) for name, value in self.fixed.items()}
         for const in signature.parameters:
             if const.is_const and const.name not in sizes:
@@ -136,7 +136,7 @@ def check_division(signature: Signature, requirement: Requirement, dividend: int
 
 
 def round_float(value: float, dtype: DType) -> float:
-    """The nearest value of a floating type, without importing NumPy."""
+    """Return the nearest value of a floating type, without importing NumPy."""
     if dtype is DType.F64 or not math.isfinite(value):
         return value
     code = "e" if dtype is DType.F16 else "f"

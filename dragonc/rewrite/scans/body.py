@@ -40,7 +40,7 @@ def rewrite_scans(
 
 
 def nodes_in(loop: Loop, roots: Iterable[Node]) -> list[Node]:
-    """The nodes that change from step to step, each after its children."""
+    """Return the nodes that change from step to step, each after its children."""
     inside = [root for root in roots if loop in root.loops]
     return postorder(inside, lambda node: [child for child in node.children if loop in child.loops])
 
@@ -54,14 +54,14 @@ def stacked_values(results: Iterable[Result]) -> list[Tensor]:
 
 
 def restricted(scan: Scan, carries: Sequence[Carry], form: ScanForm) -> Scan:
-    """The scan with only these of its carries."""
+    """Return the scan with only these of its carries."""
     kept = [position for position, carry in enumerate(scan.carries) if carry in carries]
     inits, updates = (tuple(group[position] for position in kept) for group in (scan.inits, scan.updates))
     return Scan(scan.loop, scan.reverse, tuple(scan.carries[p] for p in kept), inits, updates, scan.note, form)
 
 
 def moved(result: Result, scan: Scan) -> Result:
-    """The same result of another scan over the same loop."""
+    """Return the same result of another scan over the same loop."""
     if isinstance(result, Stack):
         return Stack(scan, result.value)
     return Final(scan, scan.carries.index(result.scan.carries[result.position]))

@@ -115,7 +115,7 @@ class Chunks:
         return self.c * self.length + step if self.length else step
 
     def at_time(self, expr: Expr) -> Expr:
-        """An expression over `c` and `i` as one over `t`."""
+        """Return an expression over `c` and `i` as one over `t`."""
         t = self.t
         return substitute(expr, {self.c: t // self.length, self.i: t % self.length} if self.length else {self.i: t})
 
@@ -128,12 +128,12 @@ class Chunks:
         return apply("or", is_last, apply("eq", self.time(step), as_expr(self.t.size) - 1))
 
     def precedes(self, inclusive: bool) -> Expr:
-        """Whether step `j` runs before step `i`."""
+        """Return whether step `j` runs before step `i`."""
         first, second = (self.i, self.j) if self.scan.reverse else (self.j, self.i)
         return apply("le" if inclusive else "lt", first, second)
 
     def at_step(self, expr: Expr, step: Expr, scope: Sequence[Axis], name: str) -> Expr:
-        """An expression over `t` at a step of chunk `c`, and 0 past the last `t`."""
+        """Return an expression over `t` at a step of chunk `c`, and 0 past the last `t`."""
         t = self.t
         if not (isinstance(expr, Read) and (t, t.size) in zip(expr.indices, expr.tensor.shape, strict=True)):
             others = [axis for axis in scope if axis in expr.free and axis is not t]
@@ -143,7 +143,7 @@ class Chunks:
         return substitute(expr, {t: self.time(step)})
 
     def decay_at(self, decay: Expr, step: Expr, scope: Sequence[Axis], name: str) -> Expr:
-        """The decay at a step of chunk `c`, and 1 past the last `t`."""
+        """Return the decay at a step of chunk `c`, and 1 past the last `t`."""
         value = self.at_step(decay, step, scope, name) if self.t in decay.free else decay
         return where(apply("lt", self.time(step), self.t.size), value, 1.0)
 
@@ -180,7 +180,7 @@ class Chunks:
         return Sweep(Scan(loop, reverse, carries, inits, updates, self.scan.note, form), along, states)
 
     def decay_products(self, decay: Expr, scope: Sequence[Axis], name: str, form: ScanForm) -> tuple[Sweep, Sweep]:
-        """Running products of `decay`, an expression over `i`: since the chunk began, and since step `j`."""
+        """Return running products of `decay`, an expression over `i`: since the chunk began, and since step `j`."""
         if decay not in self._decay_sweeps:
             axes = tuple(axis for axis in (*scope, self.c) if axis in decay.free)
 

@@ -57,7 +57,7 @@ class FormChooser:
         return tensors
 
     def _solvable_carries(self, body: "_UnrolledBody") -> tuple[dict[Carry, tuple[Recurrence, Form]], str]:
-        """Those that can leave the scan, and why the others cannot. A carry leaves after all that read it."""
+        """Return those that can leave the scan, and why the others cannot. A carry leaves after all that read it."""
         scan = body.scan
         needs = {c: carries_in(scan.loop, [update]) for c, update in zip(scan.carries, scan.updates, strict=True)}
         solved: dict[Carry, tuple[Recurrence, Form]] = {}

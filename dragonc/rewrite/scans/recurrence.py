@@ -111,7 +111,7 @@ class Recurrence:
 
 
 def stand_in(carry: Carry) -> Carry:
-    """The carry before each step. It has a loop of its own, so `loops` tells at once what depends on it."""
+    """Return the carry before each step. It has a loop of its own, so `loops` tells at once what depends on it."""
     loop = carry.loop
     marker = Loop(f"history {carry.slot}", loop.length, loop.serial)
     return Carry(marker, 0, (loop.length, *carry.shape), carry.kind, carry.name)
@@ -242,7 +242,7 @@ def _as_query(term: ProductChain, total: Reduce, states: dict[Tensor, Read], his
 
 
 def _keys_and_values(readouts: Sequence[Readout], axes: Sequence[Axis]) -> tuple[set[Axis], set[Axis]]:
-    """The state's axes that the first read-out sums over, and those that its query does not have."""
+    """Return the state's axes that the first read-out sums over, and those that its query does not have."""
     if not readouts:
         return set(), set()
     over, query = readouts[0].tensor.over, readouts[0].queries[0]

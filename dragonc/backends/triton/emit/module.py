@@ -40,7 +40,7 @@ _RESERVED_IN_KERNELS = (
 
 
 def emit_module(plan: Plan, signature: Signature | None = None, card: Card = H100) -> str:
-    """The kernels and `launch(device, *arguments, *launch_sizes(plan))`, which checks nothing.
+    """Return the kernels and `launch(device, *arguments, *launch_sizes(plan))`, which checks nothing.
 
     With a signature, also a function of the op's name that checks its arguments and finds the sizes, and each kernel
     is headed by its source lines. Triton's cache key holds a kernel's line number, so without a signature the text
@@ -66,7 +66,7 @@ def emit_library(ops: Sequence[tuple[Plan, Signature | None]], card: Card = H100
 
 
 def launch_sizes(plan: Plan) -> list[str]:
-    """The run-time sizes and strides that a plan needs."""
+    """Return the run-time sizes and strides that a plan needs."""
     steps = list(all_steps(plan.steps))
     buffers = [*plan.results, *(step.buffer for step in steps if isinstance(step, Allocate))]
     # A descriptor holds its buffer's whole shape.
@@ -80,7 +80,7 @@ def launch_sizes(plan: Plan) -> list[str]:
 
 
 def kernel_parameters(plan: Plan, kernel: Kernel) -> list[KernelParameter]:
-    """What the function of one of the plan's kernels takes, in order, before any `num_stages`."""
+    """Return what the function of one of the plan's kernels takes, in order, before any `num_stages`."""
     return list(write_kernel(kernel, _context(plan), Names(_RESERVED_IN_KERNELS)).parameters)
 
 
