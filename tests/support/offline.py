@@ -86,7 +86,7 @@ def _type_of(parameter, size):
 def bound_arguments(make_plan):
     """Binds the first kernel's arguments as a launch on a GPU does, and returns how many were bound."""
     plan = make_plan()
-    function = _kernel_of(plan, plan.launches[0], H100)
+    function = _kernel_of(replace(plan, steps=plan.launches[:1]), H100)
     bind = create_function_from_signature(function.signature, function.params, make_backend(_gpu_of(H100)))
     return len(bind(*[2] * len(function.params), num_warps=4, num_stages=1, debug=False)[0])
 
