@@ -1,6 +1,6 @@
 """Counts the work of a kernel, for the target to price."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from dragonc.ir.nodes import Apply, Axis, Const, Expr, Tensor
 from dragonc.ir.recursion import any_depth
-from dragonc.ir.traverse import subexpressions
+from dragonc.ir.traverse import postorder, subexpressions
 from dragonc.ir.types import DType
 from dragonc.kernel_ir.kernel import Role
 from dragonc.kernel_ir.target import Access, Loops, Product, StepTile, Work
@@ -89,7 +89,7 @@ class Workload:
         self.accumulators: list[tuple[_LoopContext, tuple[Axis, ...], bool]] = []
         self._places: dict[tuple[Chain, frozenset[Axis]], _LoopContext] = {}
         self._regions: dict[Hashable, int] = {}
-        self._orientations: dict[Hashable, bool] = {}
+        self._mirrored: set[Tensor] = set()
         self._distinct: dict[frozenset[Axis], list[_Transfer]] = {}
         self._kept: dict[frozenset[tuple[Axis, int]], Work] = {}
         self._seen: set[tuple[Expr, Chain, bool]] = set()
@@ -196,6 +196,7 @@ class Workload:
             operands = self._place(inside, term.left.free), self._place(inside, term.right.free)
             self.multiplications.append(_Multiplication(place, term, dtype, k_major, chained, loaded, operands))
             for side in (term.left, term.right):
+                self._mirrored |= _mirrored_in(side)
                 self._visit(side, inside, feeds_product=isinstance(side, Fetch))
             self._visit(term.scale, inside)
         if fold.running_max:
@@ -237,8 +238,7 @@ class Workload:
                 place.lanes, key=self.pattern.lanes.index
             )
             # Beside products, one copy of a tile serves both orientations, unless it meets its own transpose.
-            first = self._orientations.setdefault((tensor, at.anonymous, place.lanes, feeds_product), crosswise)
-            is_apart = not feeds_product and (first != crosswise if self.pattern.products else crosswise)
+            is_apart = crosswise and not feeds_product and (tensor in self._mirrored or not self.pattern.products)
             region = (tensor, is_store, feeds_product, is_apart, at.anonymous)
             number = self._regions.setdefault(region, len(self._regions))
             self.transfers.append(_Transfer(place, at, is_store, feeds_product, crosswise, number, loops))
@@ -430,6 +430,14 @@ def _repeated_bytes(sweeps: Iterable[tuple[object, int, Access]]) -> tuple[float
         once[region], in_all[region] = max(once[region], loaded / passes), in_all[region] + loaded
     again = [region for region in once if in_all[region] > once[region]]
     return sum([once[region] for region in again]), sum([in_all[region] - once[region] for region in again])
+
+
+@lru_cache(maxsize=2**12)
+def _mirrored_in(operand: Expr) -> frozenset[Tensor]:
+    """Return the tensors that a matrix operand combines with their own transposes."""
+    parts = postorder([operand], lambda part: () if isinstance(part, Fold) else part.operands)
+    counts = Counter((part.tensor, frozenset(part.indices)) for part in parts if isinstance(part, Fetch))
+    return frozenset(tensor for (tensor, _), count in counts.items() if count > 1)
 
 
 @lru_cache(maxsize=2**12)
