@@ -473,7 +473,6 @@ def _with_joined_sums(expr: Expr) -> Expr:
 
 
 @_memoised
-@lru_cache(maxsize=2**14)
 def _holds_product(value: Expr) -> bool:
     """Return whether it is a matrix product, or element-wise work on one."""
     spanning = postorder([value], lambda part: [operand for operand in part.operands if value.free <= operand.free])
@@ -484,6 +483,7 @@ def _has_two_operands(fold: Fold) -> bool:
     return any(len(fold.free - part.free) and not part.free.isdisjoint(fold.over) for part in subexpressions(fold.body))
 
 
+@_memoised
 def _swapped_variable(index: Expr) -> Axis | None:
     """Return the variable n, if the index is n ^ 1, however it is spelled."""
     if not isinstance(index, Apply) or len(index.free) != 1 or index.op in ("floordiv", "mod"):

@@ -90,7 +90,7 @@ class Card(Hardware):
         depths = (1, 3) if loaded and work.iterations == work.serial_steps else (1,)
         for warps in (1, 2, 4, 8, 16):
             demand, threads = ScanDemand(work, tile, warps, self.warp), warps * self.warp
-            most = min(_MOST_REGISTERS, _REGISTERS_PER_PROCESSOR // threads)
+            most = _most_registers(threads)
             wanted = max(demand.registers, work.largest_tile / threads)
             if wanted > most * _WORST_SHORTAGE or (warps > 1 and 2 * threads > work.largest_tile):
                 continue
@@ -156,7 +156,7 @@ class Card(Hardware):
         for warps in warp_counts:
             threads, grouped = warps * self.warp, self.has_warp_groups and warps >= 4 and bool(work.products)
             wanted = registers(work, threads, grouped, by_fragments)
-            most = min(_MOST_REGISTERS, _REGISTERS_PER_PROCESSOR // threads)
+            most = _most_registers(threads)
             if wanted > most * _WORST_SHORTAGE:
                 continue
             if grouped and self.tensor_columns and tensor_columns(work) > self.tensor_columns:
@@ -217,6 +217,10 @@ def _by_pointers(access: Access) -> Access:
 
 def most_resident(threads: int, registers_each: float) -> int:
     return _REGISTERS_PER_PROCESSOR // int(registers_each * threads)
+
+
+def _most_registers(threads: int) -> int:
+    return min(_MOST_REGISTERS, _REGISTERS_PER_PROCESSOR // threads)
 
 
 def _stage_counts(work: Work, has_warp_groups: bool, streaming: bool) -> tuple[int, ...]:
