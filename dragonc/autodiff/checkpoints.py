@@ -1,8 +1,8 @@
-"""Decides when a scan's states are too large to keep for every step, and then keeps one for each segment.
+"""Decides when a scan's states are too large to keep for every step, and then keeps one for each period.
 
 before: scan t < 4096: ...
 after:  scan t < 4096: ..., started again from a checkpoint at every 32nd step
-or:     scan segment < 64: scan step < 64: ...
+or:     scan period < 64: scan step < 64: ...
 """
 
 import math
@@ -12,9 +12,9 @@ from typing import TypeAlias
 from dragonc.ir.checkpoints import PERIODS
 from dragonc.ir.dims import product
 from dragonc.ir.nodes import Axis, Const, Final, Reduce, Scan, Scatter, Stack, Tensor
+from dragonc.ir.periods import in_periods
 from dragonc.ir.program import SizeFacts
 from dragonc.ir.scan_forms import ScanForm, ScanKind
-from dragonc.ir.segments import segment
 from dragonc.ir.tensors import axes_of, compute, note_of, read, shape_of
 from dragonc.ir.traverse import reads
 
@@ -30,10 +30,10 @@ _MOST_JOINED_ENTRIES = 4096
 _MOST_STATES_IN_REGISTERS = 32
 
 
-def segment_length(scan: Scan, results: Results, largest_argument: int, sizes: SizeFacts) -> int | None:
+def period_length(scan: Scan, results: Results, largest_argument: int, sizes: SizeFacts) -> int | None:
     """Return a power of two near the root of the number of steps, or None where every state should be kept."""
     steps = sizes.estimate(scan.loop.length)
-    if scan.form.kind is ScanKind.ACROSS_CHUNKS or scan.loops or steps <= _FEW_STEPS:
+    if scan.form.kind is ScanKind.ACROSS_CHUNKS or scan.form.keeps_states or scan.loops or steps <= _FEW_STEPS:
         return None
     largest = max(steps, largest_argument, *(sizes.elements(result.shape) for result in results))
     if steps * sum(sizes.elements(carry.shape) for carry in scan.carries) <= _STATES_PER_TENSOR * largest:
@@ -68,11 +68,11 @@ def replay_form(scan: Scan, body: Sequence[Tensor], results: Results, length: in
     return ScanForm(kind, f"checkpointed: one state is kept for every {period} steps", period=period)
 
 
-def segmented(scan: Scan, results: Results, length: int) -> Results:
-    """Return the same cotangents, for the results of a scan over segments."""
+def by_periods(scan: Scan, results: Results, length: int) -> Results:
+    """Return the same cotangents, for the results of a scan over periods."""
     stacks = [result for result in results if isinstance(result, Stack)]
     form = ScanForm(ScanKind.CHECKPOINTED, f"checkpointed: one state is kept for every {length} steps")
-    outer, outer_stacks = segment(scan, length, [stack.value for stack in stacks], form)
+    outer, outer_stacks = in_periods(scan, length, [stack.value for stack in stacks], form)
     moved: dict[Final | Stack, Tensor] = {
         Final(outer, result.position): results[result] for result in results if isinstance(result, Final)
     }

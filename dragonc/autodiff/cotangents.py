@@ -53,7 +53,18 @@ def collect(tensor: Tensor, flows: Sequence[Flow], sizes: SizeFacts) -> Cotangen
     inherited = [part for part in everything if part not in local and _protects(part, tensor)][:_MOST_INHERITED]
     guard = all_of([*(part for part in everything if part in local or part in inherited), *local])
     note = gradient_note(Note.joined(own.name, [own, *(flow.note for flow in flows)]))
-    return Cotangent(compute(axes, total, note), axes, guard, all_of(inherited))
+    return Cotangent(compute(axes, total, note, keep=_is_shifted(tensor)), axes, guard, all_of(inherited))
+
+
+def _is_shifted(tensor: Tensor) -> bool:
+    """Return whether it is a stored tensor less its own maximum. Its cotangent then meets its own negative sum.
+
+    The two cancel only if they have the same bits, which a second computation need not give.
+    """
+    match tensor:
+        case Compute(body=Apply("sub", (Read(Compute(keep=True) as scores), Read(Reduce("max", body=body))))):
+            return any(isinstance(part, Read) and part.tensor is scores for part in subexpressions(body))
+    return False
 
 
 def _without_idle_conditions(flow: Flow) -> Flow:

@@ -12,7 +12,7 @@ from dragonc.ir.analysis.zeros import masked
 from dragonc.ir.nodes import Apply, Axis, Const, Expr, Note, Read, Tensor
 from dragonc.ir.scalars import FALSE, TRUE, all_of, any_of, apply, common_part, conjuncts, guarded, is_const, sum_of
 from dragonc.ir.tensors import axes_of, note_of, outline, read, reduction
-from dragonc.ir.traverse import postorder, subexpressions
+from dragonc.ir.traverse import postorder, subexpressions, substitute
 
 
 @dataclass(frozen=True)
@@ -126,10 +126,24 @@ def _through(node: Apply, flow: Flow, result: Expr, live: dict[Expr, None]) -> I
         # It is about to be copied into a sum. As a tensor of its own, it can be computed once.
         own_guard = all_of(part for part in conjuncts(flow.guard) if part.free <= value.free)
         value = outline(masked(own_guard, value), flow.axes, gradient_note(flow.note))
+    value = guarded(_sides_differ(node), value)
     for position, (operand, rule) in enumerate(zip(node.args, RULES[node.op], strict=True)):
         if rule and operand in live:
             guard = all_of([flow.guard, PICKED[node.op](*node.args)[position]]) if node.op in PICKED else flow.guard
             yield replace(flow, target=operand, guard=guard, value=rule(value, result, *node.args))
+
+
+def _sides_differ(node: Apply) -> Expr:
+    """Return where a pairwise difference, `u[i] - u[j]`, is not an entry less itself.
+
+    There its two flows would cancel, but only after each had swallowed the smaller terms of its own sum.
+    """
+    match node:
+        case Apply("sub", (a, b)) | Apply("add", (a, Apply("neg", (b,))) | (Apply("neg", (b,)), a)):
+            match [*a.free - b.free], [*b.free - a.free]:
+                case [i], [j] if substitute(b, {j: i}) is a:
+                    return apply("ne", i, j)
+    return TRUE
 
 
 def _factors(expr: Expr) -> tuple[Expr, ...]:

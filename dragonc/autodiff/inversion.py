@@ -12,10 +12,10 @@ from typing import TypeAlias
 
 from dragonc.ir.bounds import at_most
 from dragonc.ir.dims import Dim, at_least_one, ceil_div, floor_div, is_zero, never_negative
-from dragonc.ir.nodes import Apply, Axis, Const, Expr, Read, Size
+from dragonc.ir.nodes import Apply, Axis, Const, Expr, InvertibleRead, Read, Size
 from dragonc.ir.program import SizeFacts
 from dragonc.ir.scalars import TRUE, all_of, apply, as_dim, as_expr, fresh_axis, from_linear_form, in_range, linear_form
-from dragonc.ir.tensors import fresh_axes, shape_of
+from dragonc.ir.tensors import fresh_axes, row_in, shape_of, slot_of
 from dragonc.ir.traverse import subexpressions, substitute
 from dragonc.ir.types import I32_MAX
 
@@ -87,11 +87,22 @@ class _System:
             case Axis() if left not in right.free:
                 self._assign(left, right)
                 return True
+            case InvertibleRead(table, (index,), inverse, is_total):
+                undone = row_in(right, table, inverse) if is_total else slot_of(right, inverse, table)
+                self.equations.insert(0, (index, undone))
+                return self._require(in_range(undone.indices[0], inverse.shape[0]))
+            case Apply("where", (condition, InvertibleRead() as row, Const(-1))) if at_most(0, right.bounds.low):
+                self.equations.insert(0, (row, right))
+                return self._require(condition)
             case Apply("floordiv" | "mod" | "minimum" as op, (inner, other)) if (dim := as_dim(other)) is not None:
                 rule = {"floordiv": self._quotient, "mod": self._remainder, "minimum": self._minimum}[op]
                 low, high = inner.bounds
                 return low is not None and high is not None and rule(inner, low, high, dim, right)
         return self._linear(left, right) or self._split(left, right)
+
+    def _require(self, condition: Expr) -> bool:
+        self.conditions.append(condition)
+        return True
 
     def _new_unknown(self, name: str, size: Dim) -> Axis:
         axis = fresh_axis(name, size, self.taken)

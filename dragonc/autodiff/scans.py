@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypeAlias
 
-from dragonc.autodiff.checkpoints import Results, replay_form, segment_length, segmented
+from dragonc.autodiff.checkpoints import Results, by_periods, period_length, replay_form
 from dragonc.autodiff.cotangents import Cotangent, at_index_axes, collect
 from dragonc.autodiff.flows import Flow, by_tensor, gradient_note, seed
 from dragonc.ir import traverse
@@ -36,6 +36,7 @@ from dragonc.ir.nodes import (
 )
 from dragonc.ir.scalars import TRUE, fresh_axis
 from dragonc.ir.scan_forms import ScanForm, ScanKind
+from dragonc.ir.segments import in_segment
 from dragonc.ir.tensors import axes_of, carry_like, compute, filled, note_of, read, shape_of
 from dragonc.ir.traverse import replace_in_body, subexpressions, substitute
 
@@ -70,12 +71,14 @@ def pull_through_scan(walk: ReverseWalk, results: Results, is_active: Predicate)
     adjoint = _ScanAdjoint(walk, results, is_active)
     if any(isinstance(tensor, Final | Stack) for tensor in adjoint.body):
         return adjoint.by_recomputing(set())
-    if length := segment_length(adjoint.scan, results, walk.largest_argument, walk.sizes):
+    if length := period_length(adjoint.scan, results, walk.largest_argument, walk.sizes):
         if form := replay_form(adjoint.scan, adjoint.body, results, length, walk.sizes):
             return adjoint.by_replaying(form)
-        # A reduction that is written in the body but is the same at every step lies outside it. Guards must reach it.
-        own = {statement for tensor in adjoint.body for statement in note_of(tensor).statements}
-        return _ScanAdjoint(walk, segmented(adjoint.scan, results, length), is_active).by_recomputing(own)
+        # Periods that cut across segments would run them one after another.
+        if not adjoint.scan.segments:
+            # A reduction that is written in the body but is the same at every step lies outside. Guards must reach it.
+            own = {statement for tensor in adjoint.body for statement in note_of(tensor).statements}
+            return _ScanAdjoint(walk, by_periods(adjoint.scan, results, length), is_active).by_recomputing(own)
     return adjoint.by_lifting()
 
 
@@ -114,6 +117,9 @@ class _ScanAdjoint:
         stacked = {lift(tensor): Stack(backward, cotangent) for tensor, cotangent in zip(summed, kept, strict=True)}
         seeds = [seed(lift(scan.updates[position]), Stack(backward, carry)) for position, carry in self.carries.items()]
         seeds += [seed(lift(stack.value), self.results[stack]) for stack in self.stacks]
+        if scan.segments and scan.form.kind is not ScanKind.ACROSS_CHUNKS:  # Chunks in no segment hold only zeros.
+            guards = [in_segment(scan.segments, flow.axes[0]) for flow in seeds]
+            seeds = [replace(flow, guard=guard, inherited=guard) for flow, guard in zip(seeds, guards, strict=True)]
         needs = self.walk.scopes.scan_needs(scan, self.stacks)
         outside = {*needs, *(viewed for need in needs for viewed in self.walk.scopes.needs(need))}  # Reads skip views.
         inside = {t for t in self.lifting.lifted.values() if t not in outside and not isinstance(t, Stack)}
@@ -180,7 +186,7 @@ class _ScanAdjoint:
         arrived, states = by_tensor(flows), []
         for position, carry in self.carries.items():
             final, primal = Final(self.scan, position), self.scan.carries[position]
-            init = self.results.get(final) or filled(carry.shape, 0.0, gradient_note(note_of(final)))
+            init = self.results.get(final) or filled(final.shape, 0.0, gradient_note(note_of(final)))
             states.append(_State(carry, init, collect(primal, arrived.get(primal, []), self.walk.sizes).tensor))
         return states
 
@@ -201,7 +207,8 @@ class _ScanAdjoint:
         moved = replace_in_body([*(state.update for state in states), *others], scan.loop, values)
         carries, inits = tuple(state.carry for state in states), tuple(state.init for state in states)
         updates, note = tuple(moved[: len(states)]), gradient_note(scan.note)
-        return Scan(self.loop, not scan.reverse, carries, inits, updates, note, self.form), moved[len(states) :]
+        backward = Scan(self.loop, not scan.reverse, carries, inits, updates, note, self.form, scan.segments)
+        return backward, moved[len(states) :]
 
     def _to_inits(self, backward: Scan) -> list[Flow]:
         return [seed(self.scan.inits[position], Final(backward, slot)) for slot, position in enumerate(self.carries)]

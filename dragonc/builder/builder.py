@@ -53,24 +53,39 @@ class Builder(Vocabulary):
             syntax.OpDeclaration(at, name, tuple(draft.parameters), tuple(draft.results), tuple(draft.statements))
         )
 
-    def parameter(self, name: str, type: ElementType | TensorType, default: Operand | None = None) -> Value:
-        self._recording.draft.parameters.append(_declaration(name, type, default))
+    def parameter(
+        self, name: str, type: ElementType | TensorType, default: Operand | None = None, *, inout: bool = False
+    ) -> Value:
+        """With `inout`, the op may assign to it, and so writes in its caller's memory."""
+        self._recording.draft.parameters.append(_declaration(name, type, default, bool(inout)))
+        if inout:
+            self._recording.draft.inout.add(name)
         return self.name(name)
 
     def result(self, name: str, type: ElementType | TensorType) -> Value:
-        self._recording.draft.results.append(_declaration(name, type, None))
+        self._recording.draft.results.append(_declaration(name, type, None, False))
         return self.name(name)
 
     @contextmanager
-    def scan(self, steps: Value, reverse: bool = False) -> Iterator[None]:
-        """`with b.scan(t < T):` runs its statements in order for each `t`."""
-        at = here()
+    def scan(
+        self, steps: Value, reverse: bool = False, *, by: Value | None = None, offsets: Value | None = None
+    ) -> Iterator[None]:
+        """`with b.scan(t < T):` runs its statements in order for each `t`.
+
+        `b.scan(t < T, by=n, offsets=offsets)` runs them for each segment `n` on its own.
+        """
+        at, segments = here(), None
+        if by is not None and offsets is not None:
+            vector = syntax.Name(at, named(offsets, "the offsets")[0])
+            segments = syntax.SegmentClause(at, named(by, "a counter")[0], vector)
+        elif by is not None or offsets is not None:
+            raise SourceError(at, "segments need a counter and offsets", "write `scan(t < T, by=n, offsets=offsets)`")
         match expression(steps):
             case syntax.Comparison(_, ("<",), (syntax.Name(_, counter), length)):
                 with self._recording.block() as body:
                     yield
                 self._recording.draft.statements.append(
-                    syntax.ScanStatement(at, counter, length, bool(reverse), tuple(body))
+                    syntax.ScanStatement(at, counter, length, segments, bool(reverse), tuple(body))
                 )
             case _:
                 raise SourceError(at, "a scan needs a counter and its range", "write `scan(t < T)`")
@@ -105,6 +120,13 @@ class Builder(Vocabulary):
         if not targets:
             raise SourceError(at, "there is nothing to assign to", "give one name for each result")
         self._recording.assign(targets, expression(call))
+
+    def run(self, call: Value) -> None:
+        """Write a call as a statement, for an op that has `inout` parameters and no results."""
+        node = expression(call)
+        if not isinstance(node, syntax.CallExpression):
+            raise SourceError(here(), "only the call of an op can be run", "assign the value to a name")
+        self._recording.assign((), node)
 
     def import_(self, path: str | os.PathLike[str]) -> None:
         """Bring a file's definitions into scope. A relative path starts at the working directory."""
@@ -142,12 +164,14 @@ def _as_text(items: Sequence[syntax.Item]) -> str:
     return text
 
 
-def _declaration(name: str, declared: ElementType | TensorType, default: Operand | None) -> syntax.ParameterDeclaration:
+def _declaration(
+    name: str, declared: ElementType | TensorType, default: Operand | None, inout: bool
+) -> syntax.ParameterDeclaration:
     at = here()
     declared = declared[()] if isinstance(declared, ElementType) else declared
     if not isinstance(declared, TensorType):
         raise SourceError(at, f"{declared!r} is not a type", "use the builder's, as in `b.float[N]` or `b.const`")
     value = None if default is None else expression(default)
     return syntax.ParameterDeclaration(
-        at, identifier(name), syntax.Name(at, declared.element), declared.dimensions, value
+        at, identifier(name), syntax.Name(at, declared.element), declared.dimensions, value, inout
     )

@@ -16,6 +16,7 @@ class Draft:
     parameters: list[syntax.ParameterDeclaration] = field(default_factory=list)
     results: list[syntax.ParameterDeclaration] = field(default_factory=list)
     statements: list[syntax.Statement] = field(default_factory=list)
+    inout: set[str] = field(default_factory=set)
     assignments: Counter[str] = field(default_factory=Counter)
     assignments_when_read: dict[syntax.SyntaxNode, int] = field(default_factory=dict)
 
@@ -54,14 +55,18 @@ class Recording:
             draft.statements = outer
 
     def note_read(self, node: syntax.Name | syntax.Subscript) -> None:
-        if self._draft is not None and self._draft.assignments[node.name]:
+        if self._draft is not None and (self._draft.assignments[node.name] or node.name in self._draft.inout):
             self._draft.assignments_when_read[node] = self._draft.assignments[node.name]
 
     def assign(self, targets: tuple[syntax.AssignmentTarget, ...], value: syntax.Expression) -> None:
-        draft = self.draft
-        for node in islice(syntax.walk(value), limits.INLINED_SIZE):
+        draft, statement = self.draft, syntax.Assignment((targets[0] if targets else value).at, targets, value)
+        for node in islice(syntax.walk(statement), limits.INLINED_SIZE):
             if isinstance(node, syntax.Name | syntax.Subscript) and draft.is_stale(node):
-                message = f"this read of `{node.name}` is used on line {targets[0].at.line}, after it is assigned again"
+                message = f"this read of `{node.name}` is used on line {statement.at.line}, after it is assigned again"
                 raise SourceError(node.at, message, "assign the old value to a name of its own, or read it again")
-        draft.statements.append(syntax.Assignment(targets[0].at, targets, value))
+        draft.statements.append(statement)
         draft.assignments.update(target.name for target in targets)
+        if isinstance(value, syntax.CallExpression) and not any(target.indices for target in targets):
+            # The callee is not known yet, so it is taken to write whatever it could.
+            passed = (argument.value for argument in value.arguments)
+            draft.assignments.update(n.name for n in passed if isinstance(n, syntax.Name) and n.name in draft.inout)

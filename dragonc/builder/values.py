@@ -11,8 +11,8 @@ from typing import NoReturn, Protocol, TypeAlias
 
 from dragonc.builder.callers import here
 from dragonc.frontend import syntax
+from dragonc.frontend.builtins import usage
 from dragonc.frontend.diagnostics import SourceError
-from dragonc.frontend.parser import as_binders
 
 
 class Recorder(Protocol):
@@ -70,7 +70,8 @@ class Value:
 
     def __setitem__(self, indices: Subscript, value: Operand) -> None:
         name, recorder = named(self, "assigned")
-        recorder.assign((syntax.AssignmentTarget(here(), name, as_binders(subscripts(indices))),), expression(value))
+        target = syntax.AssignmentTarget(here(), name, tuple(map(syntax.as_index, subscripts(indices))))
+        recorder.assign((target,), expression(value))
 
     def __bool__(self) -> NoReturn:
         fix = "use `where`, `maximum`, `minimum`, and `&`, `|`, `~` around bracketed comparisons: `(0 < i) & (i < N)`"
@@ -101,17 +102,22 @@ class Function:
 
 
 class Reduction:
-    """Used as `sum[i, k < 4](body)`."""
+    """Used as `sum[i, k < 4](body)`, or as `argtop[i](body, rank)`."""
 
     def __init__(self, name: str) -> None:
         self._name = name
 
-    def __getitem__(self, indices: Value | tuple[Value, ...]) -> Callable[[Operand], Value]:
-        at, binders = here(), as_binders(subscripts(indices))
-        return lambda body: Value(syntax.ReductionExpression(at, self._name, binders, expression(body)))
+    def __getitem__(self, indices: Value | tuple[Value, ...]) -> Callable[..., Value]:
+        at, binders = here(), syntax.as_binders(subscripts(indices))
+
+        def reduce(body: Operand, rank: Operand | None = None) -> Value:
+            arguments = expression(body), None if rank is None else expression(rank)
+            return Value(syntax.ReductionExpression(at, self._name, binders, *arguments))
+
+        return reduce
 
     def __call__(self, *operands: Operand) -> NoReturn:
-        raise SourceError(here(), f"`{self._name}` needs indices to run over", f"write `{self._name}[i](...)`")
+        raise SourceError(here(), f"`{self._name}` needs indices to run over", f"write `{usage(self._name)}`")
 
 
 def identifier(name: str) -> str:

@@ -14,7 +14,7 @@ class Vocabulary:
     float, f32, f16, bf16 = map(ElementType, ("float", "f32", "f16", "bf16"))
     i32, i8, u8, i4, u4, i2, u2, bool = map(ElementType, ("i32", "i8", "u8", "i4", "u4", "i2", "u2", "bool"))
 
-    sum, max, min, mean, argmax = map(Reduction, ("sum", "max", "min", "mean", "argmax"))
+    sum, max, min, mean, argmax, argtop = map(Reduction, ("sum", "max", "min", "mean", "argmax", "argtop"))
 
     where, maximum, minimum, clamp = map(Function, ("where", "maximum", "minimum", "clamp"))
     abs, sign, relu, sqrt, rsqrt = map(Function, ("abs", "sign", "relu", "sqrt", "rsqrt"))

@@ -29,9 +29,14 @@ T = TypeVar("T")
 _PYTHON_TYPES = (bool, int, float)  # By kind.
 
 
+def marked(source: Source, variant: Variant) -> Program:
+    """Return the program as written, with the gradient marks that a further derivative would follow."""
+    return _derive(source, variant, rewrite=False)
+
+
 def as_written(source: Source, variant: Variant) -> Program:
     """Return the program that the interpreter runs: specialised and differentiated, but not rewritten."""
-    return _finish(_derive(source, variant, rewrite=False), variant, rewrite=False)
+    return _finish(marked(source, variant), variant, rewrite=False)
 
 
 def optimised(source: Source, variant: Variant) -> Program:
@@ -52,7 +57,7 @@ def scheduled(name: str, program: Program, variant: Variant, target: Target) -> 
     def search(options: Options) -> Plan:
         from dragonc.schedule import schedule
 
-        return schedule(program, name, target, facts, layouts, options)
+        return replace(schedule(program, name, target, facts, layouts, options), varying=facts.varying)
 
     # A hit would not repeat a warning, so only a plan that has nothing to warn of is kept.
     strict = replace(options, warn_only=False)
@@ -76,6 +81,15 @@ def forms_of_scans(source: Source, variant: Variant) -> list[tuple[Note, str]]:
         return scan_forms(program, variant.facts, variant.options, variant.rates)
 
     return cached(("forms of scans", source, variant), choose)
+
+
+def forms_of_grouped_products(source: Source, variant: Variant) -> list[tuple[Note, str]]:
+    def find() -> list[tuple[Note, str]]:
+        from dragonc.rewrite import grouped_forms
+
+        return grouped_forms(optimised(source, variant))
+
+    return cached(("forms of grouped products", source, variant), find)
 
 
 class _Cut(NamedTuple):

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from dragonc.errors import ArgumentError
-from dragonc.ir.dims import Dim, substitute_dim, symbol_and_offset, symbols
+from dragonc.ir.dims import Dim, substitute_dim, symbol, symbol_and_offset, symbols
 from dragonc.ir.signature import Definition, Parameter, Signature
 from dragonc.ir.types import Kind
 
@@ -34,6 +34,10 @@ class Source:
     def vjp(self, wrt: Sequence[str] | None = None, avoid: Iterable[str] = ()) -> Source:
         """Return gradients of `wrt`, or of every floating parameter. The new names also stay clear of `avoid`."""
         signature = self.signature
+        if signature.inout:
+            raise ArgumentError(
+                f"{signature.name} has the `inout` parameter '{signature.inout[0]}', so it has no gradient"
+            )
         chosen = _differentiable(signature, wrt)
         taken = {*avoid, *(parameter.name for parameter in signature.parameters), *size_names(signature)}
 
@@ -53,6 +57,22 @@ class Source:
             results=tuple(gradients.values()),
         )
         return Source(self.definition, derived, (*self.derivatives, derivative))
+
+    def batched(self, names: Collection[str]) -> Source:
+        """Return the op that maps this one along a new first axis of the parameters `names`, and of every result.
+
+        The axis is added before the derivatives are taken, so cotangents and the parameters of `wrt` have it too.
+        """
+        from dragonc.ir.batching import batch_definition
+
+        size, taken = "BATCH", {*size_names(self.signature), *(p.name for p in self.signature.parameters)}
+        while size in taken:
+            size += "_"
+        wrts = [[name for _, name in derivative.wrt] for derivative in self.derivatives]
+        source = Source.of(batch_definition(self.definition, set(names).union(*wrts), symbol(size)))
+        for wrt in wrts:
+            source = source.vjp(wrt)
+        return source
 
 
 def floating(parameters: Iterable[Parameter]) -> list[Parameter]:

@@ -6,10 +6,10 @@ from functools import partial
 from typing import NamedTuple
 
 from dragonc.ir import scalars
-from dragonc.ir.nodes import Axis, Const, Expr, Note
+from dragonc.ir.nodes import Axis, Const, Expr, Note, Ranking
 from dragonc.ir.primitives import CASTS, FLOAT_FUNCTIONS, PRIMITIVES, ROUNDINGS
-from dragonc.ir.scalars import apply, product_of, promote, truth, where
-from dragonc.ir.tensors import outline, reduction
+from dragonc.ir.scalars import apply, in_range, product_of, promote, truth, where
+from dragonc.ir.tensors import outline, read, reduction
 from dragonc.ir.types import I32_MAX, Kind
 
 
@@ -32,7 +32,7 @@ FUNCTIONS = {
     "random": Builtin(None, lambda *integers: scalars.random(*(promote(i, Kind.INT) for i in integers))),
 }
 CONSTANTS: dict[str, Expr] = {"inf": Const(math.inf), "pi": Const(math.pi)}
-REDUCTIONS = ("sum", "max", "min", "mean", "argmax")
+REDUCTIONS = ("sum", "max", "min", "mean", "argmax", "argtop")
 
 _OPERATORS = {
     "+": "add", "-": "sub", "*": "mul", "/": "div", "//": "floordiv", "%": "mod", "**": "pow",
@@ -49,6 +49,16 @@ def binary(operator: str, left: Expr, right: Expr) -> Expr:
     if operator in _MIRRORED:
         return binary(_MIRRORED[operator], right, left)
     return apply(_OPERATORS[operator], left, right)
+
+
+def usage(reduction: str) -> str:
+    return f"{reduction}[i]({'..., rank' if reduction == 'argtop' else '...'})"
+
+
+def argtop(axis: Axis, body: Expr, rank: Expr, scope: Sequence[Axis], note: Note) -> Expr:
+    axes, rank = tuple(other for other in scope if other in body.free), promote(rank, Kind.INT)
+    ranking = Ranking(axes, axis, promote(body, Kind.INT), note.renamed(f"{note.name}_ranking"))
+    return where(in_range(rank, axis.size), read(ranking, (*axes, rank)), -1)
 
 
 def reduce(name: str, over: Sequence[Axis], body: Expr, scope: Sequence[Axis], note: Note) -> Expr:

@@ -1,5 +1,7 @@
 """Inlines a call of one op in another: binds the callee's sizes, consts and inputs to the caller's."""
 
+from collections.abc import Mapping
+
 from dragonc.errors import ArgumentError
 from dragonc.frontend import syntax
 from dragonc.frontend.conditions import add_condition, term_of
@@ -26,9 +28,18 @@ from dragonc.ir.traverse import all_nodes, resize
 from dragonc.ir.types import DType, Kind
 
 
-def inline_call(call: syntax.CallExpression, callee: Definition, scope: Scope) -> list[Tensor]:
-    """Return the callee's results, as tensors of the caller."""
-    return _Inliner(call, callee, scope).inline()
+def inline_call(
+    call: syntax.CallExpression, callee: Definition, scope: Scope, writable: Mapping[str, DType]
+) -> tuple[list[Tensor], dict[str, Tensor]]:
+    """Return the callee's results, and the new contents of what it writes of the caller's `inout` parameters.
+
+    `writable` gives the types of those.
+    """
+    inliner = _Inliner(call, callee, scope)
+    passed = {p.name: inliner.inout_argument(p, writable) for p in callee.signature.parameters if p.is_inout}
+    outputs = list(zip(callee.program.outputs, inliner.inline(), strict=True))
+    written = {passed[output.name]: tensor for output, tensor in outputs if output.in_place}
+    return [tensor for output, tensor in outputs if not output.in_place], written
 
 
 class _Inliner:
@@ -62,6 +73,20 @@ class _Inliner:
         except ArgumentError as error:
             raise SourceError(self.call.at, f"in `{self.call.name}`, {error}") from None
 
+    def inout_argument(self, parameter: Parameter, writable: Mapping[str, DType]) -> str:
+        node, place = self.given[parameter.name], self._place(parameter)
+        if not isinstance(node, syntax.Name) or node.name not in writable:
+            message = f"{place} is `inout`, so it must be given one of this op's own `inout` parameters"
+            raise SourceError(node.at, message, "declare one, and pass its bare name")
+        if writable[node.name] is not parameter.dtype:
+            message = f"{place} is {parameter.dtype}, but `{node.name}` is {writable[node.name]}"
+            raise SourceError(node.at, message, "declare both with one type, since nothing is converted in place")
+        for other in self.given.values():
+            if other is not node and isinstance(other, syntax.Name) and other.name == node.name:
+                message = f"`{node.name}` is passed twice, but {place} is `inout` and may not overlap another argument"
+                raise SourceError(other.at, message, "give its old contents another name, and pass that to be read")
+        return node.name
+
     def _place(self, parameter: Parameter) -> str:
         return f"`{parameter.name}` of `{self.call.name}`"
 
@@ -85,7 +110,7 @@ class _Inliner:
         """Return a whole tensor, or a scalar that fills the parameter."""
         node = self.given.get(parameter.name, self.call)
         tensor = self.scope.lookup(node) if isinstance(node, syntax.Name) else None
-        if isinstance(tensor, Tensor) and tensor.shape:
+        if isinstance(tensor, Tensor) and (tensor.shape or parameter.is_inout):
             self._check_tensor(parameter, tensor)
             return tensor
         value = self._scalar(parameter)
@@ -163,4 +188,4 @@ class _Inliner:
             return filled(tuple(shape), convert(value, parameter.dtype), note)
         if not same_shape(value.shape, tuple(shape), self.scope.requirements):
             raise self._wrong_shape(parameter, tuple(shape), value.shape)
-        return conform(value, tuple(shape), parameter.dtype, note)
+        return value if parameter.is_inout else conform(value, tuple(shape), parameter.dtype, note)

@@ -1,18 +1,19 @@
 """Checks expressions and lowers them to the IR, inlining each `fn`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
 from dragonc.frontend import builtins, limits, syntax
 from dragonc.frontend.diagnostics import SourceError, counted, did_you_mean
 from dragonc.frontend.ranges import RangeEvidence, infer_range
-from dragonc.frontend.scope import Scope, Stacked, check_rank
+from dragonc.frontend.scope import Scope, check_rank
 from dragonc.frontend.sizes import is_compile_time, size_of
+from dragonc.frontend.steps import Slice
 from dragonc.frontend.trampoline import Task, gather, run
 from dragonc.ir.dims import Dim
-from dragonc.ir.nodes import Const, Expr, Step, Tensor
-from dragonc.ir.scalars import all_of, apply, fresh_axis
+from dragonc.ir.nodes import Const, Expr, Tensor
+from dragonc.ir.scalars import all_of, apply, fresh_axis, promote
 from dragonc.ir.tensors import read
 from dragonc.ir.types import I32_MAX, I32_MIN, Kind
 
@@ -28,6 +29,22 @@ def lower_expression(node: syntax.Expression, scope: Scope) -> Expr:
 
 def lower_size(node: syntax.Expression, scope: Scope) -> Dim:
     return run(_size(node, scope))
+
+
+def lower_index(node: syntax.Expression, scope: Scope) -> Expr:
+    return promote(run(_integer(node, scope, "an index")), Kind.INT)
+
+
+def free_names(root: syntax.Expression) -> Iterator[syntax.Name]:
+    """Yield the bare names that no reduction inside it binds, from left to right."""
+    pending: list[tuple[syntax.SyntaxNode, frozenset[str]]] = [(root, frozenset())]
+    while pending:
+        node, bound = pending.pop()
+        if isinstance(node, syntax.Name) and node.name not in bound:
+            yield node
+        elif isinstance(node, syntax.ReductionExpression):
+            bound |= {binder.name for binder in node.binders}
+        pending += [(child, bound) for child in reversed(syntax.children(node))]
 
 
 def bind_indices(
@@ -130,14 +147,7 @@ def _integer(node: syntax.Expression, scope: Scope, what: str) -> Task[Expr]:
 def _read(node: syntax.Subscript, scope: Scope) -> Task[Expr]:
     tensor = scope.tensor(node)
     indices = yield gather(_integer(index, scope, "an index") for index in node.indices)
-    if not isinstance(tensor, Stacked):
-        return read(tensor, indices)
-    if indices.pop(tensor.axis) is not Step(tensor.loop):
-        message = f"inside its scan, `{node.name}` can be read only at the current `{tensor.loop.name}`"
-        raise SourceError(
-            node.indices[tensor.axis].at, message, "keep earlier values in a name defined before the scan"
-        )
-    return read(tensor.value, indices)
+    return tensor.read(node, indices) if isinstance(tensor, Slice) else read(tensor, indices)
 
 
 def _call(node: syntax.CallExpression, scope: Scope) -> Task[Expr]:
@@ -176,12 +186,24 @@ def _reduction(node: syntax.ReductionExpression, scope: Scope, label: str) -> Ta
         is_tensor = node.name in scope.names
         fix = "write `*` before the `(` to multiply" if is_tensor else did_you_mean(node.name, builtins.REDUCTIONS)
         raise SourceError(node.at, f"`{node.name}` is not a reduction", fix or f"use {', '.join(builtins.REDUCTIONS)}")
-    if not node.binders or (node.name == "argmax" and len(node.binders) > 1):
-        wanted = "exactly" if node.name == "argmax" else "at least"
-        raise SourceError(node.at, f"`{node.name}` takes {wanted} one index", f"write `{node.name}[i](...)`")
+    gives_position, usage = node.name in ("argmax", "argtop"), f"write `{builtins.usage(node.name)}`"
+    if not node.binders or (gives_position and len(node.binders) > 1):
+        raise SourceError(
+            node.at, f"`{node.name}` takes {'exactly' if gives_position else 'at least'} one index", usage
+        )
+    if (node.rank is None) == (node.name == "argtop"):
+        wanted = "one argument" if node.rank else "a rank as its second argument"
+        raise SourceError((node.rank or node).at, f"`{node.name}` takes {wanted}", usage)
     inner = yield _bind(node.binders, node.body, scope, {})
     body = yield _lower(node.body, inner)
-    return builtins.reduce(node.name, inner.axes[len(scope.axes) :], body, scope.axes, scope.note.renamed(label))
+    over, note = inner.axes[len(scope.axes) :], scope.note.renamed(label)
+    if node.rank is None:
+        return builtins.reduce(node.name, over, body, scope.axes, note)
+    for name in free_names(node.rank):
+        if name.name == node.binders[0].name:
+            message = f"the rank cannot use `{name.name}`, which `argtop` runs over"
+            raise SourceError(name.at, message, "use another index, as in `y[c < 8] = argtop[i](x[i], c)`")
+    return builtins.argtop(over[0], body, (yield _integer(node.rank, scope, "a rank")), scope.axes, note)
 
 
 def _bind(

@@ -7,10 +7,10 @@ from functools import cache, partial
 from pathlib import Path
 
 from dragonc.errors import DragonError
-from dragonc.frontend import limits, syntax
+from dragonc.frontend import library, limits, syntax
 from dragonc.frontend.diagnostics import Position, SourceError, did_you_mean
 from dragonc.frontend.modules import Declared, Module
-from dragonc.frontend.origin import SourceFile, move_to_places, places_of
+from dragonc.frontend.origin import SourceFile, WrittenDefinition, move_to_places, places_of
 from dragonc.frontend.parser import parse, split_lines
 from dragonc.frontend.unparse import format_items
 from dragonc.ir.signature import Definition
@@ -20,6 +20,8 @@ _STANDARD_OPS = Path(__file__).with_name("standard_ops.dragon")
 
 def load_definitions(path: str | os.PathLike[str]) -> Mapping[str, Definition]:
     """Return the ops that a file defines, all checked."""
+    if os.fspath(path).startswith(library.PREFIX):
+        path = library.library_file(os.fspath(path))
     try:
         text = _read(Path(path))
     except (OSError, ValueError) as error:
@@ -38,7 +40,7 @@ def check_items(items: Sequence[syntax.Item], filename: str = "<text>") -> Mappi
     return _Importer().module(items, filename, None)
 
 
-def recheck_definitions(files: Sequence[SourceFile]) -> Mapping[str, Definition]:
+def recheck_definitions(files: Sequence[SourceFile]) -> Module:
     """The ops of the last file, from the `files` of one of them. Nothing is read from the disk."""
     modules: list[Module] = []
     for file in files:
@@ -48,12 +50,21 @@ def recheck_definitions(files: Sequence[SourceFile]) -> Mapping[str, Definition]
         module = Module(_standard_module)
         for item in items:
             if isinstance(item, syntax.Import):
-                module.include(modules[next(imports)])
+                module.include(modules[next(imports)], item)
             else:
                 module.add(item)
         modules.append(module)
     modules[-1].files = tuple(files)
     return modules[-1]
+
+
+def exposed_definition(definition: Definition) -> Definition:
+    """Return the op with one more output for each assignment, after its own. It is checked again from its text."""
+    name = definition.signature.name
+    if not isinstance(definition, WrittenDefinition):
+        raise DragonError(f"{name} came from a pickle without its source text; load it from its file to debug it")
+    module = recheck_definitions(definition.files) if definition.files else _standard_module()
+    return module.definitions[name].exposed
 
 
 def standard_definitions() -> Mapping[str, Definition]:
@@ -92,7 +103,7 @@ class _Importer:
             module = Module(_standard_module)
             for item in items:
                 if isinstance(item, syntax.Import):
-                    module.include(imported := self._follow(item, Path(filename).parent))
+                    module.include(imported := self._follow(item, Path(filename).parent), item)
                     imports.append(len(imported.files) - 1)
                 else:
                     module.add(item)
@@ -106,7 +117,7 @@ class _Importer:
         return module
 
     def _follow(self, item: syntax.Import, folder: Path) -> Module:
-        path = folder / item.path
+        path = _imported_path(item, folder)
         try:
             identity = os.path.realpath(path)
             if identity in self._loaded:
@@ -122,6 +133,13 @@ class _Importer:
         if len(self._loading) > limits.IMPORT_DEPTH:
             raise SourceError(item.at, f"imports are nested deeper than the limit of {limits.IMPORT_DEPTH}")
         return self.module(parse(text, str(path)), str(path), text)
+
+
+def _imported_path(item: syntax.Import, folder: Path) -> Path:
+    try:
+        return library.library_file(item.path) if item.path.startswith(library.PREFIX) else folder / item.path
+    except DragonError as error:
+        raise SourceError(item.at, str(error)) from None
 
 
 def _read(path: Path) -> str:

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from itertools import islice
 
-from dragonc.frontend import builtins, limits, syntax
+from dragonc.frontend import builtins, library, limits, syntax
 from dragonc.frontend.diagnostics import SourceError, did_you_mean
+from dragonc.frontend.exposing import Exposed
 from dragonc.frontend.expressions import check_distinct, lower_expression
 from dragonc.frontend.origin import SourceFile, WrittenDefinition
 from dragonc.frontend.scope import Scope
@@ -31,6 +32,7 @@ class Declared:
         self._callees: list[Declared] = []
         self._is_checked = False
         self._definition: Definition | None = None
+        self._exposed: Definition | None = None
 
     @cached_property
     def item(self) -> syntax.OpDeclaration | syntax.FunctionDeclaration:
@@ -41,6 +43,16 @@ class Declared:
         self.check()
         assert self._definition is not None
         return self._definition
+
+    @property
+    def exposed(self) -> Definition:
+        """Return the op with one more output for each assignment in it, and in the ops that it calls."""
+        self.measure()
+        for declared in postorder([self], lambda caller: () if caller._exposed else caller._callees):
+            if not declared._exposed and isinstance(declared.item, syntax.OpDeclaration):
+                declared._exposed = lower_op(declared.item, Scope(declared.module), Exposed())
+        assert self._exposed is not None
+        return self._exposed
 
     def check(self) -> None:
         """Callees come first, so that a long chain of calls needs no recursion."""
@@ -104,6 +116,7 @@ class Module(Mapping[str, Definition]):
     def __init__(self, standard: Callable[[], Module] | None) -> None:
         self.definitions: dict[str, Declared] = {}
         self._imported: dict[str, list[Declared]] = {}
+        self._passed_on: dict[str, list[Declared]] = {}
         self._load_standard = standard
         self.files: tuple[SourceFile, ...] = ()
 
@@ -113,10 +126,12 @@ class Module(Mapping[str, Definition]):
             raise SourceError(item.at, message, "rename one of them")
         self.definitions[item.name] = Declared(self, isinstance(item, syntax.OpDeclaration), lambda: item)
 
-    def include(self, other: Module) -> None:
-        visible = other._imported | {name: [declared] for name, declared in other.definitions.items()}
-        for name, candidates in visible.items():
-            self._imported[name] = list(dict.fromkeys([*self._imported.get(name, ()), *candidates]))
+    def include(self, other: Module, item: syntax.Import) -> None:
+        """The library's names are not passed on, so a file can start to use them without clashing in its importers."""
+        visible = other._passed_on | {name: [declared] for name, declared in other.definitions.items()}
+        for table in [self._imported] if item.path.startswith(library.PREFIX) else [self._imported, self._passed_on]:
+            for name, candidates in visible.items():
+                table[name] = list(dict.fromkeys([*table.get(name, ()), *candidates]))
 
     def check(self) -> None:
         for declared in self.definitions.values():
@@ -147,7 +162,9 @@ class Module(Mapping[str, Definition]):
     def _fix_for_unknown(self, name: str) -> str:
         if name in builtins.REDUCTIONS:
             pairwise = f", or `{name}imum(a, b)` for two values" if name in ("max", "min") else ""
-            return f"write `{name}[i](...)` to reduce over `i`{pairwise}"
+            return f"write `{builtins.usage(name)}` to reduce over `i`{pairwise}"
+        if file := library.library_ops().get(name):
+            return f'add `import "{file}"`'
         known = [*builtins.FUNCTIONS, *self._standard_ops, *self._imported, *self.definitions]
         return (
             _USUAL_NAMES.get(name)

@@ -19,7 +19,7 @@ _LONGEST_INTEGER = 100
 
 class _Statements(PostLex):
     def process(self, stream: Iterator[Token]) -> Iterator[Token]:
-        return _mark_require(_drop_line_ends(stream))
+        return _mark_segments(_mark_inout(_mark_require(_drop_line_ends(stream))))
 
 
 def _drop_line_ends(stream: Iterator[Token]) -> Iterator[Token]:
@@ -40,6 +40,29 @@ def _mark_require(stream: Iterator[Token]) -> Iterator[Token]:
             yield token if following in ("[", ",", "=") else token.update("REQUIRE")
             token = following
         yield (last := token)
+
+
+def _mark_inout(stream: Iterator[Token]) -> Iterator[Token]:
+    """No name is followed by another."""
+    last = None
+    for token in stream:
+        if token == "inout" and last in ("(", ","):
+            following = next(stream)
+            yield token.update("INOUT") if following.type == "NAME" else token
+            token = following
+        yield (last := token)
+
+
+def _mark_segments(stream: Iterator[Token]) -> Iterator[Token]:
+    """In a scan's first line, no name follows the end of an operand."""
+    header: list[Token] = []
+    for token in stream:
+        if header and token == "by" and header[-1].type in ("NAME", "NUMBER", "RPAR", "RSQB"):
+            token = token.update("_BY")
+        elif token == "in" and len(header) > 1 and header[-2].type == "_BY":
+            token = token.update("_IN")
+        header = [*header[-1:], token] if token == "scan" or (header and token not in ("\n", "{")) else []
+        yield token
 
 
 @cache
@@ -86,20 +109,6 @@ def _track_brackets(opened: list[Token], token: Token, builder: "_TreeBuilder") 
         raise SourceError(builder.at(token), message, "give inner parts statements of their own")
 
 
-def as_binders(subscripts: Sequence[syntax.Expression]) -> tuple[syntax.Binder, ...]:
-    return tuple(map(_as_binder, subscripts))
-
-
-def _as_binder(subscript: syntax.Expression) -> syntax.Binder:
-    match subscript:
-        case syntax.Name(at, name):
-            return syntax.Binder(at, name, None)
-        case syntax.Comparison(_, ("<",), (syntax.Name(at, name), limit)):
-            return syntax.Binder(at, name, limit)
-    fix = "write `i` or `i < N`, and compute positions in the reads instead"
-    raise SourceError(subscript.at, "only the name of an index can stand here", fix)
-
-
 class _TreeBuilder:
     """One method for each rule of the grammar."""
 
@@ -132,8 +141,11 @@ class _TreeBuilder:
     def op(self, name: Token, *parts: Any) -> syntax.OpDeclaration:
         return syntax.OpDeclaration(self.at(name), str(name), *parts)
 
-    def parameter(self, name: Token, type_: Token, dimensions: Any, default: Any) -> syntax.ParameterDeclaration:
-        return syntax.ParameterDeclaration(self.at(name), str(name), self.name(type_), dimensions or (), default)
+    def parameter(
+        self, inout: Token | None, name: Token, type_: Token, dimensions: Any, default: Any
+    ) -> syntax.ParameterDeclaration:
+        declared = self.name(type_), dimensions or (), default, inout is not None
+        return syntax.ParameterDeclaration(self.at(name), str(name), *declared)
 
     def dimension(self, packed: Token | None, size: syntax.Expression, other: Token | None) -> syntax.Dimension:
         if other is not None and other != "1":
@@ -144,10 +156,18 @@ class _TreeBuilder:
         return syntax.Assignment(parts[0].at, parts[:-1], parts[-1])
 
     def target(self, name: Token, subscripts: Any) -> syntax.AssignmentTarget:
-        return syntax.AssignmentTarget(self.at(name), str(name), as_binders(subscripts or ()))
+        return syntax.AssignmentTarget(self.at(name), str(name), tuple(map(syntax.as_index, subscripts or ())))
 
-    def scan(self, counter: Token, length: syntax.Expression, reverse: Token | None, body: Any) -> syntax.ScanStatement:
-        return syntax.ScanStatement(self.at(counter), str(counter), length, reverse is not None, body)
+    def bare_call(self, name: Token, *arguments: syntax.CallArgument) -> syntax.Assignment:
+        return syntax.Assignment(self.at(name), (), self.call(name, *arguments))
+
+    def scan(
+        self, counter: Token, length: Any, segments: Any, reverse: Token | None, body: Any
+    ) -> syntax.ScanStatement:
+        return syntax.ScanStatement(self.at(counter), str(counter), length, segments, reverse is not None, body)
+
+    def segments(self, counter: Token, offsets: Token) -> syntax.SegmentClause:
+        return syntax.SegmentClause(self.at(counter), str(counter), self.name(offsets))
 
     def require(self, word: Token, condition: syntax.Expression) -> syntax.Require:
         return syntax.Require(self.at(word), condition)
@@ -179,8 +199,8 @@ class _TreeBuilder:
     def read(self, name: Token, indices: Any) -> syntax.Subscript:
         return syntax.Subscript(self.at(name), str(name), indices)
 
-    def reduction(self, name: Token, subscripts: Any, body: syntax.Expression) -> syntax.ReductionExpression:
-        return syntax.ReductionExpression(self.at(name), str(name), as_binders(subscripts), body)
+    def reduction(self, name: Token, subscripts: Any, body: Any, rank: Any = None) -> syntax.ReductionExpression:
+        return syntax.ReductionExpression(self.at(name), str(name), syntax.as_binders(subscripts), body, rank)
 
     def call(self, name: Token, *arguments: syntax.CallArgument) -> syntax.CallExpression:
         return syntax.CallExpression(self.at(name), str(name), arguments)

@@ -8,26 +8,14 @@ from typing import TYPE_CHECKING
 from dragonc.frontend import builtins, syntax
 from dragonc.frontend.diagnostics import SourceError, counted, did_you_mean
 from dragonc.frontend.sizes import format_shape
+from dragonc.frontend.steps import Slice
 from dragonc.ir.conditions import Condition
 from dragonc.ir.dims import Shape
-from dragonc.ir.nodes import Axis, Expr, Loop, Note, Tensor
+from dragonc.ir.nodes import Axis, Expr, Note, Tensor
 from dragonc.ir.signature import Requirement
 
 if TYPE_CHECKING:
     from dragonc.frontend.modules import Module
-
-
-@dataclass(frozen=True)
-class Stacked:
-    """A stacked name inside its scan: this step's `value`, and the `axis` on which the steps lie."""
-
-    value: Tensor
-    axis: int
-    loop: Loop
-
-    @property
-    def shape(self) -> Shape:
-        return (*self.value.shape[: self.axis], self.loop.length, *self.value.shape[self.axis :])
 
 
 @dataclass(frozen=True)
@@ -36,7 +24,7 @@ class Scope:
 
     module: Module
     note: Note = field(default_factory=Note)
-    names: dict[str, Expr | Tensor | Stacked] = field(default_factory=dict)
+    names: dict[str, Expr | Tensor | Slice] = field(default_factory=dict)
     indices: dict[str, Expr] = field(default_factory=dict)
     axes: tuple[Axis, ...] = ()
     consts: list[Expr] = field(default_factory=list)
@@ -49,13 +37,13 @@ class Scope:
     advice: str = "bind it on the left side or in a reduction, or define it in an earlier statement"
     inlines_functions: bool = True
 
-    def lookup(self, node: syntax.Name | syntax.Subscript) -> Expr | Tensor | Stacked:
+    def lookup(self, node: syntax.Name | syntax.Subscript) -> Expr | Tensor | Slice:
         found = self.indices.get(node.name) or self.names.get(node.name) or builtins.CONSTANTS.get(node.name)
         if found is None:
             raise SourceError(node.at, f"`{node.name}` is not defined", self._fix_for_unknown(node))
         return found
 
-    def tensor(self, node: syntax.Subscript) -> Tensor | Stacked:
+    def tensor(self, node: syntax.Subscript) -> Tensor | Slice:
         """Return the tensor that is read, once the number of indices is known to fit."""
         found = self.lookup(node)
         if isinstance(found, Expr):
@@ -70,7 +58,7 @@ class Scope:
         if name in self.absent:
             return self.absent[name]
         if name in builtins.REDUCTIONS:
-            return f"a reduction is written `{name}[i](...)`"
+            return f"a reduction is written `{builtins.usage(name)}`"
         if name in builtins.FUNCTIONS or name in self.module.definitions:
             return f"to call it, write `{name}(...)`"
         return did_you_mean(name, [*self.indices, *self.names, *builtins.CONSTANTS, "true", "false"]) or self.advice

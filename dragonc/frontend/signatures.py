@@ -16,7 +16,7 @@ from dragonc.ir.signature import Parameter, Requirement, Signature
 from dragonc.ir.tensors import axes_for, compute, read
 from dragonc.ir.types import DType, Kind
 
-TYPES = {dtype.value: dtype for dtype in DType if dtype is not DType.F64}
+TYPES = {dtype.value: dtype for dtype in DType if dtype not in (DType.F64, DType.TF32)}
 _PACKABLE = [name for name, dtype in TYPES.items() if dtype.kind is Kind.INT and dtype is not DType.I32]
 _OTHER_SPELLINGS = {"int": "i32", "int32": "i32", "i64": "i32", "int8": "i8", "uint8": "u8", "float32": "f32"}
 
@@ -24,8 +24,12 @@ _OTHER_SPELLINGS = {"int": "i32", "int32": "i32", "i64": "i32", "int8": "i8", "u
 def declare(op: syntax.OpDeclaration, scope: Scope) -> Signature:
     """Add the op's consts, dimensions and parameters to `scope.names`, and what they imply to its requirements."""
     check_distinct([*op.parameters, *op.results], "name")
-    if not op.results:
-        raise SourceError(op.at, f"`{op.name}` has no results", "name one, as in `-> (y: float[N])`")
+    if not op.results and not any(node.is_inout for node in op.parameters):
+        fix = "name one, as in `-> (y: float[N])`, or mark a parameter `inout`"
+        raise SourceError(op.at, f"`{op.name}` has no results", fix)
+    for node in op.parameters:
+        if node.is_inout:
+            _check_inout(node)
     consts = {node.name: _const(node, scope) for node in op.parameters if node.type.name == "const"}
     scope.consts.extend(const_value(name, const.dtype) for name, const in consts.items())
     scope.names.update(zip(consts, scope.consts, strict=True))
@@ -39,6 +43,20 @@ def declare(op: syntax.OpDeclaration, scope: Scope) -> Signature:
             note = Note(node.name, ((node.at.file, node.at.line),), ((op.name, 0),))
             scope.names[node.name] = _as_seen_by_body(parameter, note)
     return Signature(op.name, parameters, results)
+
+
+def _check_inout(node: syntax.ParameterDeclaration) -> None:
+    if node.type.name == "const":
+        raise SourceError(node.type.at, "a const cannot be `inout`", "declare it as `i32` or `bool`")
+    if node.default is not None:
+        message = "an `inout` parameter is the caller's memory, so it cannot have a default"
+        raise SourceError(node.default.at, message, "drop the `= ...`")
+    for dimension in node.dimensions:
+        if dimension.packed:
+            message = "an `inout` parameter cannot be packed, since several of its elements would share a word"
+            raise SourceError(dimension.at, message, "declare it as `i8` or `u8`, without `packed`")
+        if dimension.or_one:
+            raise SourceError(dimension.at, "an `inout` parameter's axis has one size", "drop the `|1`")
 
 
 def _dimension_names(op: syntax.OpDeclaration, consts: Container[str]) -> list[str]:
@@ -109,7 +127,8 @@ def _parameter(node: syntax.ParameterDeclaration, scope: Scope) -> Parameter:
             is_plain = isinstance(dimension.size, syntax.Name) and shape.count(shape[axis]) == 1
             broadcast[axis] = f"{node.name}.{shape[axis] if is_plain else axis}"
     default = _typed_default(node, dtype, scope)
-    return Parameter(node.name, dtype, shape, _packed_axis(node, dtype), tuple(broadcast.items()), default)
+    packed_axis = _packed_axis(node, dtype)
+    return Parameter(node.name, dtype, shape, packed_axis, tuple(broadcast.items()), default, is_inout=node.is_inout)
 
 
 def check_rank_limit(node: syntax.ParameterDeclaration | syntax.AssignmentTarget, rank: int) -> None:
@@ -120,6 +139,8 @@ def check_rank_limit(node: syntax.ParameterDeclaration | syntax.AssignmentTarget
 def _result(node: syntax.ParameterDeclaration, scope: Scope) -> Parameter:
     if node.type.name == "const":
         raise SourceError(node.type.at, "a result cannot be a const", "declare it as `i32` or `bool`")
+    if node.is_inout:
+        raise SourceError(node.at, "a result cannot be `inout`", "move it to the parameters")
     if node.default is not None:
         raise SourceError(node.default.at, "a result cannot have a default", "assign to it in the body")
     for dimension in node.dimensions:

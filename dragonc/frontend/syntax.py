@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias, dataclass_transform
 
-from dragonc.frontend.diagnostics import Position
+from dragonc.frontend.diagnostics import Position, SourceError
 
 RESERVED_WORDS = frozenset(
     {"op", "fn", "import", "scan", "reverse", "packed", "const", "and", "or", "not", "true", "false"}
@@ -72,27 +72,67 @@ class Binder(SyntaxNode):
 
 
 class ReductionExpression(SyntaxNode):
+    """`rank` is the second argument of `argtop`."""
+
     name: str
     binders: tuple[Binder, ...]
     body: Expression
+    rank: Expression | None
 
 
 Expression: TypeAlias = Literal | Name | Unary | Binary | Comparison | Subscript | CallExpression | ReductionExpression
 
 
+def as_index(subscript: Expression) -> Binder | Expression:
+    """Return a binder if it has the form of one."""
+    match subscript:
+        case Name(at, name):
+            return Binder(at, name, None)
+        case Comparison(_, ("<",), (Name(at, name), limit)):
+            return Binder(at, name, limit)
+    return subscript
+
+
+def as_binders(subscripts: Iterable[Binder | Expression]) -> tuple[Binder, ...]:
+    binders = []
+    for subscript in subscripts:
+        binder = subscript if isinstance(subscript, Binder) else as_index(subscript)
+        if not isinstance(binder, Binder):
+            fix = "write `i` or `i < N`, and compute positions in the reads instead"
+            raise SourceError(binder.at, "only the name of an index can stand here", fix)
+        binders.append(binder)
+    return tuple(binders)
+
+
 class AssignmentTarget(SyntaxNode):
+    """Only an `inout` parameter may have `indices` that are not binders."""
+
     name: str
-    binders: tuple[Binder, ...]
+    indices: tuple[Binder | Expression, ...]
+
+    @property
+    def binders(self) -> tuple[Binder, ...]:
+        return as_binders(self.indices)
 
 
 class Assignment(SyntaxNode):
+    """With no `targets`, it is the call of an op that has no results."""
+
     targets: tuple[AssignmentTarget, ...]
     value: Expression
+
+
+class SegmentClause(SyntaxNode):
+    """`by counter in offsets`."""
+
+    counter: str
+    offsets: Name
 
 
 class ScanStatement(SyntaxNode):
     counter: str
     length: Expression
+    segments: SegmentClause | None
     reverse: bool
     body: tuple[Statement, ...]
 
@@ -117,6 +157,7 @@ class ParameterDeclaration(SyntaxNode):
     type: Name
     dimensions: tuple[Dimension, ...]
     default: Expression | None
+    is_inout: bool
 
 
 class OpDeclaration(SyntaxNode):

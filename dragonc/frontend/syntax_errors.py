@@ -37,6 +37,7 @@ _DESCRIPTIONS = {
     "LBRACE": "`{`",
     "RBRACE": "`}`",
     "_ARROW": "`->`",
+    "_IN": "`in`",
     "_NL": "the end of the line",
 }
 
@@ -77,7 +78,7 @@ def _expected(accepted: Collection[str]) -> str:
     if "TRUE" in accepted:
         return "an expression"
     after_operand = "STAR" in accepted
-    hidden = ("LPAR", "LSQB", "LESSTHAN", "EQUAL") if after_operand else ()
+    hidden = ("LPAR", "LSQB", "LESSTHAN", "EQUAL") if after_operand else ("LPAR",) if "EQUAL" in accepted else ()
     choices = [text for name, text in _DESCRIPTIONS.items() if name in accepted and name not in hidden]
     *others, last = ["an operator"] * after_operand + choices or ["something else"]
     return f"{', '.join(others)} or {last}" if others else last
@@ -90,6 +91,11 @@ def _fix(token: Token, previous: Token | None, accepted: Collection[str]) -> str
         return f"`{token}` is a reserved word; choose another name"
     if previous in RESERVED_WORDS and previous not in ("true", "false") and token in ("=", ":", ",", "[", "]", ")"):
         return f"`{previous}` is a reserved word; choose another name"
+    if previous == "reverse" and token == "by":
+        return "`reverse` comes last, as in `scan t < T by n in offsets reverse`"
+    after_offsets = "REVERSE" in accepted and "STAR" not in accepted
+    if "_IN" in accepted or after_offsets or (previous is not None and previous.type in ("_BY", "_IN")):
+        return "write `scan t < T by n in offsets`, where `offsets` is the name of a vector"
     if "_ARROW" in accepted or previous == "->":
         return "name the results, as in `-> (y: float[N])`"
     if "COLON" in accepted:

@@ -40,24 +40,27 @@ def _subscripted(name: str, parts: list[str]) -> str:
 def _parameter(node: syntax.ParameterDeclaration) -> str:
     dimensions = ["packed " * d.packed + run(_operand(d.size, _SUM)) + "|1" * d.or_one for d in node.dimensions]
     default = "" if node.default is None else f" = {format_expression(node.default)}"
-    return f"{node.name}: {_subscripted(node.type.name, dimensions)}{default}"
+    return f"{'inout ' * node.is_inout}{node.name}: {_subscripted(node.type.name, dimensions)}{default}"
 
 
 def _block(statements: Iterable[syntax.Statement]) -> list[str]:
     lines = []
     for node in statements:
         if isinstance(node, syntax.ScanStatement):
-            header = f"scan {node.counter} < {run(_operand(node.length, _SUM))}{' reverse' * node.reverse} {{"
+            by = f" by {node.segments.counter} in {node.segments.offsets.name}" if node.segments else ""
+            header = f"scan {node.counter} < {run(_operand(node.length, _SUM))}{by}{' reverse' * node.reverse} {{"
             lines += [header, *_block(node.body), "}"]
         elif isinstance(node, syntax.Require):
             lines.append(f"require {format_expression(node.condition)}")
         else:
-            targets = [_subscripted(target.name, run(gather(map(_binder, target.binders)))) for target in node.targets]
-            lines.append(f"{', '.join(targets)} = {format_expression(node.value)}")
+            targets = [_subscripted(target.name, run(gather(map(_index, target.indices)))) for target in node.targets]
+            lines.append(f"{', '.join(targets)} = " * bool(targets) + format_expression(node.value))
     return [_INDENT + line for line in lines]
 
 
-def _binder(node: syntax.Binder) -> Task[str]:
+def _index(node: syntax.Binder | syntax.Expression) -> Task[str]:
+    if not isinstance(node, syntax.Binder):
+        return (yield _operand(node, _OR))
     return node.name if node.limit is None else f"{node.name} < {(yield _operand(node.limit, _SUM))}"
 
 
@@ -93,5 +96,6 @@ def _expression(node: syntax.Expression) -> Task[tuple[int, str]]:
             return _ATOM, _subscripted(name, (yield gather(_operand(index, _OR) for index in indices)))
         case syntax.CallExpression(_, name, arguments):
             return _ATOM, f"{name}({', '.join((yield gather(map(_argument, arguments))))})"
-        case syntax.ReductionExpression(_, name, binders, body):
-            return _ATOM, f"{_subscripted(name, (yield gather(map(_binder, binders))))}({(yield _operand(body, _OR))})"
+        case syntax.ReductionExpression(_, name, binders, body, rank):
+            texts = yield gather(_operand(argument, _OR) for argument in (body, rank) if argument)
+            return _ATOM, f"{_subscripted(name, (yield gather(map(_index, binders))))}({', '.join(texts)})"

@@ -39,19 +39,19 @@ class Frame:
             self.orders[roots] = _order(roots)
         values: dict[Expr, Array] = {}
         for node, dead in self.orders[roots]:
-            values[node] = self._node(node, grid, [values[operand] for operand in node.operands])
+            values[node] = self.node(node, grid, [values[operand] for operand in node.operands])
             for operand in dead:
                 del values[operand]
         return [np.reshape(values[root], np.shape(values[root]) or [1] * len(grid)) for root in roots]
 
-    def _node(self, node: Expr, grid: Grid, operands: list[Array]) -> Array:
+    def node(self, node: Expr, grid: Grid, operands: list[Array]) -> Array:
         match node:
             case Apply("float"):
                 return cast(self.precision, *operands)
             case Apply(op):
                 return RULES[op](*operands)
             case Read(tensor):
-                return _gather(self.tensors[tensor], operands)
+                return gather(self.tensors[tensor], operands)
             case Axis():
                 positions = np.arange(grid[node].start, grid[node].stop, dtype=np.int32)
                 return positions.reshape([len(positions) if axis is node else 1 for axis in grid])
@@ -74,7 +74,7 @@ def _order(roots: tuple[Expr, ...]) -> _Order:
     return [(node, [a for a in dict.fromkeys(node.operands) if last_reader.get(a) is node]) for node in nodes]
 
 
-def _gather(array: Array, indices: list[Array]) -> Array:
+def gather(array: Array, indices: list[Array]) -> Array:
     if array.size == 0:
         return np.zeros((), array.dtype)
     inside = [(index >= 0) & (index < size) for index, size in zip(indices, array.shape, strict=True)]

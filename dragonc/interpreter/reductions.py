@@ -1,13 +1,13 @@
-"""Reductions and scatters, without ever holding a large body whole."""
+"""Tensors that are not element-wise. Reductions and scatters run without ever holding a large body whole."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from math import prod
 
 import numpy as np
 
 from dragonc.interpreter.expressions import Frame, Grid, lengths
 from dragonc.interpreter.primitives import ELEMENT, Array
-from dragonc.ir.nodes import Apply, Axis, Const, Expr, Reduce, Scatter
+from dragonc.ir.nodes import Apply, Axis, Const, Expr, Ranking, Reduce, Scatter, Update
 from dragonc.ir.recursion import any_depth
 from dragonc.ir.scalars import guarded, identity, is_const
 from dragonc.ir.scatters import as_scatter
@@ -30,7 +30,7 @@ def reduce(tensor: Reduce, frame: Frame) -> Array:
             return total
     combine, rank = _COMBINE[tensor.op], len(tensor.axes)
     total = np.full(frame.extents(tensor.shape), identity(tensor.op, tensor.kind).value, ELEMENT[tensor.kind])
-    for block in _blocks(grid, tensor.over):
+    for block in blocks(grid, tensor.over):
         body = np.broadcast_to(frame.evaluate(block, tensor.body)[0], lengths(block))
         total = combine(total, combine.reduce(body, axis=tuple(range(rank, len(grid))), dtype=total.dtype))
     return total
@@ -39,24 +39,50 @@ def reduce(tensor: Reduce, frame: Frame) -> Array:
 def scatter(tensor: Scatter, frame: Frame) -> Array:
     shape = frame.extents(tensor.shape)
     total: Array = np.zeros(prod(shape), ELEMENT[tensor.kind])
-    for block in _blocks(frame.grid(tensor.over), tensor.over):
-        body, *indices = frame.evaluate(block, tensor.body, *tensor.indices)
-        inside, position = np.ones(lengths(block), bool), np.zeros(lengths(block), np.int64)
-        for index, size in zip(indices, shape, strict=True):
-            inside &= (index >= 0) & (index < size)
-            position = np.asarray(position * size + index)
-        np.add.at(total, position[inside], np.broadcast_to(body, inside.shape)[inside])
+    for positions, values in _writes(tensor, frame):
+        np.add.at(total, positions, values)
     return total.reshape(shape)
 
 
-def _blocks(grid: Grid, over: tuple[Axis, ...]) -> Iterator[Grid]:
+def update(tensor: Update, frame: Frame) -> Array:
+    contents: Array = np.array(frame.tensors[tensor.base], order="C")
+    for positions, values in _writes(tensor, frame):
+        contents.put(positions, values)
+    return contents
+
+
+def _writes(tensor: Scatter | Update, frame: Frame) -> Iterator[tuple[Array, Array]]:
+    """Yield the flat positions that are in range, with their values."""
+    for block in blocks(frame.grid(tensor.over), tensor.over):
+        body, *indices = frame.evaluate(block, tensor.body, *tensor.indices)
+        inside, position = destinations(indices, frame.extents(tensor.shape), block)
+        yield position[inside], np.broadcast_to(body, inside.shape)[inside]
+
+
+def destinations(indices: Sequence[Array], shape: tuple[int, ...], block: Grid) -> tuple[Array, Array]:
+    """Return, at every point of the block, whether the indices are in range, and their flat position."""
+    inside, position = np.ones(lengths(block), bool), np.zeros(lengths(block), np.int64)
+    for index, size in zip(indices, shape, strict=True):
+        inside &= (index >= 0) & (index < size)
+        position = np.asarray(position * size + index)
+    return inside, position
+
+
+def ranking(tensor: Ranking, frame: Frame) -> Array:
+    grid = frame.grid((*tensor.axes, tensor.along))
+    values = np.broadcast_to(frame.evaluate(grid, tensor.body)[0], lengths(grid))
+    # NumPy sorts upwards, with NaN last. Reversing both its input and its result keeps ties in order.
+    return (values.shape[-1] - 1 - np.argsort(values[..., ::-1], kind="stable")[..., ::-1]).astype(np.int32)
+
+
+def blocks(grid: Grid, over: tuple[Axis, ...]) -> Iterator[Grid]:
     """Cut the axes `over` until each piece of the grid is small. An empty grid has no pieces."""
     points = prod(lengths(grid))
     longest = max(over, key=lambda axis: len(grid[axis]), default=None)
     if points > BLOCK_POINTS and longest and len(grid[longest]) > 1:
         middle = len(grid[longest]) // 2
         for half in (grid[longest][:middle], grid[longest][middle:]):
-            yield from _blocks({**grid, longest: half}, over)
+            yield from blocks({**grid, longest: half}, over)
     elif points:
         yield grid
 

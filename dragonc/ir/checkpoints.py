@@ -48,7 +48,7 @@ def replayed(scan: Scan, form: ScanForm) -> list[Stack]:
         starts.append(Compute(axes, where(restarts, read(kept, (step // period, *axes)), read(new, axes)), note, True))
     moved: dict[Node, Node] = {Step(scan.loop): step, **dict(zip(scan.carries, starts, strict=True))}
     updates = tuple(replace_in_body(scan.updates, scan.loop, moved))
-    replay = Scan(loop, scan.reverse, carries, scan.inits, updates, scan.note, form)
+    replay = Scan(loop, scan.reverse, carries, scan.inits, updates, scan.note, form, scan.segments)
     return [Stack(replay, start) for start in starts]
 
 

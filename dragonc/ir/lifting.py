@@ -4,7 +4,7 @@ before: next[i] = state[i] * a[t, i], inside the scan
 after:  next[t, i] = states[t, i] * a[t, i]
 """
 
-from dragonc.ir.nodes import Axis, Carry, Compute, Expr, Read, Reduce, Scan, Scatter, Stack, Step, Tensor
+from dragonc.ir.nodes import Axis, Carry, Compute, Expr, Ranking, Read, Reduce, Scan, Scatter, Stack, Step, Tensor
 from dragonc.ir.scalars import fresh_axis
 from dragonc.ir.scopes import Scopes
 from dragonc.ir.tensors import axes_of, compute, note_of, read
@@ -44,6 +44,8 @@ class Lifting:
                 return compute((step, *axes), self.at(body, step), note, keep)
             case Reduce(op, axes, over, body, note):
                 return Reduce(op, (step, *axes), over, self.at(body, step), note)
+            case Ranking(axes, along, body, note):
+                return Ranking((step, *axes), along, self.at(body, step), note)
             case Scatter(dims, over, indices, body, note):
                 at = (step, *(self.at(index, step) for index in indices))
                 return Scatter((loop.length, *dims), (step, *over), at, self.at(body, step), note)

@@ -18,7 +18,7 @@ from dragonc.ir.bounds import UNBOUNDED, Bounds, hull, primitive_bounds
 from dragonc.ir.dims import Dim, Shape
 from dragonc.ir.primitives import PRIMITIVES
 from dragonc.ir.scan_forms import ScanForm
-from dragonc.ir.types import DType, Kind
+from dragonc.ir.types import Digits, DType, Kind
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,14 @@ class Note:
 
     `statements` are (op, number) pairs, where 0 stands for the op's parameters. They decide how far the condition of a
     `where` protects a gradient. A tensor with none is taken to belong to every statement.
+
+    `digits` is for a matrix product, and passes on to the products that form its gradients.
     """
 
     name: str = "value"
     lines: tuple[tuple[str, int], ...] = ()
     statements: tuple[tuple[str, int], ...] = ()
+    digits: Digits = Digits.USUAL
 
     @staticmethod
     def joined(name: str, notes: Sequence[Note]) -> Note:
@@ -41,7 +44,7 @@ class Note:
         return Note(name, tuple(sorted(lines)), tuple(sorted(statements)))
 
     def renamed(self, name: str) -> Note:
-        return Note(name, self.lines, self.statements)
+        return Note(name, self.lines, self.statements, self.digits)
 
 
 @dataclass_transform(eq_default=False)
@@ -242,6 +245,32 @@ class Apply(Expr):
         return _apply(self.op, *children)
 
 
+class Position(Apply):
+    """Arithmetic that is known to give a position along an axis of this `size`, and so not to wrap."""
+
+    size: Dim
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.bounds = Bounds(0, self.size - 1)
+
+
+def position_along(index: Expr, size: Dim) -> Expr:
+    """Return the index, with the bounds that the caller knows it to have if its own arithmetic shows none."""
+    return Position(index.op, index.args, size) if isinstance(index, Apply) and None in index.bounds else index
+
+
+class Unlikely(Apply):
+    """A comparison that everyday data makes false. Only prices and the placement of loads may rely on that."""
+
+    def with_children(self, children: Sequence[Any]) -> Node:
+        return unlikely(_apply(self.op, *children))
+
+
+def unlikely(comparison: Expr) -> Expr:
+    return Unlikely(comparison.op, comparison.args) if isinstance(comparison, Apply) else comparison
+
+
 class Read(Expr):
     """One element of a tensor, or 0 where an index is out of range."""
 
@@ -266,6 +295,30 @@ class Read(Expr):
         from dragonc.ir.tensors import read  # The constructors depend on this module.
 
         return read(children[0], children[1:])
+
+
+class InvertibleRead(Read):
+    """A read of a table that moves rows to slots, or slots to rows, where `inverse` moves them back.
+
+    Every row has a slot of its own, and a slot that holds no row gives -1. So the table of rows' slots is the one with
+    `is_total`. The adjoint of a gather through either is a gather through the other, and a kernel may go through the
+    slots to store every row. The index is never out of range.
+    """
+
+    inverse: Tensor
+    is_total: bool
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.bounds = Bounds(0 if self.is_total else -1, self.inverse.shape[0] - 1)
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return (self.tensor, *self.indices, self.inverse)
+
+    def with_children(self, children: Sequence[Any]) -> Node:
+        table, index, inverse = children
+        return InvertibleRead(table, (position_along(index, table.shape[0]),), inverse, self.is_total)
 
 
 # --- Tensors
@@ -364,6 +417,56 @@ class Scatter(Tensor):
         return type(self)(self.dims, tuple(children[1:split]), tuple(children[split:]), children[0], self.note)
 
 
+class Update(Tensor):
+    """`base`, with `body` written at `indices` for every point of `over`. Positions out of range are dropped.
+
+    Of several writes to one element, one is kept. `base` is an argument or another update, and no other update has
+    it for its base, so a plan writes them all in the argument's own memory. `body` is already rounded to its type.
+    """
+
+    base: Tensor
+    over: tuple[Axis, ...]
+    indices: tuple[Expr, ...]
+    body: Expr
+    note: Note
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._describe(self.base.shape, self.base.kind, self.note.name, self.base.bounds)
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return (self.base, self.body, *self.over, *self.indices)
+
+    def with_children(self, children: Sequence[Any]) -> Self:
+        split = 2 + len(self.over)
+        return type(self)(children[0], tuple(children[2:split]), tuple(children[split:]), children[1], self.note)
+
+
+class Ranking(Tensor):
+    """At every point of `axes`, the positions of `along` from the largest `body` to the smallest, as the last axis.
+
+    Ties go by position, and NaN is largest. The rewrites replace it, so only the interpreter runs it.
+    """
+
+    axes: tuple[Axis, ...]
+    along: Axis
+    body: Expr
+    note: Note
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        shape = tuple(axis.size for axis in (*self.axes, self.along))
+        self._describe(shape, Kind.INT, self.note.name, self.along.bounds)
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return (self.body, *self.axes, self.along)
+
+    def with_children(self, children: Sequence[Any]) -> Self:
+        return type(self)(tuple(children[1:-1]), children[-1], children[0], self.note)
+
+
 class Carry(Tensor):
     """Carried state as a step of `loop` finds it."""
 
@@ -386,10 +489,35 @@ class Carry(Tensor):
         return type(self)(children[0], self.slot, self.dims, self.element, self.name)
 
 
+class Segments(Node):
+    """Segment `n` of a scan holds the steps from `offsets[n]` up to `offsets[n + 1]`, which never fall or leave 0..T.
+
+    `numbers` gives the segment of each step: -1 before the first, and the number of segments after the last.
+    """
+
+    offsets: Tensor
+    numbers: Tensor
+
+    @property
+    def count(self) -> Dim:
+        return self.offsets.shape[0] - 1
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return self.offsets, self.numbers
+
+    def with_children(self, children: Sequence[Any]) -> Self:
+        return type(self)(*children)
+
+
 class Scan(Node):
     """Each of `carries` starts as its entry of `inits` and becomes its entry of `updates` after every step.
 
     Its results are the tensors `Final` and `Stack`. Scans nest in the IR, though not in the language.
+
+    With `segments` it is one scan for each: `inits` and `Final` have a first axis for the segment, which the carries
+    lack. The steps before the first segment and after the last are two more scans, from 0. What these stack has no
+    meaning, so its readers leave it out, and it has no gradient.
     """
 
     loop: Loop
@@ -399,6 +527,7 @@ class Scan(Node):
     updates: tuple[Tensor, ...]
     note: Note
     form: ScanForm
+    segments: Segments | None = None  # Only the pickles of version 0.1.0 leave it out.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -406,12 +535,14 @@ class Scan(Node):
 
     @property
     def children(self) -> tuple[Node, ...]:
-        return (self.loop, *self.carries, *self.inits, *self.updates)
+        own = (self.loop, *self.carries, *self.inits, *self.updates)
+        return (*own, self.segments) if self.segments else own
 
     def with_children(self, children: Sequence[Any]) -> Self:
         n = len(self.carries)
         carries, inits, updates = (tuple(children[1 + part * n : 1 + (part + 1) * n]) for part in range(3))
-        return type(self)(children[0], self.reverse, carries, inits, updates, self.note, self.form)
+        segments = self.segments and children[-1]
+        return type(self)(children[0], self.reverse, carries, inits, updates, self.note, self.form, segments)
 
 
 class Final(Tensor):
@@ -423,7 +554,7 @@ class Final(Tensor):
     def __post_init__(self) -> None:
         super().__post_init__()
         carry = self.scan.carries[self.position]
-        self._describe(carry.shape, carry.kind, carry.name)
+        self._describe(self.scan.inits[self.position].shape, carry.kind, carry.name)
 
     @property
     def children(self) -> tuple[Node, ...]:

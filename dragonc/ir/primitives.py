@@ -20,7 +20,7 @@ FLOAT_FUNCTIONS = (
 )  # fmt: skip
 COMPARISONS = ("lt", "le", "eq", "ne")
 # Named as the types. To a float type they round; to an integer type they truncate and saturate, and NaN gives 0.
-CASTS = {dtype.value: dtype for dtype in DType if dtype not in (DType.F64, DType.BOOL)}
+CASTS = {dtype.value: dtype for dtype in DType if dtype not in (DType.F64, DType.TF32, DType.BOOL)}
 
 PRIMITIVES: dict[str, Primitive] = {
     **dict.fromkeys(("neg", "abs", "sign", "relu"), Primitive(1, Kind.INT)),

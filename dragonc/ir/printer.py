@@ -13,6 +13,7 @@ from dragonc.ir.nodes import (
     Input,
     Loop,
     Node,
+    Ranking,
     Read,
     Reduce,
     Scan,
@@ -21,6 +22,7 @@ from dragonc.ir.nodes import (
     Stack,
     Step,
     Tensor,
+    Update,
 )
 from dragonc.ir.program import Program
 from dragonc.ir.signature import Signature
@@ -28,7 +30,7 @@ from dragonc.ir.traverse import all_nodes, subexpressions
 from dragonc.ir.types import DType
 from dragonc.naming import Names
 
-_INFIX = {
+INFIX = {
     "add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%",
     "lt": "<", "le": "<=", "eq": "==", "ne": "!=", "and": "and", "or": "or",
 }  # fmt: skip
@@ -81,8 +83,8 @@ class _Printer:
                 return f"step({self.name(loop)})"
             case Read(tensor):
                 return f"{self.name(tensor)}[{', '.join(operands)}]"
-            case Apply(op) if op in _INFIX:
-                return f"({operands[0]} {_INFIX[op]} {operands[1]})"
+            case Apply(op) if op in INFIX:
+                return f"({operands[0]} {INFIX[op]} {operands[1]})"
         return f"{node.op if isinstance(node, Apply) else type(node).__name__}({', '.join(operands)})"
 
     def definition(self, node: Tensor | Scan) -> str:
@@ -103,12 +105,21 @@ class _Printer:
                 left = f"{name}[{', '.join(map(str, dims))}] = scatter[{self.binders(over)}]"
                 (text, *at), shared = self.expressions(body, *indices)
                 return f"{left}({text} at [{', '.join(at)}]){shared}"
+            case Update(base, over, indices, body):
+                (text, *at), shared = self.expressions(body, *indices)
+                return f"{name} = update[{self.binders(over)}]({self.name(base)}[{', '.join(at)}] = {text}){shared}"
+            case Ranking(axes, along, body):
+                left = f"{name}[{self.binders(axes)}] = ranking[{self.binders((along,))}]"
+                (text,), shared = self.expressions(body)
+                return f"{left}({text}){shared}"
             case Carry(loop, _, dims):
                 return f"{name}[{', '.join(map(str, dims))}] = carry({self.name(loop)})"
             case Scan(loop, reverse, carries, inits, updates):
                 states = zip(carries, inits, updates, strict=True)
                 text = "; ".join(f"{self.name(c)}: {self.name(i)} then {self.name(u)}" for c, i, u in states)
-                return f"{name} = scan {self.name(loop)} < {loop.length}{' reverse' if reverse else ''} {{ {text} }}"
+                steps = f"{self.name(loop)} < {loop.length}"
+                steps += f" by {self.name(node.segments.offsets)}" if node.segments else ""
+                return f"{name} = scan {steps}{' reverse' if reverse else ''} {{ {text} }}"
             case Final(scan, position):
                 return f"{name} = final({self.name(scan)}, {self.name(scan.carries[position])})"
             case Stack(scan, value):
@@ -122,7 +133,9 @@ def format_program(program: Program) -> str:
     lines = [printer.definition(node) for node in nodes if isinstance(node, Tensor | Scan)]
     for output in program.outputs:
         declared = _type(output.dtype, output.tensor.shape, output.packed_axis)
-        lines.append(f"output {output.name}: {declared} = {printer.name(output.tensor)}")
+        lines.append(
+            f"{'inout' if output.in_place else 'output'} {output.name}: {declared} = {printer.name(output.tensor)}"
+        )
     return "\n".join(lines) + "\n"
 
 
@@ -130,7 +143,7 @@ def format_term(term: Term) -> str:
     if not isinstance(term, tuple):
         return str(term)
     operands = [format_term(operand) for operand in term[1:]]
-    return f"({f' {_INFIX[term[0]]} '.join(operands)})" if term[0] in _INFIX else f"{term[0]}({', '.join(operands)})"
+    return f"({f' {INFIX[term[0]]} '.join(operands)})" if term[0] in INFIX else f"{term[0]}({', '.join(operands)})"
 
 
 def format_conditions(signature: Signature) -> list[str]:

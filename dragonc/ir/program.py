@@ -15,12 +15,16 @@ UNKNOWN_SIZE = 1024
 
 @dataclass(frozen=True)
 class Output:
-    """Storing rounds a float to `dtype` and saturates an integer. The tensor has the kind of `dtype`."""
+    """Storing rounds a float to `dtype` and saturates an integer. The tensor has the kind of `dtype`.
+
+    With `in_place` it is the last contents of the `inout` argument of this name. Such outputs follow the results.
+    """
 
     name: str
     tensor: Tensor
     dtype: DType
     packed_axis: int | None = None
+    in_place: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,10 +44,14 @@ class Program:
 
 @dataclass(frozen=True)
 class SizeFacts:
-    """For each size left to run time: a `typical` value, which only steers costs, and a `limit` that callers keep."""
+    """For each size left to run time: a `typical` value, which only steers costs, and a `limit` that callers keep.
+
+    Sizes that are `varying` change from call to call, so a kernel is not compiled for anything about their values.
+    """
 
     typical: Mapping[str, int] = field(default_factory=dict)
     limit: Mapping[str, int] = field(default_factory=dict)
+    varying: tuple[str, ...] = ()
 
     def estimate(self, dim: Dim) -> int:
         if isinstance(dim, int):

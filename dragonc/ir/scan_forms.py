@@ -24,6 +24,7 @@ class ScanForm:
     is_cut: bool = False  # Whether it is one of the scans that a long one was cut into.
     period: int = 0  # Of a replay, which starts from a checkpoint after every so many steps.
     follows_replay: bool = False  # Whether it is the adjoint of a scan that is replayed.
+    keeps_states: bool = False  # Whether its gradient keeps every state, however large, and takes no checkpoints.
 
     @property
     def is_elementwise(self) -> bool:
@@ -49,6 +50,7 @@ class ScanRates:
     summing_step_seconds: float  # and of one that holds a sum.
     processors: int
     widest_key: int  # The longest summed axis of a state that one program holds in registers.
+    sums_groups_cheaply: bool = True  # Whether a loop can sum short runs of lanes without waiting at a barrier.
 
 
 # These serve where no target is named, as when the IR is printed.

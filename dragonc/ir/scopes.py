@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from dragonc.ir.nodes import Final, Loop, Scan, Stack, Tensor
+from dragonc.ir.nodes import Final, InvertibleRead, Loop, Scan, Stack, Tensor, Update
 from dragonc.ir.traverse import postorder, reads
 
 
@@ -15,13 +15,18 @@ class Scopes:
             if isinstance(tensor, Final | Stack):
                 self._needs[tensor] = self.scan_needs(tensor.scan, [tensor])
             else:
-                self._needs[tensor] = list(dict.fromkeys(read.tensor for read in reads(tensor)))
+                own = reads(tensor)
+                needs = [tensor.base] if isinstance(tensor, Update) else []
+                needs += [read.tensor for read in own]
+                needs += [read.inverse for read in own if isinstance(read, InvertibleRead)]
+                self._needs[tensor] = list(dict.fromkeys(needs))
         return self._needs[tensor]
 
     def scan_needs(self, scan: Scan, results: Sequence[Tensor]) -> list[Tensor]:
         """Return the tensors from outside that running `scan` for `results` takes."""
         stacked = [result.value for result in results if isinstance(result, Stack)]
-        return list(dict.fromkeys([*scan.inits, *self.captured(scan.loop, [*scan.updates, *stacked])]))
+        tables = (scan.segments.offsets, scan.segments.numbers) if scan.segments else ()
+        return list(dict.fromkeys([*scan.inits, *tables, *self.captured(scan.loop, [*scan.updates, *stacked])]))
 
     def captured(self, loop: Loop, roots: Iterable[Tensor]) -> list[Tensor]:
         """Return the tensors from outside `loop` that its body reads to make `roots`."""

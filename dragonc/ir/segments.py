@@ -1,39 +1,68 @@
-"""Cuts a scan into a scan over segments, each of which is a scan of a constant length.
+"""The tables of a scan by segments, and what reads them."""
 
-before: scan t < T: step(t)
-after:  scan c < ceil(T / 64): scan i < 64: step(64 * c + i)
-"""
+from collections.abc import Callable, Sequence
 
-from collections.abc import Sequence
-
-from dragonc.ir.dims import ceil_div
-from dragonc.ir.nodes import Carry, Final, Loop, Node, Scan, Stack, Step, Tensor
-from dragonc.ir.scalars import apply, where, zero
-from dragonc.ir.scan_forms import ScanForm
-from dragonc.ir.tensors import axes_of, compute, note_of, read
+from dragonc.ir.dims import Dim
+from dragonc.ir.nodes import Axis, Expr, Final, Loop, Note, Scan, Segments, Stack, Step, Tensor
+from dragonc.ir.scalars import all_of, apply, as_expr, where
+from dragonc.ir.scan_forms import ScanForm, ScanKind
+from dragonc.ir.tensors import axes_of, carry_like, compute, filled, note_of, read
 from dragonc.ir.traverse import replace_in_body
 
+_CLAMP = ScanForm(ScanKind.ELEMENTWISE, "element-wise: the running maximum of the offsets")
+_SEARCH = ScanForm(ScanKind.SEQUENTIAL, "sequential: a binary search of the offsets")
+_INDEX_BITS = 31
 
-def segment(scan: Scan, length: int, stacked: Sequence[Tensor], form: ScanForm) -> tuple[Scan, list[Stack]]:
-    """Return the outer scan, which has the same Finals, and each of `stacked` by (segment, step within it).
 
-    It is valid for any number of steps: those past the end change no carry and stack zeros.
-    """
-    name = scan.loop.name
-    outer, inner = Loop.fresh(f"{name}_segment", ceil_div(scan.loop.length, length)), Loop.fresh(name, length)
-    starts, carries = (
-        tuple(Carry(loop, old.slot, old.dims, old.element, old.name) for old in scan.carries) for loop in (outer, inner)
-    )
-    step = Step(outer) * length + Step(inner)
-    moved: dict[Node, Node] = {Step(scan.loop): step, **dict(zip(scan.carries, carries, strict=True))}
-    body = replace_in_body([*scan.updates, *stacked], scan.loop, moved)
+def clamped_segments(offset: Callable[[Expr], Expr], count: Dim, loop: Loop, note: Note) -> Segments:
+    """Return the `count` segments of `loop`, given `offset(n)` up to `n = count`, whatever those values are."""
+    own, note = Loop(f"{loop.name}_offset", count + 1, loop.serial), note.renamed("offsets")
+    start = filled((), 0, note)
+    so_far = carry_like(start, own, 0, note.name)
+    largest = compute((), apply("maximum", read(so_far, ()), apply("minimum", offset(Step(own)), loop.length)), note)
+    scan = Scan(own, False, (so_far,), (start,), (largest,), note, _CLAMP, None)
+    return segments_at(Stack(scan, largest), loop, note)
 
-    def padded(value: Tensor, old: Tensor | None) -> Tensor:
-        axes = axes_of(value)
-        otherwise = read(old, axes) if old else zero(value.kind)
-        return compute(axes, where(apply("lt", step, scan.loop.length), read(value, axes), otherwise), note_of(value))
 
-    steps = Scan(inner, scan.reverse, carries, starts, tuple(map(padded, body, carries)), scan.note, scan.form)
-    ends = tuple(Final(steps, position) for position in range(len(carries)))
-    segments = Scan(outer, scan.reverse, starts, scan.inits, ends, scan.note, form)
-    return segments, [Stack(segments, Stack(steps, padded(value, None))) for value in body[len(carries) :]]
+def segments_at(offsets: Tensor, loop: Loop, note: Note) -> Segments:
+    """Return the segments of `loop`, given offsets that never fall or leave its range."""
+    (count,), note = offsets.shape, note.renamed(f"{loop.name}_segment")
+    bits = max(count, 1).bit_length() if isinstance(count, int) else _INDEX_BITS
+    own, step = Loop(f"{loop.name}_bit", bits, loop.serial), Axis(loop.name, loop.length, 0)
+    start = filled((step.size,), -1, note)
+    found = carry_like(start, own, 0, note.name)
+    probe = read(found, (step,)) + apply("shift_left", 1, Step(own))
+    is_reached = all_of([apply("lt", probe, count), apply("le", read(offsets, (probe,)), step)])
+    update = compute((step,), where(is_reached, probe, read(found, (step,))), note)
+    return Segments(offsets, Final(Scan(own, True, (found,), (start,), (update,), note, _SEARCH, None), 0))
+
+
+def in_segment(segments: Segments, step: Expr) -> Expr:
+    """Return whether the step runs at all."""
+    first, end = (read(segments.offsets, (as_expr(n),)) for n in (0, segments.count))
+    return all_of([apply("le", first, step), apply("lt", step, end)])
+
+
+def _starts_segment(segments: Segments, step: Expr, reverse: bool) -> Expr:
+    """Return whether it is the first step that its segment runs."""
+    number = read(segments.numbers, (step,))
+    return apply("eq", step + reverse, read(segments.offsets, (number + reverse,)))
+
+
+def starting_state(scan: Scan, init: Tensor) -> Tensor:
+    """Return the state from which the current step's segment starts, as a tensor of the scan's body."""
+    if scan.segments is None:
+        return init
+    _, *axes = axes_of(init)
+    return compute(axes, read(init, (read(scan.segments.numbers, (Step(scan.loop),)), *axes)), note_of(init))
+
+
+def restarted(scan: Scan, body: Sequence[Tensor]) -> list[Tensor]:
+    """Return tensors of the body as they are in one scan over all the steps, which starts again with each segment."""
+    assert scan.segments is not None
+    starts, before = _starts_segment(scan.segments, Step(scan.loop), scan.reverse), {}
+    for carry, init, update in zip(scan.carries, scan.inits, scan.updates, strict=True):
+        axes = axes_of(update)
+        state = where(starts, read(starting_state(scan, init), axes), read(carry, axes))
+        before[carry] = compute(axes, state, note_of(update))
+    return replace_in_body(body, scan.loop, before)

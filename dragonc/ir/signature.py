@@ -25,6 +25,7 @@ class Parameter:
     broadcast: tuple[tuple[int, str], ...] = ()
     default: bool | int | float | None = None
     is_const: bool = False
+    is_inout: bool = False
 
     @property
     def stored_shape(self) -> Shape:
@@ -63,6 +64,10 @@ class Signature:
     conditions: tuple[Condition, ...] = ()
     # The statements of the op and of those that it calls, for the comments of generated code.
     quotations: tuple[Quotation, ...] = field(default=(), repr=False, compare=False)
+
+    @property
+    def inout(self) -> tuple[str, ...]:
+        return tuple(parameter.name for parameter in self.parameters if parameter.is_inout)
 
 
 @dataclass(frozen=True)

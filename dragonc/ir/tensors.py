@@ -4,8 +4,26 @@ from collections.abc import Iterable, Sequence
 from typing import TypeGuard
 
 from dragonc.ir.dims import Shape
-from dragonc.ir.nodes import Axis, Carry, Compute, Const, Expr, Final, Loop, Note, Read, Reduce, Scatter, Stack, Tensor
-from dragonc.ir.scalars import FALSE, Operand, all_of, as_expr, fresh_axis, guarded, in_range, promote, zero
+from dragonc.ir.nodes import (
+    Axis,
+    Carry,
+    Compute,
+    Const,
+    Expr,
+    Final,
+    InvertibleRead,
+    Loop,
+    Note,
+    Ranking,
+    Read,
+    Reduce,
+    Scatter,
+    Stack,
+    Tensor,
+    Update,
+    position_along,
+)
+from dragonc.ir.scalars import FALSE, TRUE, Operand, all_of, as_expr, fresh_axis, guarded, in_range, promote, zero
 from dragonc.ir.traverse import substitute
 from dragonc.ir.types import Kind
 
@@ -13,7 +31,7 @@ from dragonc.ir.types import Kind
 def compute(axes: Sequence[Axis], body: Expr, note: Note, keep: bool = False) -> Tensor:
     """Return a tensor of `body` over `axes`. A plain copy of another tensor is that tensor."""
     axes = tuple(axes)
-    if not keep and isinstance(body, Read) and body.indices == axes and body.tensor.shape == shape_of(axes):
+    if not keep and type(body) is Read and body.indices == axes and body.tensor.shape == shape_of(axes):
         return body.tensor
     return Compute(axes, body, note, keep)
 
@@ -45,7 +63,9 @@ def axes_of(tensor: Tensor) -> tuple[Axis, ...]:
         case Compute(axes=axes) | Reduce(axes=axes):
             return axes
         case Final(scan, position):
-            return axes_of(scan.updates[position])
+            leading = [Axis("segment", scan.segments.count, 0)] if scan.segments else []
+            axes = axes_of(scan.updates[position])
+            return (*fresh_axes(leading, axes), *axes)
         case Stack(scan, value):
             return fresh_axes([Axis(scan.loop.name, scan.loop.length, 0), *axes_of(value)], ())
     return axes_for(tensor.shape)
@@ -53,7 +73,7 @@ def axes_of(tensor: Tensor) -> tuple[Axis, ...]:
 
 def note_of(tensor: Tensor) -> Note:
     match tensor:
-        case Compute(note=note) | Reduce(note=note) | Scatter(note=note):
+        case Compute(note=note) | Reduce(note=note) | Scatter(note=note) | Update(note=note) | Ranking(note=note):
             return note
         case Final(scan=scan) | Stack(scan=scan):
             return scan.note.renamed(tensor.label)
@@ -69,7 +89,7 @@ def _is_view(tensor: Tensor) -> bool:
         return False
     body = tensor.body
     return isinstance(body, Const | Axis) or (
-        isinstance(body, Read) and all(isinstance(index, Axis | Const) for index in body.indices)
+        type(body) is Read and all(isinstance(index, Axis | Const) for index in body.indices)
     )
 
 
@@ -79,11 +99,28 @@ def read(tensor: Tensor, indices: Sequence[Operand]) -> Expr:
     if 0 in tensor.shape or (any(isinstance(index, Const) for index in at) and in_bounds(at, tensor.shape) is FALSE):
         return zero(tensor.kind)
     node = Read(tensor, at)
-    return unfold(node) if _is_view(tensor) else node
+    return unfold(node) if _is_view(tensor) and not _limits_ranks(node) else node
+
+
+def _limits_ranks(node: Read) -> bool:
+    """Return whether only the view's own size says how many ranks this read can reach."""
+    body = node.tensor.body if isinstance(node.tensor, Compute) else None
+    is_ranks = isinstance(body, Read) and isinstance(body.tensor, Ranking)
+    return is_ranks and in_bounds(node.indices, node.tensor.shape) is not TRUE
+
+
+def slot_of(row: Expr, slots: Tensor, rows: Tensor) -> InvertibleRead:
+    """Return `slots[row]`, given that `rows` is the inverse table. Every row must have a slot of its own."""
+    return InvertibleRead(slots, (position_along(row, slots.shape[0]),), rows, True)
+
+
+def row_in(slot: Expr, slots: Tensor, rows: Tensor) -> InvertibleRead:
+    """Return `rows[slot]`, which is -1 for an empty slot."""
+    return InvertibleRead(rows, (position_along(slot, rows.shape[0]),), slots, False)
 
 
 def is_inlinable(expr: Expr) -> TypeGuard[Read]:
-    return isinstance(expr, Read) and isinstance(expr.tensor, Compute) and not expr.tensor.keep
+    return type(expr) is Read and isinstance(expr.tensor, Compute) and not expr.tensor.keep
 
 
 def unfold(node: Read) -> Expr:

@@ -5,7 +5,7 @@ from operator import attrgetter
 from typing import Any, TypeVar, cast
 
 from dragonc.ir.dims import Dim, substitute_dim
-from dragonc.ir.nodes import Axis, Carry, Expr, Input, Loop, Node, Read, Scan, Scatter, Size, Stack, Tensor
+from dragonc.ir.nodes import Axis, Carry, Expr, Input, Loop, Node, Note, Read, Scan, Scatter, Size, Stack, Tensor
 from dragonc.ir.scalars import as_expr, fresh_axis
 
 N = TypeVar("N", bound=Node)
@@ -49,7 +49,7 @@ def subexpressions(*roots: Expr) -> list[Expr]:
 
 
 def reads(tensor: Tensor) -> list[Read]:
-    """Return the reads in the body, and the indices, of a Compute, Reduce or Scatter."""
+    """Return the reads in the body, and the indices, of a tensor that has them."""
     own = [child for child in tensor.children if isinstance(child, Expr)]
     return [expr for expr in subexpressions(*own) if isinstance(expr, Read)]
 
@@ -68,6 +68,16 @@ def transform(roots: Sequence[N], rule: Callable[[Any], Node | None]) -> list[N]
         rebuilt = rebuild(node, done)
         done[node] = rule(rebuilt) or rebuilt
     return [cast(N, done[root]) for root in roots]
+
+
+def with_notes(roots: Sequence[N], change: Callable[[Note], Note]) -> list[N]:
+    """Change the note of every tensor and scan."""
+
+    def noted(node: Node) -> Node | None:
+        kind, fields = node.__reduce__()
+        return kind(*(change(f) if isinstance(f, Note) else f for f in fields)) if hasattr(node, "note") else None
+
+    return transform(roots, noted)
 
 
 def substitute(expr: Expr, values: Mapping[Any, Expr]) -> Expr:

@@ -17,6 +17,7 @@ class DType(Enum):
     FLOAT = "float"  # The working precision, until a call fixes it.
     F64 = "f64"  # On the interpreter only.
     F32 = "f32"
+    TF32 = "tf32"  # For matrix operands only: f32's range and size, with f16's digits.
     F16 = "f16"
     BF16 = "bf16"
     I32 = "i32"
@@ -34,7 +35,7 @@ class DType(Enum):
 
     @property
     def bits(self) -> int:
-        return {"bool": 8, "float": 32}.get(self.value) or int(self.value.lstrip("bfiu"))
+        return {"bool": 8, "float": 32}.get(self.value) or int(self.value.lstrip("bfitu"))
 
     @property
     def lanes(self) -> int:
@@ -50,6 +51,14 @@ class DType(Enum):
 
     def __str__(self) -> str:
         return self.value
+
+
+class Digits(Enum):
+    """Which operands of a matrix product need more digits than bf16 has."""
+
+    USUAL = "none"
+    DECAYED = "those that a chunk's decays scale"
+    BOTH = "both"
 
 
 # NumPy and torch agree on these names, as does Triton on all but bool.

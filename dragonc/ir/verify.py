@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from dragonc.ir.nodes import Apply, Axis, Compute, Expr, Input, Node, Read, Reduce, Scan, Scatter
+from dragonc.ir.nodes import Apply, Axis, Compute, Expr, Input, Node, Ranking, Read, Reduce, Scan, Scatter, Update
 from dragonc.ir.primitives import PRIMITIVES, REDUCTIONS
 from dragonc.ir.program import Program
 from dragonc.ir.traverse import all_nodes
@@ -57,9 +57,18 @@ def _faults(node: Node, program: Program) -> Iterator[str]:
         case Scatter(dims, over, indices, body):
             yield from _closure_faults(over, body, *indices)
             yield from _index_faults(indices, len(dims))
-        case Scan(loop, _, carries, inits, updates):
+        case Update(base, over, indices, body):
+            yield from _closure_faults(over, body, *indices)
+            yield from _index_faults(indices, len(base.shape))
+            if not isinstance(base, Input | Update) or body.kind is not base.kind or node.loops:
+                yield "not an update of an argument"
+        case Ranking(axes, along, body):
+            yield from _closure_faults((*axes, along), body)
+        case Scan(loop, _, carries, inits, updates, segments=segments):
+            leading = (segments.count,) if segments else ()
             for carry, init, update in zip(carries, inits, updates, strict=True):
                 if carry.loop is not loop or loop in init.loops:
                     yield "a carry belongs to another loop, or its initial value to this one"
-                if not (carry.shape == init.shape == update.shape and carry.kind == init.kind == update.kind):
+                keeps_shape = carry.shape == update.shape and init.shape == (*leading, *carry.shape)
+                if not (keeps_shape and carry.kind == init.kind == update.kind):
                     yield f"{carry.name} changes its shape or kind"

@@ -18,7 +18,7 @@ from dragonc.ir.analysis.zeros import ZeroRule, zero_rule
 from dragonc.ir.bounds import Bounds, hull
 from dragonc.ir.dims import Dim, Shape
 from dragonc.ir.nodes import Axis, Expr, Node
-from dragonc.ir.scalars import conjuncts
+from dragonc.ir.scalars import all_of, conjuncts
 from dragonc.ir.types import DType, Kind
 
 
@@ -65,6 +65,9 @@ class Load(Expr):
     def with_children(self, children: Sequence[Any]) -> Node:
         return Load(self.buffer, tuple(children[:-1]), children[-1])
 
+    def with_mask(self, condition: Expr) -> Expr:
+        return Load(self.buffer, self.indices, all_of([self.mask, condition]))
+
 
 @zero_rule.register
 def _rule_of_load(expr: Load) -> ZeroRule:
@@ -91,7 +94,7 @@ class TileValue(Expr):
 class MatMul:
     """result[m, n] = addend[m, n] + the sum over the lane `over` of left[m, over] * right[over, n].
 
-    Each operand has exactly its two lanes, and is first rounded to `operand_type`: f32, f16, bf16 or i8.
+    Each operand has exactly its two lanes, and is first rounded to `operand_type`: f32, tf32, f16, bf16 or i8.
     `addend` may lack lanes.
     """
 

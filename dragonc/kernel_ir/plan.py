@@ -84,7 +84,7 @@ def buffer_bytes(buffer: Buffer, sizes: Mapping[str, int]) -> int:
 class Plan:
     """`arguments` and `results` follow the program's inputs and outputs, under the same names.
 
-    An offset into a buffer in `wide` may not fit i32.
+    An offset into a buffer in `wide` may not fit i32. The sizes in `varying` change from call to call.
     """
 
     name: str
@@ -92,6 +92,12 @@ class Plan:
     results: tuple[Buffer, ...]
     steps: tuple[PlanStep, ...]
     wide: frozenset[Buffer] = frozenset()
+    varying: tuple[str, ...] = ()
+
+    @property
+    def written_arguments(self) -> list[Buffer]:
+        written = {buffer for launch in self.launches for buffer in launch.kernel.writes}
+        return [buffer for buffer in self.arguments if buffer in written]
 
     @property
     def launches(self) -> list[Launch]:

@@ -54,6 +54,7 @@ class Access(NamedTuple):
         True  # Whether it is outside all loops. A loop that masks trim may count as one iteration, or less.
     )
     is_rare: bool = False
+    gathers_in_loop: bool = False  # Whether it is an operand whose rows each iteration looks up in a table.
 
 
 class StepTile(NamedTuple):
@@ -96,7 +97,9 @@ class Work(NamedTuple):
     crosswise_reductions: tuple[tuple[int, float], ...] = ()
     revisited: float = 0  # Bytes that it goes through more than once,
     reloaded: float = 0  # and those that it loads after the first time.
+    longest_over_mean: float = 1  # Where data gives its programs different lengths.
     step_tile: StepTile | None = None
+    buffers: int = 0  # How many the whole kernel reads or writes.
 
     @property
     def matrix_operations(self) -> float:
@@ -123,6 +126,8 @@ class Target(ABC):
     least_product: Mapping[DType, tuple[int, int]]
     # Whether kernels may hold SwapPairs.
     swaps_pairs: bool = False
+    # Whether a matrix that repeats its elements along one side loads each only once.
+    loads_repeats_once: bool = False
     # Whether scratch may be narrower than 32 bits.
     narrow_scratch: bool = True
     # Long rows of scratch start at multiples of this many bytes.

@@ -4,9 +4,10 @@ from collections.abc import Sequence, Set
 
 from dragonc.ir.bounds import at_most
 from dragonc.ir.dims import is_multiple
-from dragonc.ir.nodes import Axis, Expr
-from dragonc.ir.scalars import linear_form
-from dragonc.ir.types import DType
+from dragonc.ir.nodes import Apply, Axis, Const, Expr
+from dragonc.ir.scalars import apply, linear_form, where
+from dragonc.ir.traverse import substitute
+from dragonc.ir.types import DType, Kind
 from dragonc.kernel_ir.kernel import Buffer
 
 ALIGNMENT_BYTES = 16
@@ -41,6 +42,26 @@ def _stepping_axis(index: Expr, tiled: Set[Axis], unit: int) -> Axis | None:
     if others or terms.pop(axis, 0) != 1 or any(axis in term.free for term in terms):
         return None
     return axis if all(step % unit == 0 for step in (constant, *terms.values())) else None
+
+
+def rows_left(buffer: Buffer, conditions: Sequence[Expr], row: Axis, tiled: Set[Axis]) -> list[Expr] | None:
+    """Return for each condition how many of a tile's first rows it leaves, if none of them leaves any others.
+
+    The copy engine can cut a tile short in that way, given two more axes.
+    """
+    counts: list[Expr] = []
+    for condition in conditions:
+        match condition:
+            case _ if condition.free.isdisjoint(tiled):
+                counts.append(where(condition, _LONGEST_SIDE, 0))
+            case Apply("lt", (position, end)) if end.free.isdisjoint(tiled) and position.kind is Kind.INT:
+                if _stepping_axis(position, tiled, 1) is not row or None in position.bounds:
+                    return None
+                first = substitute(position, {row: Const(0)})
+                counts.append(apply("clamp", end, first, first + _LONGEST_SIDE) - first)
+            case _:
+                return None
+    return counts if len(buffer.shape) + 2 <= _MOST_AXES else None
 
 
 def runs_are_aligned(buffer: Buffer, indices: Sequence[Expr], lane: Axis) -> bool:

@@ -13,11 +13,12 @@ from collections.abc import Sequence
 from dragonc.ir.analysis.products import is_matrix_product
 from dragonc.ir.dims import ceil_div
 from dragonc.ir.nodes import Apply, Axis, Const, Expr, Node, Read, Reduce, Tensor
-from dragonc.ir.program import SizeFacts
 from dragonc.ir.scalars import apply, promote, sum_of
 from dragonc.ir.tensors import compute, fresh_axes, is_inlinable, reduction, unfold
-from dragonc.ir.traverse import subexpressions, substitute, transform
+from dragonc.ir.traverse import postorder, substitute, transform
 from dragonc.ir.types import Kind
+from dragonc.rewrite.grouping.cost import GroupingCosts
+from dragonc.rewrite.grouping.products import will_be_grouped
 from dragonc.rewrite.magnitudes import is_small_integer, stays_in_range
 from dragonc.rewrite.products import ProductChain, expand, flatten, is_float_sum
 
@@ -26,20 +27,21 @@ _MOST_TERMS = 4
 _DEEPEST_SCALE = 3
 
 
-def sum_by_groups(roots: Sequence[Tensor], sizes: SizeFacts) -> list[Tensor]:
+def sum_by_groups(roots: Sequence[Tensor], costs: GroupingCosts) -> list[Tensor]:
     def rule(node: Node) -> Node | None:
         # Weights that many rows reuse are better scaled once, as an operand of a matrix instruction.
-        if not is_float_sum(node) or is_matrix_product(flatten(node.body).parts, node.axes, node.over, sizes):
+        if not is_float_sum(node) or is_matrix_product(flatten(node.body).parts, node.axes, node.over, costs.sizes):
             return None
-        return next(filter(None, (_grouped(node, axis) for axis in node.over)), None)
+        grouped = next(filter(None, (_grouped(node, axis) for axis in node.over)), None)
+        return None if grouped and will_be_grouped(node, costs) else grouped
 
-    return transform(roots, rule)
+    return transform(roots, rule) if costs.rates.sums_groups_cheaply else list(roots)
 
 
 def _group_size(expr: Expr, axis: Axis, depth: int = _DEEPEST_SCALE) -> int | None:
-    """Return the g of a read at `axis // g`."""
-    for node in subexpressions(expr):
-        if not isinstance(node, Read) or axis not in node.free:
+    """Return the g of a read at `axis // g`. A mask on blocks is no scale: its loop skips them as it stands."""
+    for node in postorder([expr], lambda part: () if part.kind is Kind.BOOL else part.operands):
+        if not isinstance(node, Read) or axis not in node.free or node.kind is Kind.BOOL:
             continue
         for index in node.indices:
             match index:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from dragonc.ir.nodes import Apply, Axis, Const, Expr, Read
-from dragonc.ir.scalars import all_of, apply, as_expr, conjuncts, from_linear_form, linear_form
+from dragonc.ir.scalars import all_of, any_of, apply, as_expr, conjuncts, from_linear_form, linear_form
 from dragonc.ir.traverse import subexpressions
 from dragonc.ir.types import Kind
 
@@ -23,10 +23,10 @@ def solve_for(axis: Axis, a: Expr, b: Expr) -> tuple[int, Expr] | None:
 
 
 def holds_somewhere(condition: Expr, over: Sequence[Axis]) -> Expr | None:
-    """Return whether `condition` holds somewhere in `over`, if it only bounds each of those axes from either side."""
+    """Return whether `condition` holds somewhere in `over`, if it only bounds each axis and skips one entry of it."""
     lows: dict[Axis, list[Expr]] = {axis: [Const(0)] for axis in over}
     highs = {axis: [as_expr(axis.size - 1)] for axis in over}
-    needed = []
+    needed, skipped = [], {}
     for part in conjuncts(condition):
         match [axis for axis in over if axis in part.free], part:
             case [], _:
@@ -36,7 +36,14 @@ def holds_somewhere(condition: Expr, over: Sequence[Axis]) -> Expr | None:
                 if solved is None:
                     return None
                 (highs if solved[0] > 0 else lows)[axis].append(solved[1])
+            case [axis], Apply("ne", (a, b)) if a.kind is Kind.INT and axis not in skipped:
+                solved = solve_for(axis, a, b)
+                if solved is None:
+                    return None
+                skipped[axis] = solved[1]
             case _:
                 return None
+    for axis, entry in skipped.items():  # It is the only entry if it is both the first and the last.
+        needed.append(any_of([all_of(apply("ne", end, entry) for end in ends[axis]) for ends in (lows, highs)]))
     gaps = [high - low for axis in over for low in lows[axis] for high in highs[axis]]
     return all_of([*needed, *(apply("le", 0, from_linear_form(*linear_form(gap))) for gap in gaps)])

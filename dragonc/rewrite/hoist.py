@@ -25,11 +25,11 @@ from dragonc.ir.nodes import Apply, Axis, Compute, Const, Expr, Node, Note, Read
 from dragonc.ir.program import SizeFacts
 from dragonc.ir.scalars import all_of, apply, guarded, is_const, product_of, promote, where
 from dragonc.ir.scan_forms import ScanKind
-from dragonc.ir.tensors import compute, in_bounds, is_inlinable, outline, read, reduction
+from dragonc.ir.tensors import compute, in_bounds, is_inlinable, outline, read, reduction, unfold
 from dragonc.ir.traverse import substitute, transform
 from dragonc.ir.types import I32_MAX, DType, Kind
 from dragonc.rewrite.guards import holds_somewhere
-from dragonc.rewrite.magnitudes import has_one_scale, has_unit_scale, is_mild
+from dragonc.rewrite.magnitudes import has_one_scale, has_unit_scale, is_mild, marks_empty_rows
 from dragonc.rewrite.products import SEARCH_BUDGET, flatten, free_in, is_sum, points, reads_within
 
 # Each Compute that gives up a factor leaves a second tensor behind, so a chain of them is not followed far.
@@ -82,8 +82,8 @@ def hoisted_sum(
 ) -> Expr:
     """Return the sum of `body` over `over`, with the factors that may leave it applied afterwards."""
     kept = [axis for axis in scope if axis in body.free and axis not in over]
-    spare = body.free - free_in(part for part in flatten(body).parts if not part.free.isdisjoint(over))
-    start = _SearchPoint(frozenset(over), spare)
+    body = _with_outer_products_opened(body, over)
+    start = _SearchPoint(frozenset(over), _spare_axes(body, over))
     factors, inner = _Splitter(over, points(kept, sizes), sizes, cautious=False).split(body, start)
     if factors and not _may_all_leave(factors, inner, over, precision):
         factors, inner = _Splitter(over, points(kept, sizes), sizes, cautious=True).split(body, start)
@@ -93,6 +93,21 @@ def hoisted_sum(
     for factor in factors:  # One at a time, since the product of two factors may be out of range.
         total = apply("div" if factor.divides else "mul", total, _where_used(factor, over, scope, note))
     return total
+
+
+def _spare_axes(body: Expr, over: Sequence[Axis]) -> frozenset[Axis]:
+    """Return the axes of the factors that are the same in every term, which no other factor has."""
+    return body.free - free_in(part for part in flatten(body).parts if not part.free.isdisjoint(over))
+
+
+def _with_outer_products_opened(body: Expr, over: Sequence[Axis]) -> Expr:
+    """Write out a named product, such as `kv[i, j] = k[i] * v[j]`, if the sum can then drop an axis."""
+    for factor in flatten(body).factors:
+        if is_inlinable(factor) and not factor.free.isdisjoint(over):
+            opened = substitute(body, {factor: unfold(factor)})
+            if _spare_axes(opened, over) > _spare_axes(body, over):
+                return opened
+    return body
 
 
 def _may_all_leave(factors: list[_Factor], inner: Expr, over: Sequence[Axis], precision: DType) -> bool:
@@ -116,8 +131,15 @@ def _is_worthwhile(
     if not inner.free.issuperset(kept) or is_matrix_product(flatten(inner).parts, kept, over, sizes):
         return True
     cannot_overflow = has_unit_scale(inner) or inner.kind is not Kind.FLOAT
+    # The mark of an empty row scales nothing, and would make the sum wait for its maximum.
+    scalings = [_unmarked(factor) for factor in factors if not marks_empty_rows(factor.value)]
     # A maximum is how a formula scales values whose plain sum would overflow.
-    return cannot_overflow or any(_sweeps_for(factor, over) == {"sum"} for factor in factors)
+    return cannot_overflow or not scalings or any(_sweeps_for(factor, over) == {"sum"} for factor in scalings)
+
+
+def _unmarked(factor: _Factor) -> _Factor:
+    marks, rest = flatten(factor.value, is_inlinable).partition(marks_empty_rows)
+    return _Factor(rest.value) if marks.parts else factor
 
 
 def _sweeps_for(factor: _Factor, over: Sequence[Axis]) -> set[str]:

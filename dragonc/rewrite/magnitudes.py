@@ -3,6 +3,8 @@
 In `(a / largest) * b` the divisor may be all that keeps the product in range, so `a * b` must not be formed.
 """
 
+import math
+
 from dragonc.ir.nodes import Apply, Const, Expr, Read, Reduce, Size
 from dragonc.ir.tensors import is_inlinable, unfold
 from dragonc.ir.traverse import subexpressions
@@ -35,6 +37,16 @@ def is_small_integer(expr: Expr) -> bool:
     """Return whether it is an integer of at most 8 bits, or a float that was converted from one."""
     integer = expr.args[0] if isinstance(expr, Apply) and expr.op == "to_float" else expr
     return integer.kind is Kind.INT and integer.bounds.within(-128, 255)
+
+
+def marks_empty_rows(expr: Expr) -> bool:
+    """Return whether it is the factor of 1 or NaN by which a wholly masked row is kept NaN."""
+    match expr:
+        case Apply("where", (_, Const(1.0), Const(other))):
+            return math.isnan(other)
+        case Apply("where", (_, mark, Const(1.0))):  # It has been taken out of a sum that may be empty.
+            return marks_empty_rows(mark)
+    return False
 
 
 def has_one_scale(product: ProductChain) -> bool:

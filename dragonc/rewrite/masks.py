@@ -83,7 +83,12 @@ def _masked_exponential(exponent: Expr) -> Expr | None:
     if condition is TRUE:
         named = unfold(exponent) if is_inlinable(exponent) else None
         return _masked_exponential(named) if isinstance(named, Apply) and named.op == "sub" else None
-    weight = guarded(condition, apply("exp", value - shift))
+    return masked_weight(condition, value - shift, shift)
+
+
+def masked_weight(condition: Expr, exponent: Expr, shift: Expr) -> Expr:
+    """Return exp(exponent), for an exponent that is a score less `shift`, and a score that is -inf outside the mask."""
+    weight = guarded(condition, apply("exp", exponent))
     # In a wholly masked row the maximum is -inf too, and exp(-inf - -inf) is NaN.
     return weight if _sees_a_score(shift) else weight * where(apply("lt", _MINUS_INFINITY, shift), 1.0, math.nan)
 

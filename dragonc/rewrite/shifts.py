@@ -8,21 +8,25 @@ scaled by the exponential of one. If every result stays put, the maximum's gradi
 would take a comparison with every score.
 
 Numerical condition: the results must be finite. Values keep their bits, and the gradient loses only terms that cancel.
-Those terms also take up the rounding error of the others, which matters if the scores are products with keys that share
-a large offset. So in f32 such a maximum keeps its gradient, as long as storing the scores for it takes at most 64 MiB.
+Those terms also take up the rounding error of the others, which matters if something that a row's scores share, such
+as a query, gets their sum. So in f32 such a maximum keeps its gradient, as long as its scores take at most 64 MiB. They
+are then stored once, for the maximum and the exponent alike, so that no exponent is above 0.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from dragonc.ir.nodes import Apply, Axis, Compute, Const, Expr, Node, Read, Reduce, Tensor
+from dragonc.ir import traverse
+from dragonc.ir.nodes import Apply, Axis, Compute, Const, Expr, Node, Note, Read, Reduce, Tensor
 from dragonc.ir.program import SizeFacts
 from dragonc.ir.scalars import TRUE, apply
-from dragonc.ir.tensors import in_bounds, is_inlinable, unfold
+from dragonc.ir.tensors import in_bounds, is_inlinable, outline, unfold
 from dragonc.ir.traverse import all_nodes, rebuild, subexpressions, substitute
 from dragonc.ir.types import DType, Kind
+from dragonc.rewrite.masks import masked_weight, unmasked
 from dragonc.rewrite.products import is_float_sum
+from dragonc.rewrite.ties import over_one_tensor
 
 _DEEPEST_SCORE = 3
 _MOST_STORED_SCORES = 2**24
@@ -50,32 +54,66 @@ class _Matters(Exception):
 def detach_shifts(roots: Sequence[Tensor], sizes: SizeFacts, precision: DType) -> list[Tensor]:
     nodes = all_nodes(roots)
     shifts = _idle_shifts(nodes, roots)
-    if precision is DType.F32:
-        shifts = {shift for shift in shifts if not _is_greatest_of_few_sums(shift, sizes)}
     if not shifts:
         return list(roots)
+    needed = [node for node in nodes if precision is DType.F32 and node in shifts and _keeps_gradient(node, sizes)]
+    shifts.difference_update(needed)
     done: dict = {}
     for node in nodes:
         done[node] = rebuild(node, done)
         if isinstance(node, Read) and node.tensor in shifts:
             done[node] = apply("stop_grad", done[node])
-    return [done[root] for root in roots]
+    roots = [done[root] for root in roots]
+    for shift in reversed(needed):  # Changing a later one leaves the earlier ones as they are.
+        roots = _over_stored_scores(roots, done[shift])
+    return list(roots)
 
 
-def _is_greatest_of_few_sums(shift: Tensor, sizes: SizeFacts) -> bool:
+def _over_stored_scores(roots: Sequence[Tensor], shift: Reduce) -> list[Tensor]:
+    """The differences get a tensor of their own, whose cotangent then goes whole to the scores and to the maximum."""
+    roots = traverse.replace(roots, {node: weight for node in all_nodes(roots) if (weight := _masked(node, shift))})
+    changes: dict[Node, Node] = {}
+    note = Note(f"{shift.label}_shifted", shift.note.lines)
+    for node in all_nodes(roots):
+        match node:
+            case Apply("sub", (score, Read(tensor) as top)) if tensor is shift:
+                stored, greatest = over_one_tensor(score, top) or (score, None)
+                if isinstance(greatest, Read) and changes.setdefault(shift, greatest.tensor) is greatest.tensor:
+                    axes = [part for part in subexpressions(stored, greatest) if isinstance(part, Axis)]
+                    changes[node] = outline(stored - greatest, axes, note)
+    return traverse.replace(roots, changes)
+
+
+def _masked(node: Node, shift: Reduce) -> Expr | None:
+    """Repeat a score's mask around its exponential. Inside a stored tensor it would bound no loop and stop no NaN."""
+    match node:
+        case Apply("exp", (exponent,)):
+            match unfold(exponent) if is_inlinable(exponent) else exponent:
+                case Apply("sub", (score, Read(tensor) as top)) if tensor is shift:
+                    condition = unmasked(score)[0]
+                    return None if condition is TRUE else masked_weight(condition, exponent, top)
+    return None
+
+
+def _keeps_gradient(shift: Node, sizes: SizeFacts) -> bool:
     if not isinstance(shift, Reduce):
         return False
     bounds = [sizes.upper_bound(axis.size) for axis in shift.axes + shift.over]
     is_small = None not in bounds and math.prod(filter(None, bounds)) <= _MOST_STORED_SCORES
-    return is_small and _holds_sum(shift.body, shift.over)
+    return is_small and _shares_along(shift.body, shift.over)
 
 
-def _holds_sum(expr: Expr, over: Sequence[Axis], depth: int = _DEEPEST_SCORE) -> bool:
-    """Return whether each of its values along `over` comes from a sum of its own."""
-    reads = [part for part in subexpressions(expr) if isinstance(part, Read) and not part.free.isdisjoint(over)]
+def _shares_along(expr: Expr, over: Sequence[Axis], depth: int = _DEEPEST_SCORE) -> bool:
+    """Return whether its values along `over` come from sums, or share any float but a scalar that scales them."""
+    parts = subexpressions(expr)
+    factors = [arg for part in parts if isinstance(part, Apply) and part.op in ("mul", "div") for arg in part.args]
+    scales = set(subexpressions(*(factor for factor in factors if not factor.free)))
     return any(
-        is_float_sum(part.tensor) or (depth > 0 and is_inlinable(part) and _holds_sum(unfold(part), over, depth - 1))
-        for part in reads
+        part.free.isdisjoint(over)
+        or is_float_sum(part.tensor)
+        or (depth > 0 and is_inlinable(part) and _shares_along(unfold(part), over, depth - 1))
+        for part in parts
+        if isinstance(part, Read) and part.kind is Kind.FLOAT and part not in scales
     )
 
 

@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from dragonc.ir.dims import Poly
-from dragonc.ir.nodes import Apply, Axis, Compute, Const, Expr, Node, Read, Reduce, Scatter, Tensor
+from dragonc.ir.nodes import Apply, Axis, Compute, Const, Expr, Node, Read, Reduce, Scatter, Stack, Tensor
 from dragonc.ir.scalars import TRUE, all_of, apply, identity, is_const, product_of, promote, where, zero
-from dragonc.ir.tensors import compute, filled, is_inlinable, outline, reduction, unfold
+from dragonc.ir.tensors import compute, filled, fresh_axes, is_inlinable, outline, read, reduction, shape_of, unfold
 from dragonc.ir.traverse import subexpressions, substitute, transform
 from dragonc.ir.types import Kind
 
@@ -40,6 +40,10 @@ def _simplified(node: Node) -> Node | None:
             return compute(axes, outline(_within(body, axes), axes, note), note)
         case Reduce():
             return compute(node.axes, _reduced(node), node.note)
+        case Stack(scan, Compute(axes, Read(value, to), note, False)) if _adds_single_entries(axes, value, to):
+            # The adjoint then finds that the value is stacked already.
+            axes = fresh_axes([Axis(scan.loop.name, scan.loop.length, 0), *axes], ())
+            return compute(axes, read(Stack(scan, value), [axes[0], *(a for a in axes[1:] if a.size != 1)]), note)
         case Scatter(dims, over, _, body, note) if is_const(body, 0) or _is_empty(over):
             return filled(dims, zero(node.kind), note)
         case Scatter(_, over, indices, body) if any(axis.size == 1 for axis in over):
@@ -47,6 +51,11 @@ def _simplified(node: Node) -> Node | None:
             kept = tuple(axis for axis in over if axis.size != 1) or over[:1]
             return Scatter(node.dims, kept, tuple(at), body, node.note)
     return None
+
+
+def _adds_single_entries(axes: Sequence[Axis], value: Tensor, indices: Sequence[Expr]) -> bool:
+    kept = tuple(axis for axis in axes if axis.size != 1)
+    return len(kept) < len(axes) and kept == indices and shape_of(kept) == value.shape and bool(value.loops)
 
 
 def _is_short_position(node: Read) -> bool:

@@ -25,6 +25,10 @@ class Graph:
         self.definitions = definitions
         # Tensors as large as all the states of a replayed scan. They are stored only if no kernel can do without.
         self.fused: set[Tensor] = set()
+        # Copies of contents that an update overwrites. They start out stored.
+        self.snapshots: set[Tensor] = set()
+        # Tensors that are never stored.
+        self.formulas: set[Tensor] = set()
         self._scopes = Scopes()
 
     def definition(self, tensor: Tensor) -> Tensor:

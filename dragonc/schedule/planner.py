@@ -6,15 +6,25 @@ from dataclasses import dataclass, field, replace
 
 from dragonc.driver.options import DEFAULT_OPTIONS, Options
 from dragonc.errors import TargetError
-from dragonc.ir.dims import symbol
-from dragonc.ir.nodes import Carry, Compute, Final, Input, Node, Read, Reduce, Scan, Scatter, Stack, Step, Tensor
+from dragonc.ir.nodes import (
+    Compute,
+    Final,
+    Input,
+    Read,
+    Reduce,
+    Scan,
+    Scatter,
+    Stack,
+    Tensor,
+    Update,
+)
 from dragonc.ir.program import Program, SizeFacts
-from dragonc.ir.scalars import apply, as_expr, zero
+from dragonc.ir.scalars import zero
 from dragonc.ir.tensors import axes_of, filled, note_of
-from dragonc.ir.traverse import postorder, replace_in_body
-from dragonc.ir.types import COMPUTE_DTYPE, Kind
+from dragonc.ir.traverse import postorder
+from dragonc.ir.types import Kind
 from dragonc.kernel_ir.kernel import Buffer, Role
-from dragonc.kernel_ir.plan import Plan, PlanStep, Repeat
+from dragonc.kernel_ir.plan import Plan, PlanStep
 from dragonc.kernel_ir.target import ArgumentLayouts, Target
 from dragonc.naming import Names
 from dragonc.schedule.collector import collector_paused
@@ -22,12 +32,23 @@ from dragonc.schedule.fusion.group import Group
 from dragonc.schedule.fusion.partition import Partition
 from dragonc.schedule.fusion.search import improve
 from dragonc.schedule.graph import Graph, Place
-from dragonc.schedule.lower.launches import build_launch, wide_buffers, with_lifetimes
+from dragonc.schedule.host_loops import host_loop
+from dragonc.schedule.lower.guides import guides_of
+from dragonc.schedule.lower.launches import (
+    build_launch,
+    choose_tilings,
+    wide_buffers,
+    with_lifetimes,
+    without_idle_launches,
+)
+from dragonc.schedule.lower.sources import Sources
 from dragonc.schedule.prepare.boundary import declare_argument, declare_result
 from dragonc.schedule.prepare.deterministic import with_ordered_sums
+from dragonc.schedule.prepare.in_place import keep_updates_exact, versions, with_old_contents_apart
+from dragonc.schedule.prepare.lengths import with_length_masks
 from dragonc.schedule.prepare.outline import outline_candidates
 from dragonc.schedule.prepare.relayout import offer_layouts
-from dragonc.schedule.prepare.storage import StorageFormats, dense_buffer
+from dragonc.schedule.prepare.storage import StorageFormats
 from dragonc.schedule.prepare.tile_sums import offer_tile_sums
 from dragonc.schedule.tiling.pattern import Setting
 
@@ -50,8 +71,8 @@ def schedule(
         program = with_ordered_sums(program, sizes, options.warn_only)
     planner = Planner(program, name, target, sizes, layouts, options, alternatives)
     steps = planner.region(planner.jobs, planner.graph)
-    results = tuple(place.buffer for _, place in planner.jobs)
-    plan = Plan(name, planner.arguments, results, with_lifetimes(steps))
+    results = tuple(place.buffer for _, place in planner.jobs if place.buffer.role is Role.RESULT)
+    plan = Plan(name, planner.arguments, results, with_lifetimes(without_idle_launches(steps)))
     return replace(plan, wide=wide_buffers(plan, sizes, layouts))
 
 
@@ -76,12 +97,17 @@ class Planner:
         options: Options = DEFAULT_OPTIONS,
         alternatives: int = 0,
     ) -> None:
-        self.program = program = program.with_roots(outline_candidates(program.roots))
+        self.graph = Graph({}, {})
+        self.program = program = program.with_roots(
+            with_old_contents_apart(outline_candidates(with_length_masks(program.roots)), self.graph)
+        )
         self.name, self.target, self.sizes, self.alternatives = name, target, sizes, alternatives
         self.options = options
-        self.graph = Graph({}, {})
         self.arguments = tuple(declare_argument(tensor, layouts, self.graph) for tensor in program.inputs)
-        self.jobs: list[Job] = [(tensor, Place(buffer)) for tensor, buffer in map(declare_result, program.outputs)]
+        results = [declare_result(output) for output in program.outputs if not output.in_place]
+        self.jobs: list[Job] = [(tensor, Place(buffer)) for tensor, buffer in results]
+        for argument, *updates in (versions(output.tensor) for output in program.outputs if output.in_place):
+            self.jobs += [(update, self.graph.given[argument]) for update in updates]
         self.names = Names([*(buffer.name for buffer in self.arguments), *(out.name for out in program.outputs)])
         self.kernel_names = Names()
         self.host_forms: list[str] = []
@@ -94,6 +120,7 @@ class Planner:
     def first_partition(self, jobs: Sequence[Job], graph: Graph) -> Region:
         roots = [tensor for tensor, _ in jobs]
         storage = StorageFormats(roots, self.program.precision, self.target, self.sizes)
+        keep_updates_exact(roots, graph, storage)
         offer_layouts(roots, graph, storage)
         offer_tile_sums(roots, graph, self.sizes)
         sinks = _sinks(jobs, graph, storage)
@@ -140,48 +167,28 @@ class Planner:
         steps: list[PlanStep] = []
         for unit in _in_order(region):
             if isinstance(unit, Scan):
-                steps += self.host_loop(unit, region.host_scans[unit], graph, place, places)
+                steps += host_loop(self, unit, region.host_scans[unit], graph, place, places)
                 continue
             if isinstance(scatter := unit.roots[0].tensor, Scatter):
                 zeros = filled(scatter.shape, zero(scatter.kind), scatter.note.renamed(f"clear_{scatter.label}"))
                 steps += self.region([(zeros, place(scatter))], Graph({}, {}))
-            name = self.kernel_names.fresh(f"{self.name}_{unit.roots[-1].tensor.label}")
-            steps.append(build_launch(name, unit, place, self.host_forms, self.alternatives))
+            steps += self.launches(unit, place)
         return steps
 
-    def host_loop(
-        self,
-        scan: Scan,
-        wanted: list[Final | Stack],
-        graph: Graph,
-        place: Callable[[Tensor], Place],
-        places: dict[Tensor, Place],
-    ) -> list[PlanStep]:
-        """Each state has two copies in memory: a step reads one and writes the other."""
-        loop = scan.loop
-        counter = self.names.fresh(f"{loop.name}_step") + ".count"
-        done, length = as_expr(symbol(counter)), as_expr(loop.length)
-        step = length - 1 - done if scan.reverse else done
-        given = graph.given | {operand: place(operand) for result in wanted for operand in graph.operands(result)}
-        stand_ins: dict[Step | Carry, Node] = {Step(loop): step}
-        states = []
-        for carry in scan.carries:
-            dtype = COMPUTE_DTYPE[carry.kind]
-            states.append(dense_buffer(self.names.fresh(carry.name), Role.SCRATCH, dtype, (2, *carry.shape)))
-            stand_ins[carry] = before = Input(states[-1].name, carry.shape, dtype, None)
-            given[before] = Place(states[-1], (done % 2,))
-        first = [(init, Place(state, (as_expr(0),))) for init, state in zip(scan.inits, states, strict=True)]
-        steps = self.region(first, Graph(given, graph.definitions))
-        stacks = [result for result in wanted if isinstance(result, Stack)]
-        sinks = [Place(state, ((done + 1) % 2,)) for state in states]
-        sinks += [Place(place(stack).buffer, (*place(stack).prefix, step)) for stack in stacks]
-        values = replace_in_body([*scan.updates, *(stack.value for stack in stacks)], loop, stand_ins)
-        self.host_forms.append(f"{scan.note.name}: {scan.form}; the host runs its steps")
-        body = self.region(list(zip(outline_candidates(values), sinks, strict=True)), Graph(given, graph.definitions))
-        self.host_forms.pop()
-        last = apply("relu", length) % 2
-        places.update({final: Place(states[final.position], (last,)) for final in wanted if isinstance(final, Final)})
-        return [*steps, Repeat(counter, loop.length, tuple(body))]
+    def launches(self, group: Group, place: Callable[[Tensor], Place]) -> list[PlanStep]:
+        """Return the launches of one kernel, after those of the tables that guide it."""
+        name = self.kernel_names.fresh(f"{self.name}_{group.roots[-1].tensor.label}")
+        tilings, sources = choose_tilings(group, self.alternatives), Sources(place)
+        passes, steps = guides_of(tilings[0], sources), []
+        if tables := passes[-1].tables:
+            graph, largest = Graph(sources.given, {}), max(self.sizes.elements(table.shape) for table in tables)
+            # The mask itself is evaluated in a few tiles only, which its price does not know.
+            graph.formulas = {t for t in graph.computed(tables) if self.sizes.elements(t.shape) > largest}
+            steps += self.region([(table, place(table)) for table in tables], graph)
+        for guides in passes:
+            own = name if guides is passes[-1] else self.kernel_names.fresh(f"{name}_repeats")
+            steps.append(build_launch(own, tilings, guides, place, self.host_forms))
+        return steps
 
 
 def _needs_host(body: list[Tensor]) -> bool:
@@ -202,8 +209,8 @@ def _sinks(jobs: Sequence[Job], graph: Graph, storage: StorageFormats) -> dict[T
         dtype = place.buffer.dtype
         lossless = tensor.kind is not Kind.FLOAT or dtype.bits == 32 or dtype is storage.dtype(tensor)
         adds_narrow = isinstance(tensor, Scatter) and dtype.bits < 32
-        if (
-            isinstance(tensor, Input)
+        if place.buffer.role is not Role.ARGUMENT and (
+            isinstance(tensor, Input | Update)
             or tensor in graph.given
             or tensor in sinks
             or adds_narrow
@@ -223,7 +230,7 @@ def _in_order(region: Region) -> list[Group | Scan]:
 
     def needs(unit: Group | Scan) -> list[Group | Scan]:
         if isinstance(unit, Group):
-            return makers(unit.loads)
+            return makers(unit.loads) + region.partition.earlier_readers(unit)
         return makers([operand for result in region.host_scans[unit] for operand in region.graph.operands(result)])
 
     ordered = postorder(makers(list(region.sinks)), needs)

@@ -7,9 +7,9 @@ after:  the forward program also returns y, and the backward program takes it
 from dataclasses import replace as replace_fields
 
 from dragonc.driver.options import Options
-from dragonc.ir.nodes import Input, Tensor
+from dragonc.ir.nodes import Compute, Input, Reduce, Tensor
 from dragonc.ir.program import Output, Program, SizeFacts
-from dragonc.ir.traverse import all_tensors, postorder, replace
+from dragonc.ir.traverse import all_tensors, postorder, reads, replace
 from dragonc.kernel_ir.target import ArgumentLayouts, Target
 from dragonc.naming import Names
 from dragonc.schedule.collector import collector_paused
@@ -78,6 +78,12 @@ def split_for_training(
     )
 
 
+def _compared(candidates: list[Tensor]) -> list[Tensor]:
+    """Return the kept tensors whose extreme may be saved. Computed again, they might round above it or miss it."""
+    ranked = {part.tensor for t in candidates if isinstance(t, Reduce) and t.op != "sum" for part in reads(t)}
+    return [tensor for tensor in candidates if tensor in ranked and isinstance(tensor, Compute) and tensor.keep]
+
+
 def _choose(
     candidates: list[Tensor], free: list[Tensor], late: list[Group], partition: Partition, budget: int
 ) -> list[Tensor]:
@@ -96,6 +102,7 @@ def _choose(
         return sum(map(partition.bytes_of, tensors))
 
     saved = [t for t in candidates if t not in partition.group_of or partition.bytes_of(t) * _SMALL_SHARE <= budget]
+    saved += [tensor for tensor in _compared(candidates) if tensor not in saved]
     limit = budget + max(map(partition.bytes_of, candidates), default=0) * 3 // 2
     while True:
         running = rerun(saved)

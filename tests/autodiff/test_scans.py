@@ -102,7 +102,7 @@ def test_weights_get_one_contraction_after_the_scan():
 def test_a_chunked_scan_has_a_chunked_adjoint_with_no_checkpoints():
     def chunked(node):
         return (
-            Scan(*node.__reduce__()[1][:-1], ScanForm(ScanKind.ACROSS_CHUNKS, "chunked"))
+            Scan(*node.__reduce__()[1][:-2], ScanForm(ScanKind.ACROSS_CHUNKS, "chunked"), None)
             if isinstance(node, Scan)
             else None
         )

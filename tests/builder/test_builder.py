@@ -1,5 +1,6 @@
 import inspect
 import math
+import pickle
 from contextlib import contextmanager
 
 import numpy as np
@@ -123,6 +124,8 @@ def nested(b, value, times):
         (lambda b, x, i: b.fn(lambda v=1: v, name="g"), "plain parameters"),
         (lambda b, x, i: b.fn(lambda: x[0], name="g")(), "`x` is not defined"),
         (lambda b, x, i: b.scan(i).__enter__(), "counter and its range"),
+        (lambda b, x, i: b.scan(i < 4, by=i).__enter__(), "a counter and offsets"),
+        (lambda b, x, i: b.run(x[i]), "only the call of an op"),
         (lambda b, x, i: b.op("g").__enter__(), "do not nest"),
         (lambda b, x, i: b.import_('a"b'), "quote"),
         (lambda b, x, i: b.build(), "no op is complete"),
@@ -153,3 +156,40 @@ def test_a_read_kept_across_an_assignment_is_refused():
             before = s * 2
             s[...] = s + x[t]
             y[t] = before
+
+
+def test_segments_ranks_and_updates_print_as_text():
+    b = dragonc.Builder()
+    T, N, t, n, c, s = b.names("T N t n c s")
+    with b.op("bump") as bump:
+        place, wins = b.parameter("place", b.i32), b.parameter("wins", b.i32[N], inout=True)
+        wins[place] += 1
+    with b.op("best"):
+        x, offsets = b.parameter("x", b.float[T]), b.parameter("offsets", b.i32[N + 1])
+        wins, order = b.parameter("wins", b.i32[N], inout=True), b.result("order", b.i32[N])
+        s[n < N] = 0.0
+        with b.scan(t < T, reverse=True, by=n, offsets=offsets):
+            s[n] = s[n] + x[t]
+        order[c] = b.argtop[n](s[n], c)
+        b.run(bump(order[0], wins))
+    op = b.build()
+    for line in (
+        "inout wins: i32[N]",
+        "by n in offsets reverse {",
+        "argtop[n](s[n], c)",
+        "  bump(order[0], wins)",
+    ):
+        assert line in str(op)
+    wins = np.zeros(3, np.int32)
+    for same in (op, dragonc.parse(str(op))["best"], pickle.loads(pickle.dumps(op))):
+        assert same(X, np.int32([0, 1, 3, 4]), wins).tolist() == [1, 2, 0]
+    assert wins.tolist() == [0, 3, 0]
+
+
+def test_a_read_kept_across_an_update_is_refused():
+    b = dragonc.Builder()
+    with pytest.raises(SourceError, match="assigned again"), vector_op(b) as (x, y, i):
+        state = b.parameter("state", b.float[b.name("N")], inout=True)
+        old = state[i]
+        state[i] = x[i]
+        y[i] = old

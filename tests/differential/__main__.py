@@ -9,15 +9,16 @@ import signal
 import sys
 import time
 import traceback
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
+from multiprocessing.connection import wait
 from pathlib import Path
 
 import torch
 import triton
 
 from dragonc.backends.triton import TARGETS
+from tests.differential.batches import batch_cases
 from tests.differential.compare import PRECISIONS, check
 from tests.differential.hard import hard_cases
 from tests.differential.memories import memory_cases
@@ -27,6 +28,7 @@ from tests.differential.search import Search
 
 # On Triton's CPU interpreter, the gradient of a few nested scans can rightly take two minutes.
 _SECONDS_PER_PROGRAM = 600
+_PROGRAMS_PER_REPORT = 25
 
 
 def _time_out(*_):
@@ -46,28 +48,74 @@ def check_in_time(case, options):
         signal.alarm(0)
 
 
-def work(options, worker):
-    """The numbers of clean and of failing programs."""
+def work(options, worker, pipe, is_over):
+    """Sends (source, None) as each program starts, and then (source, whether it is clean)."""
     torch.set_num_threads(1)
-    draw = memory_cases if options.memories else cases
+    draw = memory_cases if options.memories else batch_cases if options.batches else cases
     programs = hard_cases(options.sizes) if options.hard else draw(options.precision, sizes=options.sizes)
     programs = programs.map(partial(replace, shake=options.shake))
-    search = Search(programs, partial(check_in_time, options=options), options.shrink_seconds)
-    deadline = time.monotonic() + options.seconds
-    for run in itertools.count(worker, options.workers):
-        known = len(search.failures)
-        if search.clean + known >= options.count / options.workers or time.monotonic() > deadline:
-            return search.clean, known
-        search.run(options.seed * 10**6 + run, deadline)
-        for case, error in search.failures[known:]:
-            print(
-                f"--- run {run}\n{case}\n{''.join(traceback.format_exception(error, limit=-4, chain=False))}",
-                flush=True,
-            )
-            if options.save:
-                options.save.mkdir(parents=True, exist_ok=True)
-                (options.save / f"{options.seed}-{run}.pickle").write_bytes(pickle.dumps(case))
-        print(f"worker {worker}: {search.clean} clean, {len(search.failures)} failing", file=sys.stderr, flush=True)
+
+    def save(case):
+        if options.save:
+            options.save.mkdir(parents=True, exist_ok=True)
+            (options.save / f"{options.seed}-{run}.pickle").write_bytes(pickle.dumps(case))
+
+    def watch(case, is_clean):
+        if is_clean is False:  # The time may end before it is shrunk.
+            save(case)
+        pipe.send((case.source, is_clean))
+
+    search = Search(programs, partial(check_in_time, options=options), options.shrink_seconds, watch)
+    share, shares = options.share
+    for run in itertools.count(worker * shares + share - 1, options.workers * shares):
+        if is_over.value:
+            return
+        search.run(options.seed * 10**6 + run, lambda: is_over.value)
+        while search.failures:
+            case, error = search.failures.pop()
+            trace = "".join(traceback.format_exception(error, limit=-4, chain=False))
+            print(f"--- run {run}\n{case}\n{trace}", flush=True)
+            save(case)
+
+
+def tally(options):
+    """The sources that are clean, that fail and that the time cut short. A program that kills its worker fails."""
+    context, count = multiprocessing.get_context("spawn"), math.ceil(options.count / options.share[1])
+    is_over, deadline = context.RawValue("b", False), time.monotonic() + options.seconds
+    workers, running, clean, failing = {}, {}, set(), set()
+    for number in range(options.workers):
+        pipe, other_end = context.Pipe(duplex=False)
+        workers[pipe] = context.Process(target=work, args=(options, number, other_end, is_over), daemon=True)
+        workers[pipe].start()
+        other_end.close()
+    while workers and time.monotonic() < deadline:
+        for pipe in wait(workers, timeout=1):
+            try:
+                source, is_clean = pipe.recv()
+            except EOFError:
+                (ended := workers.pop(pipe)).join()
+                if ended.exitcode:
+                    failing.add(source := running.pop(pipe, ended.name))
+                    print(f"--- a worker ended with {ended.exitcode} at\n{source}", flush=True)
+                continue
+            if is_clean is None:
+                running[pipe] = source
+                is_over.value = len({*clean, *failing, *running.values()}) >= count
+            else:
+                is_new = running.pop(pipe) not in clean | failing
+                (clean if is_clean else failing).add(source)
+                if is_new and len(clean | failing) % _PROGRAMS_PER_REPORT == 0:
+                    print(f"{len(clean)} clean, {len(failing)} failing", file=sys.stderr, flush=True)
+    for worker in workers.values():
+        worker.kill()
+    return clean - failing, failing, set(running.values()) - clean - failing
+
+
+def _share(text):
+    share, shares = map(int, text.split("/"))
+    if not 1 <= share <= shares:
+        raise ValueError(text)
+    return share, shares
 
 
 def main():
@@ -79,25 +127,22 @@ def main():
     parser.add_argument("--precision", choices=PRECISIONS, default="f32")
     parser.add_argument("--hard", action="store_true", help="draw ill-conditioned, extreme and masked inputs, in f32")
     parser.add_argument("--memories", action="store_true", help="draw delta rules and decays along an axis")
+    parser.add_argument("--batches", action="store_true", help="draw segments, documents and weights that rows pick")
     parser.add_argument("--sizes", type=int, nargs="+", default=SIZES, help="what the dimensions are drawn from")
     parser.add_argument("--shake", type=int, metavar="SEED", help="schedule by random prices, to reach unusual plans")
+    parser.add_argument("--share", type=_share, default=(1, 1), metavar="I/N", help="run only the Ith of N parts")
     parser.add_argument("--workers", type=int, default=1)
-    parser.add_argument("--seconds", type=float, default=math.inf, help="start no further program after this long")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="stop after this long, and count what is done")
     parser.add_argument("--shrink-seconds", type=float, default=20, help="the time to spend on each failure")
     parser.add_argument("--save", type=Path, help="a folder for failing cases, pickled with their arguments")
     options = parser.parse_args()
     if options.offline and triton.knobs.runtime.interpret:
         parser.error("--offline needs TRITON_INTERPRET=0")
-    if options.workers == 1:
-        counts = [work(options, 0)]
-    else:
-        with ProcessPoolExecutor(options.workers, multiprocessing.get_context("spawn")) as pool:
-            counts = list(pool.map(partial(work, options), range(options.workers)))
-    clean, failing = map(sum, zip(*counts, strict=True))
+    clean, failing, unfinished = map(len, tally(options))
     outcome = (
         f"compile for {', '.join(options.offline)}" if options.offline else f"agree on {', '.join(options.targets)}"
     )
-    print(f"{clean} programs {outcome}; {failing} fail")
+    print(f"{clean} programs {outcome}; {failing} fail" + f"; {unfinished} ran out of time" * bool(unfinished))
     return bool(failing)
 
 

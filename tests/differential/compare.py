@@ -15,11 +15,13 @@ from dragonc.backends.wgsl.cost.target import WebGpuTarget
 from dragonc.ir.program import SizeFacts
 from dragonc.runtime import sizes
 from dragonc.runtime.triton import launch as triton_launch
-from dragonc.runtime.wgsl.device import Pool
+from dragonc.runtime.wgsl.memory import Pool
 from dragonc.schedule.fusion import alongside
 from dragonc.schedule.fusion.group import Group
-from dragonc.schedule.prepare import relayout
-from tests.support.rewriting import chunks_of
+from dragonc.schedule.lower import tile_lists
+from dragonc.schedule.nest import masks
+from dragonc.schedule.prepare import outline, relayout
+from tests.support.rewriting import always_grouped, chunks_of
 from tests.support.single_precision import allowed_errors, largest_error
 
 PRECISIONS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
@@ -34,7 +36,9 @@ def sizes_known(knowledge):
         if knowledge != "fixed":
             patches.enter_context(patch.object(sizes.SizePolicy, "fixes", lambda policy, name, size: False))
         if knowledge == "no limit":
-            patches.enter_context(patch.object(sizes, "SizeFacts", lambda typical, limit: SizeFacts(typical)))
+            patches.enter_context(
+                patch.object(sizes, "SizeFacts", lambda typical, limit, varying=(): SizeFacts(typical, {}, varying))
+            )
         yield
 
 
@@ -65,6 +69,16 @@ def prices_shaken(seed):
 
 
 @contextmanager
+def data_followed(always):
+    with ExitStack() as patches:
+        if always:
+            patches.enter_context(always_grouped())
+            for module in (masks, outline, tile_lists):
+                patches.enter_context(patch.object(module, "LONGEST_UNLISTED", 16))
+        yield
+
+
+@contextmanager
 def poisoned():
     """Memory that a kernel should have written, and did not, holds NaN or -1."""
     empty, take = torch.empty, Pool.take
@@ -75,9 +89,10 @@ def poisoned():
         return tensor
 
     def poisoned_take(pool, size):
-        buffer = take(pool, size)
-        pool._device.queue.write_buffer(buffer, 0, b"\xff" * buffer.size)
-        return buffer
+        memory = take(pool, size)
+        for buffer in memory:
+            pool._device.queue.write_buffer(buffer, 0, b"\xff" * buffer.size)
+        return memory
 
     with (
         patch.object(torch, "empty", poisoned_empty),
@@ -151,7 +166,7 @@ def _bar_of_f32(case):
 
 def check(case, targets):
     assert_close = (_bar_of_f32 if case.is_hard else _fixed_bar)(case)
-    with poisoned(), chunks_of(case.chunk), sizes_known(case.knowledge):
+    with poisoned(), chunks_of(case.chunk), sizes_known(case.knowledge), data_followed(case.follows_data):
         for target in ["interp"] * case.is_hard + list(targets):
             # Each target starts its prices afresh, so that it fails alike without the others, or on another card.
             with prices_shaken(case.shake):

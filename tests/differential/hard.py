@@ -165,7 +165,7 @@ class HardWriter(Writer):
 
 @st.composite
 def hard_cases(draw, sizes=SIZES):
-    writer = HardWriter(draw, {dim: draw(st.sampled_from(sizes)) for dim in "MNT"}, np.random.default_rng(0), 0)
+    writer = HardWriter.with_drawn_sizes(draw, sizes, 0)
     case = case_of(writer, "f32", most_statements=2)
     writer.harden_arguments()
     return replace(case, is_hard=True)

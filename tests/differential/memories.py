@@ -6,7 +6,6 @@ Keys are no longer than 1, and strengths and decays lie between 0 and 1, so no s
 import math
 import re
 
-import numpy as np
 from hypothesis import strategies as st
 
 from tests.differential.programs import EXACT_BITS, SIZES, Writer, case_of
@@ -118,6 +117,5 @@ class _MemoryWriter(Writer):
 
 @st.composite
 def memory_cases(draw, precision="f32", sizes=SIZES):
-    sizes = {dim: draw(st.sampled_from(sizes)) for dim in "MNT"}
-    writer = _MemoryWriter(draw, sizes, np.random.default_rng(0), EXACT_BITS[precision])
+    writer = _MemoryWriter.with_drawn_sizes(draw, sizes, EXACT_BITS[precision])
     return case_of(writer, precision, most_statements=1)

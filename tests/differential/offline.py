@@ -1,12 +1,11 @@
 """Compiles a program and its gradient for a GPU that is not there, to show faults that the CPU interpreter hides."""
 
-from functools import partial
-
 from dragonc.backends.triton import TARGETS
 from dragonc.ir.types import DType, Kind
+from dragonc.kernel_ir.kernel import MatMul
 from tests.differential.compare import chunks_of, prices_shaken
 from tests.support.offline import compile_plans, hazards
-from tests.support.plans import definition_of, forward_plan, gradient_plan
+from tests.support.plans import definition_of, forward_plan, gradient_plan, statements
 
 
 def _plans(case, card):
@@ -19,13 +18,19 @@ def _plans(case, card):
         return [make(case.source, sizes, card, precision=DType(case.precision)) for make in makers]
 
 
+def _check_for(case, card):
+    plans = _plans(case, card)
+    asks_for_tf32 = any(product.operand_type is DType.TF32 for plan in plans for product in statements(plan, MatMul))
+    kernels = compile_plans(lambda card: plans, card, listing=card.name == "sm_90")
+    for kernel in kernels:
+        assert kernel.shared_bytes <= card.shared_bytes, f"on {card.name}, {kernel.name} needs {kernel.shared_bytes} B"
+        found = hazards(kernel)
+        if asks_for_tf32:
+            found.pop("products in TF32", None)
+        assert not found, f"on {card.name}, {kernel.name} has {found}"
+    return len(kernels)
+
+
 def check_offline(case, cards):
     """The number of kernels checked. It needs a process without TRITON_INTERPRET."""
-    checked = 0
-    for name in cards:
-        card, is_hopper = TARGETS[name], name == "sm_90"
-        for kernel in compile_plans(partial(_plans, case), card, listing=is_hopper):
-            assert kernel.shared_bytes <= card.shared_bytes, f"on {name}, {kernel.name} needs {kernel.shared_bytes} B"
-            assert not (found := hazards(kernel)), f"on {name}, {kernel.name} has {found}"
-            checked += 1
-    return checked
+    return sum(_check_for(case, TARGETS[name]) for name in cards)

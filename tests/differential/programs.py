@@ -22,6 +22,7 @@ class Case:
     """The op `main` of `source`. `chunk` overrides the cost model, which seldom chunks scans this small.
 
     `shake` seeds random prices for the scheduler. A hard case is held to the error of its own formula in f32.
+    With `follows_data`, rows are sorted and tiles are listed at sizes where that would not pay.
     """
 
     source: str
@@ -34,6 +35,7 @@ class Case:
     knowledge: str = "fixed"
     shake: int | None = None
     is_hard: bool = False
+    follows_data: bool = False
 
     def __str__(self):
         settings = f"{self.precision}, chunk={self.chunk}, through_autograd={self.through_autograd}, shake={self.shake}"
@@ -265,8 +267,7 @@ class Writer(Expressions):
 @st.composite
 def cases(draw, precision="f32", smooth=False, sizes=SIZES):
     """With `smooth`, programs have no kinks and no `ste`, so that finite differences can check their gradients."""
-    sizes = {dim: draw(st.sampled_from(sizes)) for dim in "MNT"}
-    return case_of(Writer(draw, sizes, np.random.default_rng(0), 0 if smooth else EXACT_BITS[precision]), precision)
+    return case_of(Writer.with_drawn_sizes(draw, sizes, 0 if smooth else EXACT_BITS[precision]), precision)
 
 
 def case_of(writer, precision, most_statements=4):

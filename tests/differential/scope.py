@@ -33,6 +33,10 @@ class Scope:
         self.anchored = set()
         self.serials = itertools.count()
 
+    @classmethod
+    def with_drawn_sizes(cls, draw, sizes, exact_bits):
+        return cls(draw, {dim: draw(st.sampled_from(sizes)) for dim in "MNT"}, np.random.default_rng(0), exact_bits)
+
     def pick(self, *options):
         """One of the options. Shrinking moves towards the first."""
         return options[self.draw(st.integers(0, len(options) - 1))]

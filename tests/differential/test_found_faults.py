@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from dragonc.schedule.nest import inline
 from tests.differential.compare import check
 from tests.differential.programs import Case
 from tests.support.plans import forward_plan
@@ -100,6 +101,13 @@ def test_the_fault_is_gone(fault, target):
 def test_a_term_of_a_billion_parts_is_planned_without_writing_it_out(step):
     signature, body, sizes = doubling(step, 30)
     assert len(forward_plan(f"op main{signature} {{\n{body}\n}}", sizes).launches) == 1
+
+
+def test_the_diagonal_of_a_product_is_no_renaming_of_it(monkeypatch):
+    builder = inline._NestBuilder
+    monkeypatch.setattr(inline, "_NestBuilder", lambda *arguments, renames: builder(*arguments, renames=True))
+    body = "w[i, j] = sum[k](a[i, k] * b[j, k])\ny[i, j] = w[i, j] + w[i, i]"
+    check(case_of("(a: float[M, M], b: float[M, M]) -> (y: float[M, M])", body, {"M": 32}), ["triton"])
 
 
 def test_a_gather_by_bytes_inside_a_window():

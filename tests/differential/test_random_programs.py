@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from dragonc.frontend import parse_definitions
+from tests.differential.batches import batch_cases
 from tests.differential.compare import assert_same, check, poisoned, prices_shaken
 from tests.differential.hard import hard_cases
 from tests.differential.memories import memory_cases
@@ -31,6 +32,13 @@ def test_targets_agree_with_the_interpreter(target):
 def test_targets_are_as_accurate_as_the_formula_on_hard_inputs(target, seed):
     search = Search(hard_cases(), partial(check, targets=[target]))
     search.run(seed)
+    assert_all_clean(search, 15)
+
+
+def test_segments_documents_and_experts_agree_with_the_interpreter():
+    # The longer programs take up to a minute each to plan.
+    search = Search(batch_cases().filter(lambda case: case.source.count("\n") <= 7), partial(check, targets=["wgsl"]))
+    search.run(0, is_over=lambda: search.clean >= 15)
     assert_all_clean(search, 15)
 
 

@@ -132,11 +132,69 @@ PROGRAMS = [
 ]
 
 
+SEGMENTS = [
+    ("scan t < T by n in §x { y[t] = 1 }", "vector of integers"),
+    ("scan t < T by n in §offset { y[t] = 1 }", "did you mean `offsets`?"),
+    ("scan t < T by §t in offsets { y[t] = 1 }", "appears twice"),
+    ("scan t < T by n §offsets { y[t] = 1 }", "by n in offsets"),
+    ("scan t < T by n in offsets§[0] { y[t] = 1 }", "by n in offsets"),
+    ("scan t < T reverse §by n in offsets { y[t] = 1 }", "`reverse` comes last"),
+    ("s = 0.0; scan t < T by n in offsets { §s = s + x[t] }", "needs `n` on its left side"),
+    ("s[n < T] = 0.0; scan t < T by n in offsets { s[§n] = x[t] }", "N + 1 offsets"),
+    ("s[n < N] = 0.0; scan t < T by n in offsets { s[n] = s[n §- 1] }", "nothing passes between segments"),
+    ("scan t < T by n in offsets { y[t] = 1; §n = 1 }", "counter `n` cannot be assigned"),
+]
+RANKS = [
+    ("y[c] = §argtop[i](x[i])", "a rank as its second argument"),
+    ("y[c] = §argtop[i, j](x[i] * x[j], c)", "exactly one index"),
+    ("y[c] = argtop[i](x[i], §i)", "the rank cannot use `i`"),
+    ("y[c] = argtop[i](x[i], §x[c])", "must be an integer"),
+    ("y[c] = argmax[i](x[i], §c)", "takes one argument"),
+]
+UPDATES = [
+    ("§x[t] = 1", "declare it `inout`"),
+    ("scan t < T { §a[t] = 1 }", "inside a scan"),
+    ("§a[t, t] = 1", "given 2 indices"),
+    ("a[§x[t]] = 1", "must be an integer"),
+    ("a[§i + 1] = 1", "range of `i` is unknown"),
+    ("a[§N < 2] = 1", "here it is a value"),
+    ("§count = 0.5", "cast"),
+    ("fill(x, §x)", "own `inout` parameters"),
+    ("fill(§a, a)", "passed twice"),
+    ("§z = fill(x, a)", "has 0 results"),
+    ("§exp(1.0)", "not used"),
+]
+INOUT_DECLARATIONS = [
+    ("op §f(x: f32) -> () { }", "mark a parameter `inout`"),
+    ("op f(inout x: f32 = §0.0) -> () { }", "cannot have a default"),
+    ("op f(inout x: §const) -> () { }", "cannot be `inout`"),
+    ("op f(inout x: u8[packed §N]) -> () { }", "cannot be packed"),
+    ("op f(inout x: f32[§N|1]) -> () { }", "has one size"),
+    ("op f(x: f32) -> (inout §y: f32) { }", "a result cannot be `inout`"),
+    ("op g(inout x: f16) -> () { x = 0 }\nop f(inout x: f32) -> () { g(§x) }", "nothing is converted in place"),
+]
+
+
+def _serving_program(body):
+    return f"""op f(x: float[T], offsets: i32[N + 1], inout a: float[T], inout count: i32) -> (y: float[T]) {{
+{body.replace("; ", chr(10))}
+}}
+op fill(x: float[T], inout a: float[T]) -> () {{ a[t] = x[t] }}"""
+
+
 def _program(body):
     return f"op f(x: float[N], w: float[M], k: i32[N]) -> (y: float[N]) {{\n{body.replace('; ', chr(10))}\n}}{HELPERS}"
 
 
-@pytest.mark.parametrize(("marked", "words"), [(_program(body), words) for body, words in BODIES] + PROGRAMS)
+MARKED = [
+    *((_program(body), words) for body, words in BODIES),
+    *((_serving_program(body), words) for body, words in SEGMENTS + RANKS + UPDATES),
+    *PROGRAMS,
+    *INOUT_DECLARATIONS,
+]
+
+
+@pytest.mark.parametrize(("marked", "words"), MARKED)
 def test_the_error_points_at_the_fault_and_explains_it(marked, words):
     before = marked[: marked.index("§")].split("\n")
     with pytest.raises(SourceError) as caught:

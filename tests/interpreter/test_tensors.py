@@ -5,7 +5,7 @@ import pytest
 
 from dragonc.interpreter import interpret, reductions
 from dragonc.ir.nodes import Final, Scan
-from dragonc.ir.segments import segment
+from dragonc.ir.periods import in_periods
 from tests.support.gradients import nodes_of, program_of, random_arrays
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -119,7 +119,7 @@ def test_scans_plain_and_nested(length, direction):
     state, rows = 1.0, np.zeros(length)
     for t in reversed(range(length)) if direction else range(length):
         rows[t], state = state, 2 * state + x[t]
-    outer, (stack,) = segment(nodes_of(program, Scan)[0], 3, [program.roots[0].value], "")
+    outer, (stack,) = in_periods(nodes_of(program, Scan)[0], 3, [program.roots[0].value], "")
     for each in (program, program.with_roots([stack, Final(outer, 0)])):
         y, s = interpret(each, {"x": x}, {"T": length})
         assert (list(y.ravel()[:length]), s) == (list(rows), state)

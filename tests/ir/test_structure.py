@@ -22,7 +22,7 @@ loop = Loop.fresh("t", N)
 start = filled((N,), 0.0, Note("start"))
 state = carry_like(start, loop, 0, "state")
 update = compute([i], read(state, [i]) + read(x, [Step(loop), i]), Note("next"))
-scan = Scan(loop, False, (state,), (start,), (update,), Note(), AS_WRITTEN)
+scan = Scan(loop, False, (state,), (start,), (update,), Note(), AS_WRITTEN, None)
 
 
 def program_of(tensor, dtype=DType.F32):
@@ -101,7 +101,7 @@ def test_the_printer_is_close_to_the_source():
         (Input("z", (), DType.F32, None), "not an input"),
         (update, "inside of a scan"),
         (filled((N,), 1, Note()), "not of the kind"),
-        (Final(Scan(loop, False, (state,), (start,), (x,), Note(), AS_WRITTEN), 0), "changes its shape"),
+        (Final(Scan(loop, False, (state,), (start,), (x,), Note(), AS_WRITTEN, None), 0), "changes its shape"),
     ],
 )
 def test_the_verifier_names_each_fault(tensor, fault):

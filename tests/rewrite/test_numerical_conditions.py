@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+import torch
 
 import dragonc
+from dragonc.ir.traverse import reads
 from dragonc.ir.types import DType
 from tests.support.rewriting import chunks_of, forms, forward, program_of, sums
 from tests.support.single_precision import allowed_errors, largest_error
@@ -61,10 +63,20 @@ def test_difference_that_the_source_multiplied_out_is_not_split():
     assert len(sums(forward(program))) == 1
 
 
-def test_pairwise_differences_read_stored_values():
-    program = program_of(f"{ROWS} {{\nu[i, d] = x[i, d] * 0.3\ny[i, d] = sum[j](u[i, d] - u[j, d])\n}}", N=64, D=16)
+@pytest.mark.parametrize(
+    "term",
+    [
+        "u[i, d] - u[j, d]",
+        "0.5 * u[i, d] - 0.5 * u[j, d]",
+        "-(w[i, j] * tanh(u[j, d])) + w[i, j] * tanh(u[i, d])",
+        "(u[i, d] - u[j, d]) / (u[i, d] + u[j, d])",
+    ],
+)
+def test_pairwise_differences_read_stored_values(term):
+    program = program_of(f"{ROWS} {{\nu[i, d] = x[i, d] / 3\ny[i, d] = sum[j]({term})\n}}", N=64, D=16)
     (total,) = sums(forward(program))
-    assert all(operand.tensor.keep for operand in total.body.args)
+    (u,) = {node.tensor for node in reads(total) if node.tensor.label != "w"}
+    assert u.keep
 
 
 SCALED = "(a: float[N, D], b: float[N, D]) -> (y: float[N, N])"
@@ -99,6 +111,21 @@ def test_gradient_of_a_scaled_product(target):
 def test_terms_near_the_largest_float_are_scaled_before_they_are_added(target, term):
     x = np.abs(normal(3, 64, scale=2e37))
     assert_sound(target, "(x: float[N, D], s: f32) -> (y: float[N])", f"y[n] = sum[d]({term})", x=x, s=1e-3)
+
+
+@pytest.mark.parametrize("term", ["x[n, d] * (1 / top[n])", "x[n, d] / top[n]"])
+def test_a_driver_cannot_take_a_scale_out_of_a_sum(target, term):
+    """Unscaled, these four terms overflow, and those of 1e-37 may add up to a value that a GPU flushes."""
+    body = f"top[n] = max[d](abs(x[n, d])) / 8\ny[n] = sum[d]({term})"
+    assert_sound(target, "(x: float[N, 4]) -> (y: float[N])", body, x=F(3e38) + normal(8, 4, scale=1e36))
+
+
+@pytest.mark.parametrize("other", ["a[d, m]", "abs(a[d, m])"])
+@pytest.mark.parametrize("term", ["{} * (b[d, n] * r[d])", "r[d] * b[d, n] * {}"])
+def test_a_scale_along_the_summed_axis_stays_with_its_operand(target, term, other):
+    arguments = {"a": normal(32, 32, scale=1e20), "b": normal(32, 32, scale=1e-25, seed=1), "r": normal(32, scale=1e25)}
+    signature = "(a: float[D, N], b: float[D, N], r: float[D]) -> (y: float[N, N])"
+    assert_sound(target, signature, f"y[m, n] = sum[d]({term.format(other)})", **arguments)
 
 
 def test_factors_are_applied_one_at_a_time(target):
@@ -236,6 +263,15 @@ def test_nan_passes_a_reset_only_within_its_chunk(target, reset, read, direction
         np.testing.assert_allclose(actual[far], expected[far], rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("direction", ["", "reverse"])
+def test_a_constant_decay_is_not_raised_to_more_steps_than_the_scan_has(target, direction):
+    """Its 4th power is in range, and its 15th is not."""
+    step = "s[n, d] = g * s[n, d] + k[t, n] * k[t, d]\ny[t, d] = sum[n](k[t, n] * s[n, d])"
+    body = f"s[n < N, d < N] = 0.0\nscan t < T {direction} {{\n{step}\n}}"
+    with chunks_of(16):
+        assert_sound(target, "(k: float[T, N], g: f32) -> (y: float[T, N])", body, ["k"], k=normal(4, 3), g=999.0)
+
+
 @pytest.mark.parametrize(
     ("update", "form"), [("s[n, d]", "chunked, 1024"), ("where(new[t], 0.0, s[n, d])", "chunked, 256")]
 )
@@ -251,6 +287,40 @@ def test_a_lone_row_minus_itself_is_0(target):
     """A GPU would fuse the product into one side of the difference."""
     op = op_of("(x: float[1, D]) -> (y: float[1, D])", "u[i, d] = x[i, d] * 0.7\ny[i, d] = sum[j](u[i, d] - u[j, d])")
     assert not op.compile(target)(x=normal(1, 40)).any()
+
+
+@pytest.mark.parametrize("apart", ["x[i, d] - x[j, d]", "-x[j, d] + x[i, d]", "(0.5 * x[i, d] - 0.5 * x[j, d]) * 2"])
+def test_a_row_less_itself_swallows_no_gradient(target, apart):
+    """The weights of the other rows are so small that even float64 would lose them beside the diagonal's."""
+    x, d_y = normal(5, 3), normal(5, 3, seed=9)
+    w = np.where(np.eye(5), 1, normal(5, 5) * F(1e-20))
+    op = op_of(ROWS, f"y[i, d] = sum[j](({apart}) * w[i, j])")
+    others = w * (1 - np.eye(5))
+    expected = others.sum(1, keepdims=True) * d_y - others.T @ d_y
+    for compiled in (op, op.compile(target)):
+        assert largest_error(compiled.vjp("x")(x=x, w=w, d_y=d_y), expected) < 1e-25
+
+
+def test_distances_between_rows_have_a_finite_gradient(target):
+    body = f"u[i, d] = x[i, d]\n{DISTANCE}\ny[i, d] = sum[j]((u[i, d] - u[j, d]) / (r[i, j] + 1e-8))"
+    assert_sound(target, "(x: float[N, D]) -> (y: float[N, D])", body, ["x"], x=normal(20, 16))
+
+
+@pytest.mark.parametrize(("mask", "empty"), [("j <= i and j != i", 0), ("j >= i and i != j", 2), ("j != i", [])])
+def test_a_factor_leaves_a_sum_that_skips_one_term(target, mask, empty):
+    """The sum of the `empty` row has no terms, and stays 0 under a factor that is not finite."""
+    body, x = f"y[i, d] = sum[j](where({mask}, w[i, j] * x[i, d], 0.0))", normal(3, 4)
+    x[empty] = np.inf
+    assert_sound(target, ROWS, body, x=x, w=normal(3, 3))
+    assert all(len(total.axes) == 1 for total in sums(forward(program_of(f"{ROWS} {{\n{body}\n}}"), N=64, D=64)))
+
+
+def test_a_factor_leaves_a_named_outer_product(target):
+    signature = "(q: float[T, N], k: float[T, N], v: float[T, D]) -> (y: float[T, D])"
+    body = "kv[t, n, d] = k[t, n] * v[t, d]\ny[t, d] = sum[n](q[t, n] * kv[t, n, d])"
+    assert_sound(target, signature, body, ["v"], q=normal(5, 9), k=normal(5, 9, seed=1), v=normal(5, 3, scale=1e30))
+    (total,) = sums(forward(program_of(f"{signature} {{\n{body}\n}}"), T=64, N=64, D=64))
+    assert len(total.axes) == 1
 
 
 def test_constants_that_scale_extreme_values_stay_apart(target):
@@ -269,3 +339,39 @@ def test_attention_to_keys_and_values_that_share_an_offset(target):
     expected = results(op, arguments, ["q"])
     allowed = allowed_errors(lambda: results(op, arguments, ["q"]), expected)["q"]
     assert largest_error(results(op.compile(target), arguments, ["q"])["q"], expected["q"]) <= allowed < 0.05
+
+
+def assert_gradient_as_written(target, score, **arguments):
+    """The true gradient may be 0, so the yardstick alone says how small the error must be."""
+    body = f"""z[t < T, s < T] = where(s <= t and s < used, {score}, -inf)
+        p[t, s] = exp(z[t, s] - max[r](z[t, r]))
+        y[t, d] = sum[s](p[t, s] / sum[r](p[t, r]) * v[s, d])"""
+    op = op_of("(q: float[T, N], k: float[T, N], v: float[T, D], used: i32) -> (y: float[T, D])", body)
+
+    def gradient(op):
+        device = "cuda" if op is compiled and target == "triton" and torch.cuda.is_available() else "cpu"
+        given = {name: torch.tensor(x, device=device) if np.ndim(x) else x for name, x in arguments.items()}
+        y = op(**given | {"q": given["q"].requires_grad_()})
+        return {"q": torch.autograd.grad(y, given["q"], torch.tensor(normal(*y.shape, seed=9)).to(y))[0].cpu()}
+
+    compiled = op.compile(target)
+    expected = gradient(op.compile("interp"))
+    allowed = allowed_errors(lambda: gradient(op.compile("interp")), expected)["q"]
+    assert largest_error(gradient(compiled)["q"], expected["q"]) <= allowed < np.inf
+
+
+PRODUCT = "sum[n](q[t, n] * k[s, n]) * 0.5"
+
+
+@pytest.mark.parametrize(
+    ("score", "used", "offsets"),
+    [
+        pytest.param(PRODUCT, 1, (0, 0, 0), id="one key"),
+        pytest.param(PRODUCT, 20, (-3e4, 1e5, 0), id="scores of 1e11"),
+        pytest.param("q[t, 0]", 20, (0, 0, 1e5), id="a term that a row shares"),
+        pytest.param("q[0, 0]", 20, (0, 0, 1e5), id="a term that all share"),
+    ],
+)
+def test_small_softmax_has_the_gradient_of_its_formula(target, score, used, offsets):
+    q, k, v = (normal(20, 33, seed=seed) + F(offset) for seed, offset in enumerate(offsets))
+    assert_gradient_as_written(target, score, q=q, k=k, v=v, used=used)

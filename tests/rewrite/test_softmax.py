@@ -1,11 +1,16 @@
 import numpy as np
 import pytest
 
+from dragonc.backends.triton import H100
 from dragonc.driver.options import Options
+from dragonc.driver.pipeline import Training
+from dragonc.driver.source import Source
+from dragonc.driver.variant import Variant
 from dragonc.interpreter import interpret
 from dragonc.ir.nodes import Apply, Compute, Const, Reduce
 from dragonc.ir.program import SizeFacts
 from dragonc.rewrite import before_derivative
+from tests.support.plans import definition_of
 from tests.support.rewriting import backward, check, forward, nodes_of, program_of
 
 SIZES = {"T": 5, "D": 2}
@@ -88,3 +93,17 @@ def test_backward_pass_shares_the_forward_tensors_and_keeps_no_scores():
     forward_pass = forward(before_derivative(program, SizeFacts({"T": 4096, "D": 64}), Options()), T=4096, D=64)
     assert set(nodes_of(forward_pass, Reduce)) <= set(nodes_of(gradient, Reduce))
     assert not any(node.keep for node in nodes_of(gradient, Compute))
+
+
+def test_few_scores_are_stored_once_with_their_cotangent():
+    """Computed twice, a score may round above the maximum, and a cotangent may not cancel against its own sum."""
+    source = """op main(q: float[64, 16], k: float[64, 16], v: float[64, 16]) -> (y: float[64, 16]) {
+        z[t, s] = sum[n](q[t, n] * k[s, n]) * 0.3
+        p[t, s] = exp(z[t, s] - max[r](z[t, r]))
+        y[t, d] = sum[s](p[t, s] / sum[r](p[t, r]) * v[s, d])
+    }"""
+    training = Training(Source.of(definition_of(source)), Variant(), ("q",), True, H100)
+    (scores,) = (node for node in nodes_of(training.forward, Compute) if node.keep)
+    assert scores in training.forward.roots
+    gradients = training.backward(("y",))
+    assert [node.label for node in nodes_of(gradients, Compute) if node.keep] == ["d_p_max_shifted"]

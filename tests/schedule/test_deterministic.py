@@ -9,9 +9,9 @@ from dragonc.driver.options import Options
 from dragonc.driver.source import Source
 from dragonc.driver.variant import Variant
 from dragonc.errors import TargetError
+from dragonc.ir import sorting
 from dragonc.ir.types import DType, Kind
 from dragonc.kernel_ir.kernel import Store, all_statements
-from dragonc.schedule.prepare import sorting
 from tests.support.plans import definition_of
 
 EMBED = "op main(table: float[V, D], ids: i32[T]) -> (y: float[T, D]) { y[t, d] = table[ids[t], d] }"

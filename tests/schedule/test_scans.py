@@ -6,7 +6,7 @@ import torch
 from dragonc.backends.triton import H100
 from dragonc.kernel_ir.kernel import For, MatMul
 from dragonc.kernel_ir.plan import Repeat
-from tests.support.plans import statements
+from tests.support.plans import statements, training_plans
 from tests.support.small_tiles import check
 
 
@@ -72,3 +72,9 @@ def test_a_chunked_scan_at_the_tiles_of_a_long_one():
     options = {"typical": typical, "card": H100, "precision": torch.float16, "gradients": True}
     plans = check("recurrent_attention", sizes, decay=None, **options)
     assert all(statements(plan, MatMul) for plan in plans)
+
+
+def test_a_batch_of_one_stacks_each_value_of_a_walk_once():
+    sizes = {"B": 1, "T": 4096, "H": 128, "K": 64, "V": 64}
+    forward, _ = training_plans("gated_delta_rule:gated_delta_rule", sizes, ["k"], absent=["start"])
+    assert sum("correction_values" in buffer.name for buffer in forward.results) == 1

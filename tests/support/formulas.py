@@ -104,16 +104,16 @@ def _expected(case, arguments):
     return results, cotangents, torch.autograd.grad(results, leaves, cotangents)
 
 
-def check(case, target):
+def check(case, target, **options):
     """In f32, on NumPy arrays, with the gradients from `vjp`."""
-    op, names = case.load(), [result.name for result in case.signature.results]
+    op, names = case.load().compile(target, **options), [result.name for result in case.signature.results]
     before = {name: value.copy() for name, value in case.arguments.items() if isinstance(value, np.ndarray)}
     results, cotangents, gradients = _expected(case, case.arguments)
-    for name, actual, expected in zip(names, as_tuple(op.compile(target)(**case.arguments)), results, strict=True):
+    for name, actual, expected in zip(names, as_tuple(op(**case.arguments)), results, strict=True):
         assert_matches(name, actual, expected, case.tolerance)
     if case.wrt:
         seeds = {f"d_{name}": seed.float().numpy() for name, seed in zip(names, cotangents, strict=True)}
-        found = as_tuple(op.vjp(wrt=list(case.wrt)).compile(target)(**case.arguments, **seeds))
+        found = as_tuple(op.vjp(wrt=list(case.wrt))(**case.arguments, **seeds))
         for name, actual, expected in zip(case.wrt, found, gradients, strict=True):
             assert_matches(f"gradient of {name}", actual, expected, case.tolerance)
     for name, value in before.items():

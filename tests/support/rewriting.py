@@ -18,6 +18,7 @@ from dragonc.ir.traverse import all_nodes
 from dragonc.ir.types import DType, Kind
 from dragonc.ir.verify import verify
 from dragonc.rewrite import before_derivative, before_schedule, passes
+from dragonc.rewrite.grouping.cost import GroupingCosts
 from dragonc.rewrite.scans.forms import FormChooser
 
 
@@ -42,6 +43,11 @@ def chunks_of(form):
     return patch.object(
         passes, "FormChooser", lambda sizes, dtype, asked, rates: FormChooser(sizes, dtype, form or asked, rates)
     )
+
+
+def always_grouped():
+    """Small products are grouped too."""
+    return patch.object(GroupingCosts, "pays", lambda *_, **__: True)
 
 
 def forward(program, form=None, **typical):

@@ -49,7 +49,7 @@ def in_f32(seed):
     An exact operation stays exact. A function's argument is off by one rounding, and so is a named product that a GPU
     may fuse with the addition that reads it. Odd seeds flush subnormals.
     """
-    rng, evaluate = np.random.default_rng(seed), Frame._node
+    rng, evaluate = np.random.default_rng(seed), Frame.node
 
     def jittered(x):
         return x * (1 + rng.uniform(-1, 1, np.shape(x)) * 2.0**-24)
@@ -76,7 +76,7 @@ def in_f32(seed):
         patch.dict(primitives.RULES, {name: rounding(name, rule) for name, rule in primitives.RULES.items()}),
         patch.dict(primitives.ELEMENT, {Kind.FLOAT: np.float32}),
         patch.dict(reductions._COMBINE, sum=_ShuffledSum(rng)),
-        patch.object(Frame, "_node", with_fused_products),
+        patch.object(Frame, "node", with_fused_products),
         patch.object(reductions, "FEW_POINTS", math.inf),
     ):
         yield

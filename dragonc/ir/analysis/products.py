@@ -16,7 +16,6 @@ from dragonc.ir.nodes import Apply, Axis, Const, Expr, Read, Reduce, Tensor
 from dragonc.ir.program import SizeFacts
 from dragonc.ir.scalars import promote
 from dragonc.ir.traverse import subexpressions
-from dragonc.ir.types import Kind
 
 # The least side of a product that is worth a matrix instruction. A tile that starts at a multiple is aligned.
 MATRIX_SIDE = 16
@@ -51,14 +50,13 @@ def matrix_operands(body: Expr, over: Sequence[Axis]) -> list[Read]:
     return varying if _has_rows_and_columns(varying, body.free - set(over), over) else []
 
 
-def _factored(term: Expr, spanned: Set[Axis], k: Axis | None = None) -> Factored | None:
+def _factored(term: Expr, spanned: Set[Axis], k: Axis | None = None, frees_scales: bool = False) -> Factored | None:
     """Open the term only until no factor has all of `spanned`, or return None if one cannot be opened.
 
-    With `k`, the summed axis of an instruction, it also frees signs, divisors and factors along `k` alone, since the
-    caller then chooses where to apply each.
+    With `k`, the summed axis of an instruction, it also frees signs and divisors, since the caller then chooses where
+    to apply each. With `frees_scales`, so it does an operand's factors along `k` alone.
     """
     found, pending = Factored([], []), [term]
-    frees_scales = k is not None and term.kind is Kind.FLOAT
     while pending:
         if len(found.factors) > _MOST_FACTORS:
             return None
@@ -81,9 +79,9 @@ def _factored(term: Expr, spanned: Set[Axis], k: Axis | None = None) -> Factored
     return found
 
 
-def matrix_factors(term: Expr, m: Axis, n: Axis, k: Axis) -> Factored | None:
+def matrix_factors(term: Expr, m: Axis, n: Axis, k: Axis, frees_scales: bool = False) -> Factored | None:
     """Return the term's parts, if its sum over `k` can be an [m, k] by [k, n] product."""
-    found = _factored(term, {m, n, k}, k)
+    found = _factored(term, {m, n, k}, k, frees_scales)
     return found if found and not _ties(found.guards, (k,), m, n) else None
 
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cache, reduce, singledispatch
 from typing import NamedTuple
 
-from dragonc.ir.nodes import Apply, Expr, Read
+from dragonc.ir.nodes import Apply, Compute, Expr, Read
 from dragonc.ir.recursion import any_depth
 from dragonc.ir.scalars import all_of, apply, conjuncts, guarded, is_const
 from dragonc.ir.tensors import in_bounds, is_inlinable, unfold
@@ -88,12 +88,17 @@ def common_conditions(groups: Iterable[list[Expr]]) -> list[Expr]:
     return reduce(lambda a, b: [condition for condition in a if condition in b], groups)
 
 
-def support(root: Expr) -> list[Expr]:
-    """Return conditions, other than range checks, that hold wherever the expression is not 0, given finite factors."""
+def support(root: Expr, depth: int = 0) -> list[Expr]:
+    """Return conditions, other than range checks, that hold wherever the expression is not 0, given finite factors.
+
+    It looks into the element-wise tensors that are read, through at most `depth` of them.
+    """
 
     @cache
     @any_depth
     def of(expr: Expr) -> list[Expr]:
+        if depth and isinstance(expr, Read) and isinstance(expr.tensor, Compute):
+            return support(unfold(expr), depth - 1)
         rule = zero_rule(expr)
         if rule.absorbing:
             inner = list(dict.fromkeys(condition for operand in rule.absorbing for condition in of(operand)))

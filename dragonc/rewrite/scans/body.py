@@ -57,7 +57,9 @@ def restricted(scan: Scan, carries: Sequence[Carry], form: ScanForm) -> Scan:
     """Return the scan with only these of its carries."""
     kept = [position for position, carry in enumerate(scan.carries) if carry in carries]
     inits, updates = (tuple(group[position] for position in kept) for group in (scan.inits, scan.updates))
-    return Scan(scan.loop, scan.reverse, tuple(scan.carries[p] for p in kept), inits, updates, scan.note, form)
+    return Scan(
+        scan.loop, scan.reverse, tuple(scan.carries[p] for p in kept), inits, updates, scan.note, form, scan.segments
+    )
 
 
 def moved(result: Result, scan: Scan) -> Result:

@@ -20,6 +20,7 @@ from dragonc.ir.scalars import TRUE, guarded, product_of, sum_of
 from dragonc.ir.scan_forms import ScanForm
 from dragonc.ir.tensors import compute, outline, read, reduction
 from dragonc.ir.traverse import substitute
+from dragonc.ir.types import Digits
 from dragonc.rewrite.products import ProductChain
 from dragonc.rewrite.scans.boundaries import Boundaries
 from dragonc.rewrite.scans.chunks import Chunks, State, Steps
@@ -39,7 +40,7 @@ class Solution:
 def solve_by_contractions(recurrence: Recurrence, chunks: Chunks) -> Solution:
     builder = _ChunkedForm(recurrence, chunks)
     replacements: dict[Tensor, Tensor] = {r.tensor: builder.readout(r) for r in recurrence.readouts}
-    return Solution(compute(recurrence.axes, builder.end, chunks.note(builder.name)), replacements)
+    return Solution(compute((*chunks.segment, *recurrence.axes), builder.end, chunks.note(builder.name)), replacements)
 
 
 class _ChunkedForm:
@@ -80,7 +81,7 @@ class _ChunkedForm:
                 writes.append(corrections.write_of(solved[0]))
             return substitute(self._advanced(entry, writes), {chunks.c: step})
 
-        state = State(self.name, recurrence.axes, read(recurrence.init, recurrence.axes), update)
+        state = State(self.name, recurrence.axes, read(recurrence.init, (*chunks.segment, *recurrence.axes)), update)
         walk = chunks.sweep(f"{self.name}_chunk", chunks.c, [state], form_of(recurrence, chunks))
         if corrections:
             stacked = read(Stack(walk.scan, solved[0].tensor), (chunks.c, *solved[0].indices))
@@ -94,6 +95,19 @@ class _ChunkedForm:
             terms.append(reduction("sum", total.over, readout.rest, total.axes, total.note))
         return compute(total.axes, sum_of(terms), total.note)
 
+    def _digits(self, write: ChunkWrite) -> Digits:
+        """Return which operands of a read-out's scores need more digits, if a decay along the keys splits them.
+
+        A gate's gradient is a running sum of terms that mostly cancel, but the roundings of decayed operands do not.
+        Beside the roundings of a triangular solve only that matters, and only for the write that brings the values.
+        """
+        if not self.chunks.derivatives:
+            return Digits.USUAL
+        if not self.recurrence.correction:
+            return Digits.BOTH
+        only_corrects = write is self.writes[-1] and self.recurrence.writes
+        return Digits.USUAL if only_corrects else Digits.DECAYED
+
     def _answer(self, query: Query, total: Reduce) -> Expr:
         chunks, boundaries, note = self.chunks, self.boundaries, total.note
         inside, outside = query.weight.partition(lambda part: not part.free.isdisjoint(total.over))
@@ -106,7 +120,7 @@ class _ChunkedForm:
         placed = boundaries.enlivened(placed)
         # Corrections pass their cotangents on within a chunk, so a NaN must not reach those of another document.
         connected = boundaries.unbroken.between[query.after] if self.recurrence.correction else TRUE
-        pairs = (Meeting(chunks, placed, write, boundaries.decays).pairs(connected) for write in self.writes)
+        pairs = (Meeting(chunks, placed, w, boundaries.decays).pairs(connected, self._digits(w)) for w in self.writes)
         terms = [
             boundaries.carried(placed, self.start),
             *(each.mixed(scope, suffixed(note, "within")) for each in pairs),

@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from dragonc.ir.dims import Dim, ceil_div
-from dragonc.ir.nodes import Axis, Const, Expr, Final, Loop, Note, Read, Scan, Stack, Step, Tensor
+from dragonc.ir.nodes import Axis, Carry, Const, Expr, Final, Loop, Note, Read, Scan, Stack, Step, Tensor
 from dragonc.ir.scalars import TRUE, all_of, apply, as_expr, promote, where
 from dragonc.ir.scan_forms import ScanForm, ScanKind
-from dragonc.ir.tensors import carry_like, compute, fresh_axes, note_of, read, reduction
+from dragonc.ir.tensors import compute, fresh_axes, note_of, read, reduction, shape_of
 from dragonc.ir.traverse import substitute
 from dragonc.ir.types import DType, Kind
 from dragonc.rewrite.scans.body import nodes_in
+from dragonc.rewrite.scans.segmented import SegmentChunks
 
 
 @dataclass(frozen=True)
@@ -30,13 +31,14 @@ class Sweep:
     scan: Scan
     along: Axis
     states: Sequence[State]
+    segment: tuple[Axis, ...]
 
     def at_step(self, position: int, after: bool = False) -> Expr:
         value: Tensor = (self.scan.updates if after else self.scan.carries)[position]
         return read(Stack(self.scan, value), (self.along, *self.states[position].axes))
 
     def at_end(self, position: int) -> Expr:
-        return read(Final(self.scan, position), self.states[position].axes)
+        return read(Final(self.scan, position), (*self.segment, *self.states[position].axes))
 
 
 @dataclass(frozen=True)
@@ -75,10 +77,14 @@ class Chunks:
         self.scan, self.t, self.length, self.precision, self.derivatives = scan, t, length, precision, derivatives
         self.has_levels = length is not None and length > 1 and length & (length - 1) == 0
         steps: Dim = length or t.size
-        wishes = [Axis("chunk", ceil_div(t.size, length or 1), 0), Axis("i", steps, 0), Axis("j", steps, 0)]
+        self.segmented = scan.segments and SegmentChunks(scan.segments, scan.loop, length or 1, scan.note)
+        count = self.segmented.count if self.segmented else ceil_div(t.size, length or 1)
+        wishes = [Axis("chunk", count, 0), Axis("i", steps, 0), Axis("j", steps, 0)]
         levels = Axis("level", (length or 1).bit_length(), 0)
         self.c, self.i, self.j, self.level = fresh_axes([*wishes, levels], [t, *taken])
-        self.taken = (t, *taken, self.c, self.i, self.j, self.level)
+        # The leading axis of the first and the last state, if the scan has segments.
+        self.segment = fresh_axes([Axis("segment", scan.segments.count, 0)] if scan.segments else [], [t, *taken])
+        self.taken = (t, *taken, self.c, self.i, self.j, self.level, *self.segment)
         self.last_step = as_expr(0 if scan.reverse else steps - 1)
         self.outer = (self.c,) if length else ()
         self.form = ScanForm(ScanKind.ACROSS_CHUNKS, f"chunked, {length} steps a chunk" if length else "quadratic")
@@ -103,6 +109,9 @@ class Chunks:
         """Return an expression over `t` and the slot at each of `steps`, and 0 past the last `t`."""
         if steps.slot is None:
             return self.at_step(expr, steps.axis, scope, name)
+        if self.segmented:
+            stepped = self.at_step(expr, steps.step, (*scope[:-1], steps.slot, *scope[-1:]), name)
+            return substitute(stepped, {steps.slot: steps.axis % as_expr(steps.slot.size)})
         count = as_expr(steps.slot.size)
         (place,) = fresh_axes([Axis(self.t.name, self.t.size * steps.slot.size, 0)], [*self.taken, *expr.free])
         spread = substitute(promote(expr, Kind.FLOAT), {self.t: place // count, steps.slot: place % count})
@@ -112,16 +121,26 @@ class Chunks:
         return read(compute(axes, spread, self.note(name)), [position if axis is place else axis for axis in axes])
 
     def time(self, step: Expr) -> Expr:
+        if self.segmented:
+            return self.segmented.step(self.c, step)
         return self.c * self.length + step if self.length else step
+
+    def is_real(self, step: Expr) -> Expr:
+        """Return whether it is a step of the scan, and no padding."""
+        return apply("le", 0, self.time(step)) if self.segmented else apply("lt", self.time(step), self.t.size)
 
     def at_time(self, expr: Expr) -> Expr:
         """Return an expression over `c` and `i` as one over `t`."""
-        t = self.t
-        return substitute(expr, {self.c: t // self.length, self.i: t % self.length} if self.length else {self.i: t})
+        t, place = self.t, self.segmented.slot(self.t) if self.segmented else self.t
+        return substitute(
+            expr, {self.c: place // self.length, self.i: place % self.length} if self.length else {self.i: t}
+        )
 
     def ends_chunk(self, step: Expr) -> Expr:
         """Return whether only padding, if anything, runs after the step in its chunk."""
         is_last = apply("eq", step, self.last_step)
+        if self.segmented and not self.scan.reverse:
+            return apply("or", is_last, apply("not", self.is_real(apply("minimum", step + 1, self.last_step))))
         is_whole = isinstance(self.t.size, int) and self.t.size % (self.length or 1) == 0
         if self.scan.reverse or is_whole or not self.length:
             return is_last
@@ -145,14 +164,14 @@ class Chunks:
     def decay_at(self, decay: Expr, step: Expr, scope: Sequence[Axis], name: str) -> Expr:
         """Return the decay at a step of chunk `c`, and 1 past the last `t`."""
         value = self.at_step(decay, step, scope, name) if self.t in decay.free else decay
-        return where(apply("lt", self.time(step), self.t.size), value, 1.0)
+        return where(self.is_real(step), value, 1.0)
 
     def unbroken(self, continues: Expr, scope: Sequence[Axis], name: str) -> Unbroken:
         """Return which stretches of chunk `c` hold no reset, given the condition on `t` under which a step has none."""
         if continues is TRUE:
             return Unbroken(TRUE, TRUE, TRUE, TRUE, (TRUE, TRUE))
         time, note = self.time(self.j), self.note(f"{name}_reset")
-        resets = all_of([apply("lt", time, self.t.size), apply("not", substitute(continues, {self.t: time}))])
+        resets = all_of([self.is_real(self.j), apply("not", substitute(continues, {self.t: time}))])
         # Steps are counted in the order in which they run.
         i, j = (as_expr(step.size) - 1 - step if self.scan.reverse else step for step in (self.i, self.j))
         first, last = (
@@ -170,14 +189,18 @@ class Chunks:
     def sweep(self, name: str, along: Axis, states: Sequence[State], form: ScanForm, backwards: bool = False) -> Sweep:
         # Reusing the serial number gives the same nodes each time the same scan is rewritten.
         loop = Loop(name, along.size, self.scan.loop.serial)
-        inits = tuple(compute(state.axes, state.init, self.note(state.name)) for state in states)
-        carries = tuple(carry_like(init, loop, slot, states[slot].name) for slot, init in enumerate(inits))
+        segments = self.segmented.of_chunks if self.segmented and along is self.c else None
+        leading = self.segment if segments else ()
+        inits = tuple(compute((*leading, *state.axes), state.init, self.note(state.name)) for state in states)
+        carries = tuple(Carry(loop, n, shape_of(s.axes), s.init.kind, s.name) for n, s in enumerate(states))
         updates = tuple(
             compute(state.axes, state.update(Step(loop), read(carry, state.axes)), self.note(state.name))
             for state, carry in zip(states, carries, strict=True)
         )
         reverse = self.scan.reverse != backwards
-        return Sweep(Scan(loop, reverse, carries, inits, updates, self.scan.note, form), along, states)
+        return Sweep(
+            Scan(loop, reverse, carries, inits, updates, self.scan.note, form, segments), along, states, leading
+        )
 
     def decay_products(self, decay: Expr, scope: Sequence[Axis], name: str, form: ScanForm) -> tuple[Sweep, Sweep]:
         """Return running products of `decay`, an expression over `i`: since the chunk began, and since step `j`."""

@@ -28,13 +28,17 @@ class Form:
     length: int | None
 
 
-def cheapest_form(recurrence: Recurrence, sizes: SizeFacts, precision: DType, rates: ScanRates) -> Form | None:
+def cheapest_form(
+    recurrence: Recurrence, sizes: SizeFacts, precision: DType, rates: ScanRates, has_segments: bool
+) -> Form | None:
     """Return the cheapest parallel form, or None if the sequential one wins."""
     model = _Model(recurrence, sizes, precision, rates)
     seconds: dict[Form | None, float] = {None: model.sequential()}
     if recurrence.correction:
         length = chunk_for(recurrence.correction)
         seconds[Form(length)] = model.contractions(length)
+    elif has_segments:  # Their lengths are not known, and each pays for the padding of its last chunk.
+        seconds[Form(DEFAULT_CHUNK)] = model.contractions(DEFAULT_CHUNK)
     elif not recurrence.read_entrywise:
         if sizes.knows(recurrence.t.size) or not (recurrence.readouts or recurrence.decays):
             seconds[Form(None)] = model.contractions(None)

@@ -17,7 +17,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from dragonc.ir.nodes import Apply, Axis, Const, Expr
+from dragonc.ir.nodes import Apply, Axis, Const, Expr, unlikely
 from dragonc.ir.scalars import TRUE, all_of, apply, guarded, promote, sum_of, where
 from dragonc.ir.scan_forms import ScanForm, ScanKind
 from dragonc.ir.tensors import is_inlinable, outline, reduction, unfold
@@ -236,7 +236,7 @@ class _SummedGates(Decay):
         """Most chunks need only the first level. It stands apart, so that a kernel can run it without a loop."""
         level = self.chunks.level
         first = Split((), TRUE, *self._level(Const(0), through))
-        return [first, Split((level,), apply("lt", level, self._depth), *self._level(level + 1, through))]
+        return [first, Split((level,), unlikely(apply("lt", level, self._depth)), *self._level(level + 1, through))]
 
     def slopes(self, through: bool) -> tuple[Expr, Expr]:
         row, column = sum_of(self._up_to_row(through)), -sum_of(self._at(self.chunks.j))
@@ -289,10 +289,13 @@ class _RunningProducts(Decay):
         self._sweeps(False)  # This gives the plain name to a scan that serves both purposes.
 
     def _rate(self, padding_matters: bool) -> Expr:
-        """A constant decay is the same in every chunk, unless the last one must be padded with identity steps."""
+        """A constant decay is the same in every chunk, unless the last one must be padded with identity steps.
+
+        It still ends with a scan that is shorter than one chunk, or the padding would raise it to powers that overflow.
+        """
         if padding_matters or self.changes:
             return self.chunks.decay_at(self.rate, self.chunks.i, self.axes, f"{self.name}_rate")
-        return self.rate
+        return where(apply("lt", self.chunks.i, self.chunks.t.size), self.rate, 1.0)
 
     def _sweeps(self, padding_matters: bool) -> tuple[Sweep, Sweep]:
         name = f"{self.name}_padded" if padding_matters else self.name

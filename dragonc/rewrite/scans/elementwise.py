@@ -28,6 +28,7 @@ from dragonc.ir.tensors import axes_of, carry_like, compute, fresh_axes, read, r
 from dragonc.ir.traverse import all_nodes, substitute
 from dragonc.rewrite.redirect import redirect
 from dragonc.rewrite.scans.body import Result, carries_in, nodes_in, rewrite_scans, stacked_values
+from dragonc.rewrite.scans.segmented import joined, result_of
 
 # With this many entries of state, tiles of steps fill the device.
 _ENOUGH_ENTRIES = 2048
@@ -88,6 +89,10 @@ def cut_long_scans(roots: Sequence[Tensor], sizes: SizeFacts) -> list[Tensor]:
 
 
 def _cut(scan: Scan, results: list[Result], sizes: SizeFacts) -> Sequence[Tensor]:
+    if scan.segments:
+        # One segment may hold nearly all the steps, so they are shared out evenly instead.
+        whole, stacks = joined(scan, results)
+        return list(map(result_of, results, _cut(whole, list(stacks), sizes))) if _steps_of(whole) else results
     steps = _steps_of(scan)
     if steps is None:
         return results
@@ -153,4 +158,6 @@ class _Stretches:
         updated = compute(axes, substitute(update(read(carry, axes)), {along: Step(loop)}), note)
         where_it_runs = "across" if along is self.stretch else "side by side in"
         text = f"element-wise, {where_it_runs} stretches of {self.length} steps"
-        return Scan(loop, scan.reverse, (carry,), (init,), (updated,), scan.note, ScanForm(scan.form.kind, text, True))
+        return Scan(
+            loop, scan.reverse, (carry,), (init,), (updated,), scan.note, ScanForm(scan.form.kind, text, True), None
+        )

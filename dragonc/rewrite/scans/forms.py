@@ -70,7 +70,7 @@ class FormChooser:
             for carry in sorted(ready, key=lambda carry: -self.sizes.elements(carry.shape)):
                 try:
                     recurrence = body.recurrence(carry, (other for other, _ in solved.values()))
-                    solved[carry] = recurrence, self._form_of(recurrence)
+                    solved[carry] = recurrence, self._form_of(recurrence, bool(scan.segments))
                     del needs[carry]
                 except NotAffine as obstacle:
                     reasons[carry] = str(obstacle)
@@ -78,7 +78,7 @@ class FormChooser:
             return solved, f"{' and '.join(carry.name for carry in needs)} depend on each other"
         return solved, reasons[max(reasons, key=lambda carry: self.sizes.elements(carry.shape))]
 
-    def _form_of(self, recurrence: Recurrence) -> Form:
+    def _form_of(self, recurrence: Recurrence, has_segments: bool) -> Form:
         requested = self.requested
         if requested == "sequential":
             raise NotAffine("as requested")
@@ -88,8 +88,8 @@ class FormChooser:
             if recurrence.correction:
                 return Form(requested if isinstance(requested, int) else chunk_for(recurrence.correction))
             length = requested if isinstance(requested, int) else _CHUNK_OF_FORM[requested]
-            return Form(length)
-        form = cheapest_form(recurrence, self.sizes, self.precision, self.rates)
+            return Form(length or DEFAULT_CHUNK if has_segments else length)
+        form = cheapest_form(recurrence, self.sizes, self.precision, self.rates, has_segments)
         if form is None:
             raise NotAffine(f"at these sizes, chunking {recurrence.history.name} would cost more than it saves")
         return form

@@ -5,12 +5,13 @@ after:  sum[j <= i](sum[n](q[i, n] * k[j, n]) * decay[i, j] * v[j, d])
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dragonc.ir.nodes import Axis, Expr, Note
 from dragonc.ir.scalars import all_of, apply, guarded, product_of, sum_of, where
 from dragonc.ir.tensors import fresh_axes, outline, reduction
 from dragonc.ir.traverse import substitute
+from dragonc.ir.types import Digits
 from dragonc.rewrite.products import free_in
 from dragonc.rewrite.scans.chunks import Chunks
 from dragonc.rewrite.scans.decays import Decay, Split
@@ -81,18 +82,21 @@ class Meeting:
             else:
                 self.whole.append(decay)
 
-    def pairs(self, connected: Expr) -> Pairs:
-        """`connected` rules out more pairs of the steps `i` and `j` than their order does."""
+    def pairs(self, connected: Expr, digits: Digits = Digits.USUAL) -> Pairs:
+        """`connected` rules out more pairs of the steps `i` and `j` than their order does.
+
+        `digits` is for scores that a decay along the keys splits.
+        """
         query, note = self.query, self.query.note
         since = product_of([ONE, *map(self._between, self.whole)])
         if query.live and self.live_key and since.free.isdisjoint(query.over):
             keys, others = by_dependence(self.sides, query.over)
-            scores = self._live_scores(query.live, product_of(keys), self.live_key)
+            scores = self._live_scores(query.live, product_of(keys), self.live_key, digits)
             others += [self._between(decay) for decay in self.whole if decay.along]
         else:
             sides = with_decay(self.sides, since, (*self.scope, *query.over), suffixed(note, "gate"))
             keys, others = by_dependence(sides, query.over)
-            scores = self._scores(query.asked, keys, is_live=False) * query.scale
+            scores = self._scores(query.asked, keys, digits, is_live=False) * query.scale
         spanned = free_in([scores, since])
         gates = [factor for factor in others if factor.free <= spanned]
         counts = self._placed(all_of([self.chunks.precedes(query.written), connected]))
@@ -118,7 +122,7 @@ class Meeting:
     def _splits(self, decay: Decay) -> list[Split]:
         return [split.changed(self._placed) for split in decay.splits(self.query.decayed)]
 
-    def _scores(self, asked: Expr, keys: Sequence[Expr], is_live: bool) -> Expr:
+    def _scores(self, asked: Expr, keys: Sequence[Expr], digits: Digits, is_live: bool) -> Expr:
         """A decay along the summed axes takes one product for each level. Live operands bring its gradient along."""
         over, scope, note = self.query.over, self.scope, suffixed(self.query.note, "scores")
         if self.key_split is None:
@@ -128,17 +132,20 @@ class Meeting:
             row, column = (self.chunks.detached(side) if is_live else side for side in (split.row, split.column))
             left = named(asked * row, suffixed(note, "rows"))
             right = named(product_of([*keys, column]), suffixed(note, "columns"))
-            level = reduction("sum", over, left * right, (*split.levels, *scope), note)
+            # A loop over levels is rare, but wider operands would cost the whole kernel registers.
+            own = note if split.levels else replace(note, digits=digits)
+            level = reduction("sum", over, left * right, (*split.levels, *scope), own)
             counted = guarded(all_of([split.used, split.pairs]), level)
             parts.append(reduction("sum", split.levels, counted, scope, suffixed(note, "levels")))
         return sum_of(parts)
 
-    def _live_scores(self, live_query: Expr, key: Expr, live_key: Expr) -> Expr:
+    def _live_scores(self, live_query: Expr, key: Expr, live_key: Expr, digits: Digits) -> Expr:
         """Return the scores, decayed and scaled, with a gradient that goes through the live operands."""
         chunks, query, rows = self.chunks, self.query, self.query.rows.axis
         since = product_of([ONE, *(self._between(decay) for decay in self.whole if not decay.along)])
-        value = self._scores(query.asked, [key], is_live=False) * since * query.scale
-        proxy = self._scores(live_query, [live_key], is_live=True) * chunks.detached(since)
+        of_value = digits if digits is Digits.BOTH else Digits.USUAL  # The gate's gradient goes through the proxy.
+        value = self._scores(query.asked, [key], of_value, is_live=False) * since * query.scale
+        proxy = self._scores(live_query, [live_key], digits, is_live=True) * chunks.detached(since)
         # The two gradients cancel to f32's last bits, which 16 bits do not see, unless their operands round apart.
         if self._has_diagonal and (self.key_split or chunks.precision.bits > 16):
             own = query.asked * substitute(key, {self.columns.axis: rows})

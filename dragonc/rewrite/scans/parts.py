@@ -46,7 +46,12 @@ def split_long_walks(roots: Sequence[Tensor], sizes: SizeFacts, rates: ScanRates
 
 def _part_length(scan: Scan, sizes: SizeFacts, rates: ScanRates) -> int | None:
     """Return how many chunks each part should have, which is a power of two, or None to leave the walk whole."""
-    if len(scan.carries) != 1 or scan.loops or not sizes.knows(scan.loop.length, *scan.carries[0].shape):
+    if (
+        len(scan.carries) != 1
+        or scan.loops
+        or scan.segments
+        or not sizes.knows(scan.loop.length, *scan.carries[0].shape)
+    ):
         return None
     chunks, entries = sizes.estimate(scan.loop.length), sizes.elements(scan.carries[0].shape)
     wanted = rates.processors * _ENTRIES_PER_PROCESSOR // max(entries, 1)
@@ -98,12 +103,12 @@ class _Parts:
         update, *moved = replace_in_body([update, *stacked], scan.loop, values)
         axes = axes_of(update)
         padded = where(apply("lt", chunk, scan.loop.length), read(update, axes), read(each, axes))
-        over_parts = Scan(outer, scan.reverse, (), (), (), scan.note, scan.form)
+        over_parts = Scan(outer, scan.reverse, (), (), (), scan.note, scan.form, None)
         lifting, batched = Lifting(over_parts, Scopes()), carry_like(init, inner, 0, carry.name)
         lifting.lifted[each] = batched
         update, *moved = map(lifting.lift, [compute(axes, padded, note_of(update)), *moved])
         return Scan(
-            inner, scan.reverse, (batched,), (init,), (update,), scan.note, replace(scan.form, text=text)
+            inner, scan.reverse, (batched,), (init,), (update,), scan.note, replace(scan.form, text=text), None
         ), moved
 
     def _identity(self, transition: Transition) -> Tensor:
@@ -127,4 +132,4 @@ class _Parts:
         kept = reduction("sum", over, read(linear, (Step(loop), *at)) * read(carry, source), axes, note)
         update = compute(axes, kept + read(ends, (Step(loop), *axes)), note)
         form = ScanForm(ScanKind.ACROSS_PARTS, "the state from part to part")
-        return Stack(Scan(loop, scan.reverse, (carry,), scan.inits, (update,), scan.note, form), carry)
+        return Stack(Scan(loop, scan.reverse, (carry,), scan.inits, (update,), scan.note, form, None), carry)

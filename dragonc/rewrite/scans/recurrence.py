@@ -99,7 +99,7 @@ class Recurrence:
 
     @property
     def starts_from_zero(self) -> bool:
-        return read(self.init, self.axes) is Const(0.0)
+        return read(self.init, axes_of(self.init)) is Const(0.0)
 
     @property
     def resets(self) -> bool:

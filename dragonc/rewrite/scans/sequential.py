@@ -29,7 +29,16 @@ def keep_sequential(scan: Scan, results: list[Result], form: ScanForm, sizes: Si
     lift = Lifting(scan, Scopes()).lift
     slices = {old: compute(old.axes, read(lift(old), (Step(loop), *old.axes)), old.note) for old in batched}
     new = dict(zip(body, redirect(body, slices, lambda node: loop in node.loops), strict=True))
-    settled = Scan(loop, scan.reverse, scan.carries, scan.inits, tuple(new[u] for u in scan.updates), scan.note, form)
+    settled = Scan(
+        loop,
+        scan.reverse,
+        scan.carries,
+        scan.inits,
+        tuple(new[u] for u in scan.updates),
+        scan.note,
+        form,
+        scan.segments,
+    )
     return [Final(settled, r.position) if isinstance(r, Final) else Stack(settled, new[r.value]) for r in results]
 
 

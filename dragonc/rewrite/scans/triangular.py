@@ -35,4 +35,4 @@ def inverse(matrix: Expr, batch: Sequence[Axis], row: Axis, column: Axis, note: 
     left = read(compute(axes, half, note), (*batch, row, middle))
     added = reduction("sum", [middle], left * read(so_far, (*batch, middle, column)), axes, note)
     updates = compute(axes, read(so_far, axes) + added, note), whole
-    return read(Final(Scan(loop, False, (so_far, whole), inits, updates, note, _FORM), 0), axes)
+    return read(Final(Scan(loop, False, (so_far, whole), inits, updates, note, _FORM, None), 0), axes)

@@ -19,7 +19,8 @@ from dragonc.ir.tensors import filled, shape_of
 from dragonc.ir.traverse import substitute
 from dragonc.schedule.fusion.group import Group, lone_root, merged_roots
 from dragonc.schedule.fusion.partition import Partition
-from dragonc.schedule.nest.inline import ChunkedAxis, Root
+from dragonc.schedule.fusion.splitting import ends_at_length
+from dragonc.schedule.nest.roots import ChunkedAxis, Root
 
 _CHUNK_LENGTHS = (16, 32, 64, 128)
 # Fewer terms take less time to read again than the second kernel takes to launch.
@@ -30,9 +31,12 @@ MayMerge = Callable[[Group, Group], bool]
 
 def reduce_alongside(partition: Partition, may_merge: MayMerge) -> None:
     """This comes last in the search, since a kernel that steps through chunks merges with no other."""
+    if partition.has_updates:
+        return
     guests: dict[Tensor, dict[Reduce, None]] = defaultdict(dict)  # By the host's first root.
     for tensor in partition.tensors():
-        if isinstance(tensor, Reduce):
+        # A loop through a chunk's steps would not stop at a length.
+        if isinstance(tensor, Reduce) and not ends_at_length(tensor):
             for host in _hosts(partition, tensor):
                 if _variables_in(partition, tensor, host, may_merge):
                     guests[host.roots[0].tensor][tensor] = None
@@ -109,5 +113,5 @@ def _in_chunks(tensor: Reduce, along: Axis, length: int) -> tuple[Final, Reduce]
     updated = Compute(axes, apply(COMBINE[tensor.op], Read(so_far, axes), term), note, False)
     start = filled(so_far.shape, nothing, note)
     form = ScanForm(ScanKind.WITHIN_CHUNK, f"reduced in chunks of {length}")
-    partial = Final(Scan(loop, False, (so_far,), (start,), (updated,), note, form), 0)
+    partial = Final(Scan(loop, False, (so_far,), (start,), (updated,), note, form, None), 0)
     return partial, Reduce(tensor.op, tensor.axes, spread, Read(partial, axes), tensor.note)

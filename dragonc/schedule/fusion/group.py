@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from math import inf
 
-from dragonc.ir.nodes import Apply, Axis, Const, Scatter, Tensor
+from dragonc.ir.nodes import Apply, Axis, Const, Tensor
 from dragonc.ir.program import SizeFacts
 from dragonc.ir.scalars import fresh_axis
-from dragonc.schedule.nest.inline import CutAxis, Root, root_axes
-from dragonc.schedule.nest.nodes import Nest
+from dragonc.ir.tensors import shape_of
+from dragonc.schedule.nest.nodes import CutAxis, Nest
+from dragonc.schedule.nest.roots import Root, root_axes
 from dragonc.schedule.tiling.search import TileSearch, Tiling
 
 
@@ -66,12 +67,18 @@ def merged_roots(a: Group, b: Group, sizes: SizeFacts) -> tuple[Root, ...]:
         a, b = b, a
     matched = _matching_variables(a, b, sizes)
     cuts = _cuts_to_keep(a, set(matched.values())), _cuts_to_keep(b, set(matched))
-    taken = {variable for root in a.roots for variable in root.variables}.union(*cuts[0].values())
-    for variable in (*(v for root in b.roots for v in root.variables), *(v for cut in cuts[1].values() for v in cut)):
+    taken = {variable for root in a.roots for variable in root.variables}.union(
+        *(cut.pieces for cut in cuts[0].values())
+    )
+    for variable in (
+        *(v for root in b.roots for v in root.variables),
+        *(v for cut in cuts[1].values() for v in cut.pieces),
+    ):
         if variable not in matched:
             matched[variable] = fresh_axis(variable.name, variable.size, taken)
             taken.add(matched[variable])
-    shared = {matched[whole]: CutAxis(*map(matched.__getitem__, cut)) for whole, cut in cuts[1].items()} | cuts[0]
+    moved = (CutAxis(matched[c.whole], matched[c.group], matched[c.within], c.slots) for c in cuts[1].values())
+    shared = {cut.whole: cut for cut in moved} | cuts[0]
     roots = a.roots + tuple(Root(root.tensor, tuple(matched[v] for v in root.variables)) for root in b.roots)
     if not all(_stay_apart(root, shared) for root in roots):
         shared = {}
@@ -80,14 +87,14 @@ def merged_roots(a: Group, b: Group, sizes: SizeFacts) -> tuple[Root, ...]:
 
 def _cuts_to_keep(group: Group, matched: set[Axis]) -> dict[Axis, CutAxis]:
     """A result by tokens meets one by chunks and steps where its own axis is cut alike."""
-    needed = [cut for cut in group.cuts if cut.whole not in matched and not matched.isdisjoint(cut[1:])]
+    needed = [cut for cut in group.cuts if cut.whole not in matched and not matched.isdisjoint(cut.pieces)]
     return {cut.whole: cut for cut in (*needed, *(cut for root in group.roots for cut in root.cuts))}
 
 
 def _stay_apart(root: Root, cuts: Mapping[Axis, CutAxis]) -> bool:
     """If two of a root's axes shared a variable, only its diagonal would be stored."""
     pieces = [
-        piece for variable in root.variables for piece in (cuts[variable][1:] if variable in cuts else [variable])
+        piece for variable in root.variables for piece in (cuts[variable].pieces if variable in cuts else [variable])
     ]
     return len(set(pieces)) == len(pieces) and cuts.keys().isdisjoint(pieces)
 
@@ -97,13 +104,14 @@ def _has_steps(group: Group) -> bool:
 
 
 def _cuts(roots: Sequence[Root], nest: Nest) -> list[CutAxis]:
-    found = []
+    own = {variable for root in roots for variable in root.variables}
+    found = [cut for cut in nest.slot_cuts if own.isdisjoint(cut.pieces)]
     for root, write in zip(roots, nest.writes, strict=True):
-        for variable, index in zip(root.variables, write.indices, strict=False):
+        for variable, index in zip(root.variables, write.indices if write.point is None else (), strict=False):
             match index:
                 case Apply("add", (Apply("mul", (Axis() as outer, Const(length))), Axis() as inner)):
                     is_cut = inner.size == length and {outer, inner}.isdisjoint(root.variables) and not root.chunks
-                    found += [CutAxis(variable, outer, inner)] * (is_cut and not isinstance(root.tensor, Scatter))
+                    found += [CutAxis(variable, outer, inner)] * is_cut
     return found
 
 
@@ -111,11 +119,13 @@ def _matching_variables(a: Group, b: Group, sizes: SizeFacts) -> dict[Axis, Axis
     """Pair up root variables so that both kernels ask for the same elements, those of large tensors above all."""
 
     def positions(group: Group) -> dict[tuple[Tensor, int], list[Axis]]:
-        pieces = {piece for cut in group.cuts for piece in cut[1:]}
+        pieces = {piece for cut in group.cuts for piece in cut.pieces}
         owner = {
             piece: variable
             for root, write in zip(group.roots, group.cut_nest.writes, strict=True)
-            for variable, index in zip(root.variables, write.indices, strict=True)
+            for variable, index in zip(
+                root.variables, write.indices if write.point is None else write.point, strict=True
+            )
             for piece in index.free
         }
         found: dict[tuple[Tensor, int], list[Axis]] = defaultdict(list)
@@ -138,7 +148,7 @@ def _matching_variables(a: Group, b: Group, sizes: SizeFacts) -> dict[Axis, Axis
     for own, other in sorted(votes, key=lambda pair: -votes[pair]):
         if own not in matched and other not in matched.values():
             matched[own] = other
-    if a.roots[0].tensor.shape == b.roots[0].tensor.shape:
+    if shape_of(a.roots[0].variables) == shape_of(b.roots[0].variables):
         for other, own in zip(a.roots[0].variables, b.roots[0].variables, strict=True):
             if own not in matched and other not in matched.values():
                 matched[own] = other

@@ -4,12 +4,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from dragonc.ir.nodes import Compute, Final, Scatter, Stack, Tensor
-from dragonc.ir.traverse import postorder, reads
+from dragonc.ir.nodes import Compute, Final, InvertibleRead, Scatter, Stack, Tensor, Update
+from dragonc.ir.traverse import all_tensors, postorder, reads
 from dragonc.schedule.fusion.group import Group, lone_root
 from dragonc.schedule.graph import Graph
-from dragonc.schedule.nest.inline import Inlining, Root, build_nests
+from dragonc.schedule.nest.inline import build_nests
 from dragonc.schedule.nest.nodes import TileSum
+from dragonc.schedule.nest.roots import Root
+from dragonc.schedule.nest.variables import Inlining
 from dragonc.schedule.prepare.storage import StorageFormats
 from dragonc.schedule.tiling.pattern import NestSummary, Setting
 from dragonc.schedule.tiling.search import TileSearch
@@ -44,6 +46,11 @@ class Partition:
         self.required = dict.fromkeys(tensor for tensor in required if tensor not in self.external)
         own_sizes = [setting.sizes.elements(tensor.shape) for tensor in (*self.external, *self.required)]
         self._bulky_elements = _BULKY * max(own_sizes, default=0)
+        self.has_updates = any(isinstance(tensor, Update) for tensor in self.required)
+        # The rows in slots are never stored where a formula gives them, since that shows which of them lie in a run.
+        tables = (r for tensor in all_tensors(self.required) for r in reads(tensor) if isinstance(r, InvertibleRead))
+        rows = {read.inverse if read.is_total else read.tensor for read in tables}
+        self.formulas = graph.formulas | {tensor for tensor in rows if isinstance(tensor, Compute) and not tensor.keep}
         self.stored: set[Tensor] = set()
         self.group_of: dict[Tensor, Group] = {}
         self._users: dict[Tensor, dict[Group, None]] = defaultdict(dict)
@@ -62,6 +69,7 @@ class Partition:
             length = 1 + sum(chain[read.tensor] for read in reads(definition))
             shared = readers[tensor] > 1 and not self.external.issuperset(graph.operands(tensor))
             simple = isinstance(definition, Compute) and not shared and length <= _LONGEST_FIRST_CHAIN
+            simple = (simple and tensor not in graph.snapshots) or tensor in self.formulas
             if (simple or tensor in graph.fused) and tensor not in self.required:
                 chain[tensor] = length
             else:
@@ -110,8 +118,20 @@ class Partition:
     # --- Order
 
     def producers(self, group: Group) -> list[Group]:
+        """Return the kernels that it waits for, among them those that read what it overwrites."""
         awaited = postorder(group.loads, self._host_operands) if self.on_host else group.loads
-        return [self.group_of[tensor] for tensor in awaited if tensor in self.group_of]
+        return [self.group_of[tensor] for tensor in awaited if tensor in self.group_of] + self.earlier_readers(group)
+
+    def earlier_readers(self, group: Group) -> list[Group]:
+        bases = [root.tensor.base for root in group.roots if isinstance(root.tensor, Update)]
+        return [reader for base in bases for reader in self._users[base] if reader is not group]
+
+    def has_cycle(self) -> bool:
+        """Return whether some kernel needs old contents only after they have been overwritten."""
+        if not self.has_updates:
+            return False
+        position = {group: number for number, group in enumerate(postorder(self.groups(), self.producers))}
+        return any(position[other] > position[group] for group in position for other in self.producers(group))
 
     def upstream(self, groups: Iterable[Group]) -> set[Group]:
         """Return the kernels that must run before these."""
@@ -138,7 +158,7 @@ class Partition:
         loads, inlines = self.reach(tuple(root.tensor for root in roots))
         if (roots, loads) not in self.evaluated:
             swaps_pairs, sizes = self.setting.target.swaps_pairs, self.setting.sizes
-            inlining = Inlining(self.graph, set(loads), self.storage.allows_16bit, swaps_pairs, sizes)
+            inlining = Inlining(self.graph, set(loads), self.storage.rounding, swaps_pairs, sizes)
             searches = tuple(TileSearch(NestSummary(nest, self.setting)) for nest in build_nests(roots, inlining))
             self.evaluated[roots, loads] = Group(roots, loads, inlines, searches)
         return self.evaluated[roots, loads]

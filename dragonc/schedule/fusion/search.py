@@ -8,12 +8,13 @@ from collections.abc import Callable, Sequence
 from itertools import combinations
 
 from dragonc.ir.analysis.products import operand_factors
-from dragonc.ir.nodes import Compute, Read, Reduce, Scatter, Stack, Tensor
+from dragonc.ir.nodes import Compute, Read, Reduce, Scatter, Stack, Tensor, Update
+from dragonc.ir.tensors import shape_of
 from dragonc.schedule.fusion.alongside import reduce_alongside
 from dragonc.schedule.fusion.group import Group, lone_root, merged_roots
 from dragonc.schedule.fusion.partition import Partition, Snapshot
-from dragonc.schedule.fusion.splitting import split_reduction
-from dragonc.schedule.nest.inline import Root
+from dragonc.schedule.fusion.splitting import ends_at_length, split_reduction
+from dragonc.schedule.nest.roots import Root
 
 # Seconds to write a byte and read it again.
 _ROUND_TRIP = 0.65e-12
@@ -33,6 +34,10 @@ _WEIGHTY, _BRIEF_SECONDS = 0.03, 500e-6
 _MOST_MAKERS, _WORST_DETOUR = 4, 1.25
 # Two kernels of one replay merge unless that makes them this much slower.
 _REPLAY_DETOUR = 3
+# Below this many positions, splitting gains less than its further launches cost.
+_LONG_CACHE = 8192
+# This many results for each processor leave the device short of programs.
+_FEW_RESULTS = 128
 
 
 def improve(partition: Partition, phase: Callable[[Tensor], object] = lambda tensor: None) -> None:
@@ -64,6 +69,9 @@ class _FusionSearch:
             self.restart(start, operands)
         if operands and len(results) > 1:
             self.restart(start, operands + results)
+        # Reductions that share a loop gain nothing from being split one at a time.
+        if sweeps := [tensor for tensor in partition.tensors() if self.sweeps_long_cache(tensor)]:
+            self.restart(start, sweeps)
         for tensor in self.weighty(partition.tensors()):
             if tensor not in partition.stored and tensor not in self.graph.fused:
                 self.try_as_side_result(tensor)
@@ -125,6 +133,9 @@ class _FusionSearch:
             if not partition.cost(new[:searched]) + partition.least_cost(new[searched:]) < budget:
                 return False
         partition.commit(old, new)
+        if partition.has_cycle():
+            partition.commit(new, old)
+            return False
         return True
 
     # --- Storing and inlining
@@ -165,7 +176,7 @@ class _FusionSearch:
         if not self.fixed.isdisjoint(tensors):
             return False
         added = [tensor for tensor in tensors if tensor not in partition.stored]
-        if not self.graph.fused.isdisjoint(added):
+        if not self.graph.fused.isdisjoint(added) or not partition.formulas.isdisjoint(added):
             return False
         owners = [partition.group_of[tensor] for tensor in tensors if tensor in partition.stored]
         old = list(dict.fromkeys([*owners, *(group for tensor in tensors for group in partition.users(tensor))]))
@@ -224,8 +235,11 @@ class _FusionSearch:
         most_roots = _MOST_ROOTS * (1 if self.graph.fused.isdisjoint(a.inlines + b.inlines) else 2)
         if len(roots) > most_roots or len({*a.inlines, *b.inlines}) > _MOST_MERGED_INLINES:
             return False
-        shared_exactly = [t for t in (*a.loads, *b.loads) if t in roots and isinstance(t, Compute) and t.keep]
-        if shared_exactly or any(isinstance(root, Scatter) for root in roots):
+        # These are always read from memory, so no kernel both makes and reads one.
+        passed = (tensor for tensor in (*a.loads, *b.loads) if tensor in roots)
+        if any(isinstance(t, Update) or (isinstance(t, Compute) and t.keep) for t in passed):
+            return False
+        if any(isinstance(root, Scatter) for root in roots):
             return False
         return not self.partition.is_anything_between(a, b) and a.tiling is not None and b.tiling is not None
 
@@ -240,6 +254,12 @@ class _FusionSearch:
             if tensor not in partition.required and self.sizes.knows(*tensor.shape)
             if _WEIGHTY * max(total, _BRIEF_SECONDS) < 2 * self.sizes.elements(tensor.shape) * _ROUND_TRIP < total
         ]
+
+    def sweeps_long_cache(self, tensor: Tensor) -> bool:
+        """Return whether it is a reduction up to a length, with too few results to fill the device."""
+        if not isinstance(tensor, Reduce) or self.sizes.elements(shape_of(tensor.over)) < _LONG_CACHE:
+            return False
+        return ends_at_length(tensor) and self.sizes.elements(tensor.shape) <= self.target.processors * _FEW_RESULTS
 
     def computed_operands(self, products: Sequence[Tensor]) -> list[Tensor]:
         factors = (group[0] for tensor in products for group in operand_factors(self.graph.definition(tensor)))

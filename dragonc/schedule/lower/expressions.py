@@ -15,11 +15,14 @@ from dragonc.ir.bounds import UNBOUNDED, Bounds
 from dragonc.ir.dims import Dim, at_least_one, ceil_div
 from dragonc.ir.nodes import Axis, Expr, Tensor
 from dragonc.ir.recursion import any_depth
-from dragonc.ir.scalars import FALSE, all_of, apply, as_expr, in_range, zero
+from dragonc.ir.scalars import FALSE, TRUE, all_of, apply, as_expr, zero
+from dragonc.ir.tensors import in_bounds
 from dragonc.ir.traverse import rebuild
 from dragonc.ir.types import Kind
 from dragonc.kernel_ir.kernel import Load, Relabel, Statement, SwapPairs, TileValue
 from dragonc.schedule.graph import Place
+from dragonc.schedule.lower.guides import Guides
+from dragonc.schedule.nest.gathers import unguarded
 from dragonc.schedule.nest.masks import inequalities, limits_on
 from dragonc.schedule.nest.nodes import Fetch, Fold, Renamed, RunningMax, ScanState, Swapped
 from dragonc.schedule.tiling.search import Tiling
@@ -30,7 +33,10 @@ _CACHED_BYTES = 24 * 2**20
 
 @dataclass(eq=False)
 class LoopScope:
-    """The kernel's top level, or one loop over `variable`. `done` holds what has been lowered for it."""
+    """The kernel's top level, or one loop over `variable`. `done` holds what has been lowered for it.
+
+    Outside `seen`, no position of the loop's current tile adds anything.
+    """
 
     parent: LoopScope | None
     variable: Axis | None
@@ -38,6 +44,7 @@ class LoopScope:
     statements: list[Statement] = field(default_factory=list)
     done: dict[Expr, Expr] = field(default_factory=dict)
     is_rare: bool = False
+    seen: Expr = TRUE
 
     def scope_for(self, node: Expr) -> LoopScope:
         """Return the outermost scope that has all of the node's variables."""
@@ -47,9 +54,14 @@ class LoopScope:
         return scope
 
 
+def within(position: Expr, size: Dim) -> Expr:
+    """The clamp changes nothing, but spares the accesses at this position their masks."""
+    return apply("maximum", apply("minimum", position, size - 1), 0)
+
+
 class ExpressionLowering(ABC):
-    def __init__(self, tiling: Tiling, place: Callable[[Tensor], Place]) -> None:
-        self.tiling, self.place = tiling, place
+    def __init__(self, tiling: Tiling, place: Callable[[Tensor], Place], guides: Guides) -> None:
+        self.tiling, self.place, self.guides = tiling, place, guides
         self.summary, self.nest = tiling.pattern.summary, tiling.pattern.summary.nest
         self.lanes = {v: Axis(v.name, tiling.blocks[v], tag) for tag, v in enumerate(tiling.pattern.lanes)}
         self.serials = count()
@@ -60,6 +72,8 @@ class ExpressionLowering(ABC):
         unlooped = [v for v in self.summary.variables if self.trip_count(v) == 1]
         starts = {v: as_expr(0) for v in unlooped} | {v: self.position(v) * self.block(v) for v in self.coordinates}
         self.top = LoopScope(None, None, starts)
+        # The steps of this program's segment. Each scan that has segments sets them.
+        self.steps: tuple[Expr, Expr] | None = None
 
     @abstractmethod
     def run_folds(self, wanted: Fold, scope: LoopScope) -> Expr:
@@ -99,7 +113,9 @@ class ExpressionLowering(ABC):
 
     def position(self, variable: Axis) -> Expr:
         """The longest programs start first, so that the last to finish is a short one."""
-        coordinate = self.coordinates[variable]
+        coordinate, order = self.coordinates[variable], self.guides.segment_order
+        if order and variable is self.nest.segment:
+            return within(Load(self.place(order).buffer, (coordinate,), TRUE), variable.size)
         return as_expr(self.trip_count(variable) - 1) - coordinate if self.uneven.get(variable) else coordinate
 
     def grid_order(self) -> list[Axis]:
@@ -111,10 +127,25 @@ class ExpressionLowering(ABC):
             sizes = [setting.sizes.elements(t.shape) * setting.buffer(t).dtype.bits // 8 for t in tensors]
             return sum(size for size in sizes if size > _CACHED_BYTES) - (variable in self.uneven)
 
-        return sorted(self.nest.grid, key=shared_bytes)
+        return sorted(self.nest.grid, key=lambda variable: (variable is not self.nest.segment, shared_bytes(variable)))
 
     def real_lanes(self, variables: Sequence[Axis], scope: LoopScope) -> Expr:
-        return all_of(apply("lt", self.lower(v, scope), v.size) for v in variables if v in self.lanes)
+        return all_of(self.is_real(v, self.lower(v, scope)) for v in variables if v in self.lanes)
+
+    def is_real(self, variable: Axis, position: Expr) -> Expr:
+        if self.steps and variable is self.nest.serial:
+            return all_of([apply("le", self.steps[0], position), apply("lt", position, self.steps[1])])
+        return apply("lt", position, variable.size)
+
+    def address(self, tensor: Tensor, indices: Sequence[Expr], scope: LoopScope) -> tuple[list[Expr], Expr]:
+        """Return the tiles of the indices, and whether they lie inside the tensor."""
+        at, conditions = [], []
+        for index in indices:
+            condition, inner = (self.lower(part, scope) for part in unguarded(index))
+            # A mask has no lane that the address lacks.
+            at.append(inner if condition.free <= inner.free else self.lower(index, scope))
+            conditions.append(condition)
+        return at, all_of([*conditions, in_bounds(at, tensor.shape)])
 
     # --- Expressions
 
@@ -132,8 +163,7 @@ class ExpressionLowering(ABC):
             case Axis():
                 return scope.starts[node] + self.lanes.get(node, 0)
             case Fetch(tensor, indices):
-                place, at = self.place(tensor), [self.lower(index, scope) for index in indices]
-                mask = all_of(in_range(index, size) for index, size in zip(at, tensor.shape, strict=True))
+                place, (at, mask) = self.place(tensor), self.address(tensor, indices, scope)
                 return zero(node.kind) if mask is FALSE else Load(place.buffer, (*place.prefix, *at), mask)
             case Fold():
                 return self.run_folds(node, scope)

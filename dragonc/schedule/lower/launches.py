@@ -13,6 +13,7 @@ from dragonc.kernel_ir.plan import Allocate, Launch, LaunchReport, Plan, PlanSte
 from dragonc.kernel_ir.target import ArgumentLayouts
 from dragonc.schedule.fusion.group import Group
 from dragonc.schedule.graph import Place
+from dragonc.schedule.lower.guides import Guides
 from dragonc.schedule.lower.kernel import lower_kernel
 from dragonc.schedule.tiling.search import Tiling
 
@@ -21,20 +22,33 @@ _HANDICAP = 1.05
 _FINALISTS = 8
 
 
-def build_launch(
-    name: str, group: Group, place: Callable[[Tensor], Place], host_forms: Sequence[str], alternatives: int
-) -> Launch:
-    def launch(tiling: Tiling, others: tuple[Launch, ...] = ()) -> Launch:
-        return Launch(lower_kernel(name, tiling, place), _report(tiling, host_forms), others, tiling is not best)
-
+def choose_tilings(group: Group, alternatives: int) -> list[Tiling]:
+    """Return the best, and after it others for tuning to time."""
     for search in group.searches:
         search.best(thorough=True)
     tilings = [tiling for search in group.searches for tiling in search.ranked()]
     tilings.sort(key=lambda tiling: tiling.price.seconds)
     best = _in_every_way(tilings[:_FINALISTS])[0]
     others = _in_every_way(tilings[: _FINALISTS + alternatives]) if alternatives else []
-    others = [other for other in others if other.work is not best.work or other.price != best.price]
-    return launch(best, tuple(map(launch, others[:alternatives])))
+    return [
+        best,
+        *[other for other in others if other.work is not best.work or other.price != best.price][:alternatives],
+    ]
+
+
+def build_launch(
+    name: str, tilings: Sequence[Tiling], guides: Guides, place: Callable[[Tensor], Place], host_forms: Sequence[str]
+) -> Launch:
+    best, *others = tilings
+
+    def launch(tiling: Tiling, alternatives: tuple[Launch, ...] = ()) -> Launch:
+        report = _report(tiling, host_forms)
+        if guides.skip is not None:  # Few programs of this launch do anything.
+            idle = tiling.price._replace(seconds=tiling.pattern.summary.setting.target.launch_seconds)
+            report = replace(report, bytes=0, operations=0, matrix_operations=0, price=idle)
+        return Launch(lower_kernel(name, tiling, place, guides), report, alternatives, tiling is not best)
+
+    return launch(best, tuple(launch(other) for other in others if guides.suit(other, best)))
 
 
 def _in_every_way(tilings: Sequence[Tiling]) -> list[Tiling]:
@@ -78,9 +92,22 @@ def wide_buffers(plan: Plan, sizes: SizeFacts, layouts: ArgumentLayouts) -> froz
 
 
 def _scratch_of(step: PlanStep) -> list[Buffer]:
-    kernels = [launch.kernel for launch in all_steps([step]) if isinstance(launch, Launch)]
+    launches = [launch for launch in all_steps([step]) if isinstance(launch, Launch)]
+    kernels = [each.kernel for launch in launches for each in (launch, *launch.alternatives)]
     buffers = dict.fromkeys(buffer for kernel in kernels for buffer in kernel.writes + kernel.reads)
     return [buffer for buffer in buffers if buffer.role is Role.SCRATCH]
+
+
+def without_idle_launches(steps: Sequence[PlanStep]) -> list[PlanStep]:
+    """Drop the launches of tables that no kernel turned out to read."""
+    kept: list[PlanStep] = []
+    read: set[Buffer] = set()
+    for step in reversed(steps):
+        if not isinstance(step, Launch) or any(b.role is not Role.SCRATCH or b in read for b in step.kernel.writes):
+            kept.append(step)
+            launches = [each for each in all_steps([step]) if isinstance(each, Launch)]
+            read.update(b for launch in launches for each in (launch, *launch.alternatives) for b in each.kernel.reads)
+    return kept[::-1]
 
 
 def with_lifetimes(steps: Sequence[PlanStep]) -> tuple[PlanStep, ...]:

@@ -8,19 +8,41 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import inf, prod
+from typing import NamedTuple
 
 from dragonc.ir.analysis.affine import COMBINE
-from dragonc.ir.analysis.zeros import selection, vanishes
+from dragonc.ir.analysis.zeros import support, vanishes
 from dragonc.ir.bounds import Bounds
 from dragonc.ir.dims import product
-from dragonc.ir.nodes import Apply, Axis, Expr
-from dragonc.ir.scalars import TRUE, all_of, apply, as_expr, conjuncts, identity, is_const, promote, where, zero
+from dragonc.ir.nodes import Apply, Axis, Expr, Tensor
+from dragonc.ir.scalars import (
+    TRUE,
+    all_of,
+    apply,
+    as_expr,
+    conjuncts,
+    guarded,
+    identity,
+    is_const,
+    promote,
+    where,
+    zero,
+)
+from dragonc.ir.tensors import in_bounds
 from dragonc.ir.traverse import subexpressions
 from dragonc.ir.types import I32_MAX, Kind
-from dragonc.kernel_ir.kernel import Carried, For, LaneReduce, MatMul, Statement, TileValue
-from dragonc.schedule.lower.expressions import ExpressionLowering, LoopScope
+from dragonc.kernel_ir.kernel import Carried, For, LaneReduce, Load, MatMul, Statement, TileValue
+from dragonc.schedule.lower.expressions import ExpressionLowering, LoopScope, within
+from dragonc.schedule.lower.tile_lists import TileList
 from dragonc.schedule.nest.loops import SharedLoop
-from dragonc.schedule.nest.masks import Inequality, inequalities, limits_on, rare_condition
+from dragonc.schedule.nest.masks import (
+    Inequality,
+    inequalities,
+    is_on_data,
+    is_on_integers,
+    limits_on,
+    rare_condition,
+)
 from dragonc.schedule.nest.nodes import Fetch, Fold, RunningMax
 from dragonc.schedule.nest.products import Contraction
 
@@ -31,10 +53,23 @@ _SHORT_LOOP = 16
 Totals = dict[Fold, Expr]
 
 
+class Stretch(NamedTuple):
+    """Iterations of a loop, throughout which `known` hold. With a `listed`, they count the entries of its list."""
+
+    start: Expr
+    stop: Expr
+    known: Sequence[Expr] = ()
+    listed: TileList | None = None
+
+
 class ReductionLowering(ExpressionLowering):
     def run_folds(self, wanted: Fold, scope: LoopScope) -> Expr:
         loop = self.summary.loop_of[wanted]
-        looped = [variable for variable in loop.over if self.trip_count(variable) != 1]
+        looped = stepping = [variable for variable in loop.over if self.trip_count(variable) != 1]
+        # A program that lies beyond a length skips even a single tile, as a loop of no iterations.
+        is_optional = not self.coordinates.keys().isdisjoint(self.summary.grid_under_lengths.get(loop, ()))
+        if is_optional and not stepping and scope is self.top:
+            looped = [variable for variable in loop.over if variable not in self.nest.whole][-1:]
         outer = {v for v in self.summary.rank if v not in self.top.starts}
         folds = [f for f in loop.folds if f.free & outer == wanted.free & outer and f not in scope.done]
         # Without a loop to share, a maximum that belongs further out is computed there, for its other readers.
@@ -45,7 +80,7 @@ class ReductionLowering(ExpressionLowering):
         ]
         folds = list(dict.fromkeys([*running_maxima, *folds]))
         # Without matrix instructions to leave room for, lanes are added up once, after the loop.
-        deferred = bool(looped) and not self.tiling.pattern.products and not any(fold.running_max for fold in folds)
+        deferred = bool(stepping) and not self.tiling.pattern.products and not any(fold.running_max for fold in folds)
         totals: Totals = {fold: identity(fold.op, fold.kind) for fold in folds}
         if looped:
             totals = self.iterate(loop, looped, totals, scope, deferred)
@@ -62,10 +97,14 @@ class ReductionLowering(ExpressionLowering):
         ranges = (
             self.ranges(loop, joined[0], inner, scope)
             if len(joined) == 1
-            else [(as_expr(0), as_expr(counter_size), [])]
+            else [Stretch(as_expr(0), as_expr(counter_size))]
         )
-        for start, stop, known in ranges:
+        for start, stop, known, listed in ranges:
             counter, body = self.iteration_of(joined, scope)
+            if listed:
+                tile = within(self.entry(listed.tiles, listed, scope, counter), self.trip_count(joined[0]))
+                body.starts[joined[0]] = tile * self.block(joined[0])
+                body.seen = self.seen(listed, body)
             body.is_rare = scope.is_rare or rare_condition(joined[0], loop.conditions) is not None
             body.done.update(dict.fromkeys(known, TRUE))
             inside, final = (
@@ -97,6 +136,7 @@ class ReductionLowering(ExpressionLowering):
             limits_on(variable, limits) for variable, count in zip(looped, counts, strict=True) if count > _SHORT_LOOP
         )
         flat = all(isinstance(operand, Fetch) and looped[-1] in operand.free for operand in loop.operands)
+        skips |= loop in self.guides.tile_lists
         return flat and not skips and all(counts) and all(fold in self.tiling.pattern.products for fold in loop.folds)
 
     def iteration_of(self, joined: list[Axis], scope: LoopScope) -> tuple[TileValue, LoopScope]:
@@ -115,10 +155,24 @@ class ReductionLowering(ExpressionLowering):
             scope = LoopScope(scope, variable, scope.starts | {variable: position * self.block(variable)}, statements)
         return counter, scope
 
-    def ranges(
-        self, loop: SharedLoop, variable: Axis, inner: list[Axis], scope: LoopScope
-    ) -> list[tuple[Expr, Expr, list[Expr]]]:
-        """Return the stretches of tiles that a mask leaves, each with the conditions that hold throughout it."""
+    def entry(self, table: Tensor, listed: TileList, scope: LoopScope, *position: Expr) -> Expr:
+        """Return what one of the list's tables holds for the current tile of its other variables."""
+        at = (*(scope.starts[variable] // self.block(variable) for variable in listed.rows), *position)
+        return Load(self.place(table).buffer, at, in_bounds(at, table.shape))
+
+    def seen(self, listed: TileList, scope: LoopScope) -> Expr:
+        if listed.variable not in self.lanes or self.lanes.keys().isdisjoint(listed.rows):
+            return TRUE
+        position = self.lower(listed.variable, scope)
+        first, last = (self.entry(table, listed, scope) for table in (listed.first, listed.last))
+        return all_of([apply("le", first, position), apply("le", position, last)])
+
+    def ranges(self, loop: SharedLoop, variable: Axis, inner: list[Axis], scope: LoopScope) -> list[Stretch]:
+        """Return the stretches of tiles that a mask leaves."""
+        listed = self.guides.tile_lists.get(loop)
+        if listed and listed.variable is variable and all(row in scope.starts for row in listed.rows):
+            start, stop, count = (self.entry(t, listed, scope) for t in (listed.start, listed.stop, listed.count))
+            return [Stretch(start, stop, listed.conditions), Stretch(as_expr(0), count, listed=listed)]
         block = self.block(variable)
         first = start = as_expr(0)
         last = stop = as_expr(self.trip_count(variable))
@@ -136,31 +190,55 @@ class ReductionLowering(ExpressionLowering):
                 stop, last = apply("minimum", stop, high // block + 1), apply("minimum", last, (low + 1) // block)
         if scope.variable in (None, self.nest.serial):
             stop = where(self.stores_anything(scope), stop, 0)
+        idle = [c for c in conditions if c.free <= scope.starts.keys() - set(loop.over) and is_on_data(c)]
+        stop = where(self.anywhere(all_of(idle), scope), stop, 0)
         long = self.summary.extent[variable] >= _FEWEST_ITERATIONS_TO_PEEL * block
         if not (limits and long and self.tiling.pattern.products) or inner:
-            return [(start, stop, [])]
+            return [Stretch(start, stop)]
         signs = {limit.terms[variable] for limit in limits}
         first = apply("minimum", first, stop) if 1 in signs else start
         last = apply("maximum", apply("minimum", last, stop), first) if -1 in signs else stop
-        stretches = [(start, first, []), (first, last, [limit.condition for limit in limits]), (last, stop, [])]
-        return [stretch for stretch in stretches if stretch[0] is not stretch[1]]
+        stretches = [
+            Stretch(start, first),
+            Stretch(first, last, [limit.condition for limit in limits]),
+            Stretch(last, stop),
+        ]
+        return [stretch for stretch in stretches if stretch.start is not stretch.stop]
 
     def inequalities(self, conditions: Sequence[Expr], unbound: Axis | None, scope: LoopScope) -> list[Inequality]:
         known = [c for c in conditions if all(variable in scope.starts or variable is unbound for variable in c.free)]
-        return inequalities(known, lambda term: term.free.isdisjoint(self.lanes) and not _has_fold(term))
+        return inequalities(
+            known, lambda term: _has_span(term) if term.free & self.lanes.keys() else not _has_fold(term)
+        )
 
     def span(self, term: Expr, scope: LoopScope) -> tuple[Expr, Expr]:
         if isinstance(term, Axis):
             return scope.starts[term], scope.starts[term] + (self.block(term) - 1)
-        return self.lower(term, scope), self.lower(term, scope)
+        tile, lanes = self.lower(term, scope), [variable for variable in self.lanes if variable in term.free]
+        real = self.real_lanes(lanes, scope)
+        low, high = (self.reduced(op, where(real, tile, identity(op, Kind.INT)), lanes, scope) for op in ("min", "max"))
+        return low, high
+
+    def anywhere(self, condition: Expr, scope: LoopScope) -> Expr:
+        tile = self.lower(condition, scope)
+        lanes = [variable for variable in self.lanes if variable in self.variables_of(tile)]
+        return apply("lt", 0, self.reduced("max", promote(tile, Kind.INT), lanes, scope)) if lanes else tile
+
+    def reduced(self, op: str, tile: Expr, variables: Sequence[Axis], scope: LoopScope) -> Expr:
+        tile = self.spread(tile, variables)
+        if self.lanes.keys().isdisjoint(variables):
+            return tile
+        result = self.value("total", tile.kind, self.variables_of(tile) - set(variables))
+        scope.statements.append(LaneReduce(result, op, tile))
+        return result
 
     def stores_anything(self, scope: LoopScope) -> Expr:
         """Return a condition that is false for a program whose whole tile of results is masked to 0."""
         if self.nest.serial:
             return TRUE
-        first, *others = (selection(write.value, 0) for write in self.nest.writes)
-        shared = self.inequalities([c for c in first if all(c in other for other in others)], None, scope)
-        return all_of(apply("le", 0, mask.extremes(lambda term: self.span(term, scope))[1]) for mask in shared)
+        shared = self.inequalities(self.summary.shared_masks, None, scope)
+        reached = [apply("le", 0, mask.extremes(lambda term: self.span(term, scope))[1]) for mask in shared]
+        return all_of([*reached, self.anywhere(self.nest.has_row, scope)])
 
     def accumulate(self, totals: Totals, scope: LoopScope, deferred: bool) -> Totals:
         """Emit one iteration, which adds a tile of each body to its total."""
@@ -200,10 +278,19 @@ class ReductionLowering(ExpressionLowering):
         scope.statements.append(LaneReduce(result, fold.op, tile))
         return result
 
+    def operand(self, side: Expr, scope: LoopScope) -> Expr:
+        """The operand that cannot apply a mask on two axes still leaves out what no row of the tile sees."""
+        tile, loop = self.lower(side, scope), scope
+        while loop.parent is not None:
+            if loop.variable in side.free and loop.seen.free <= tile.free and not any(map(is_on_data, support(side))):
+                tile = tile.with_mask(loop.seen) if isinstance(tile, Load) else guarded(loop.seen, tile)
+            loop = loop.parent
+        return tile
+
     def multiply(self, fold: Fold, term: Contraction, total: Expr, real: Expr, scope: LoopScope) -> Expr:
         nothing = zero(fold.kind)
         left, right = (
-            self.spread(_masked(self.lower(side, scope), real, nothing), (own, term.k))
+            self.spread(_masked(self.operand(side, scope), real, nothing), (own, term.k))
             for side, own in ((term.left, term.m), (term.right, term.n))
         )
         scale, condition = self.lower(term.scale, scope), self.lower(term.condition, scope)
@@ -217,6 +304,11 @@ class ReductionLowering(ExpressionLowering):
 def _masked(tile: Expr, condition: Expr, otherwise: Expr) -> Expr:
     needed = [part for part in conjuncts(condition) if not (is_const(otherwise, 0) and vanishes(tile, part))]
     return where(all_of(needed), tile, otherwise)
+
+
+def _has_span(term: Expr) -> bool:
+    """Return whether it is data whose least and greatest value in a tile are worth a reduction."""
+    return isinstance(term, Fetch) and is_on_integers(term) and not _has_fold(term)
 
 
 def _has_fold(expr: Expr) -> bool:

@@ -14,12 +14,13 @@ from dragonc.ir.analysis.affine import COMBINE, AffineStep
 from dragonc.ir.bounds import Bounds
 from dragonc.ir.dims import Dim, ceil_div, never_negative
 from dragonc.ir.nodes import Axis, Const, Expr
-from dragonc.ir.scalars import FALSE, all_of, apply, as_expr, guarded, in_range, where
+from dragonc.ir.scalars import FALSE, TRUE, all_of, apply, as_expr, guarded, where
+from dragonc.ir.tensors import in_bounds
 from dragonc.ir.types import Kind
-from dragonc.kernel_ir.kernel import Barrier, Carried, For, LaneReduce, LaneScan, Load, Statement, Store, TileValue
-from dragonc.schedule.lower.expressions import LoopScope
+from dragonc.kernel_ir.kernel import Barrier, Carried, For, LaneScan, Load, Statement, Store, TileValue
+from dragonc.schedule.lower.expressions import LoopScope, within
 from dragonc.schedule.lower.reductions import ReductionLowering
-from dragonc.schedule.nest.nodes import NestScan, ScanState, TensorWrite
+from dragonc.schedule.nest.nodes import Fetch, NestScan, ScanState, TensorWrite
 from dragonc.schedule.nest.steps import is_scanned
 
 States = list[Expr]
@@ -33,43 +34,82 @@ class ScanLowering(ReductionLowering):
         if write.period and self.lower(write.condition, scope) is FALSE:
             return
         value = self.lower(write.value, scope)
-        at = [self.lower(index, scope) for index in write.indices]
+        at, inside = self.address(write.tensor, write.indices, scope)
         if write.summed:
             value = self.reduced("sum", guarded(self.real_lanes(write.summed, scope), value), write.summed, scope)
             at[: len(write.summed)] = [self.position(v) if v in self.coordinates else Const(0) for v in write.summed]
-        conditions = [in_range(index, size) for index, size in zip(at, write.tensor.shape, strict=True)]
-        if write.accumulate or write.period:
+            inside = in_bounds(at, write.tensor.shape)
+        conditions = [inside]
+        if write.point is not None or write.period:
             conditions.append(self.lower(write.condition, scope))
+        if write.period and self.nest.serial in self.lanes and self.steps:
+            conditions.append(self.runs(self.lower(self.nest.serial, scope)))
         # Padding of a split variable's inner part would land on the next group.
         unspanned = (*write.summed, self.nest.serial) if write.period else write.summed
         conditions.append(self.real_lanes([variable for variable in write.spans if variable not in unspanned], scope))
         conditions += [apply("eq", own, 0) for variable, own in self.coordinates.items() if variable not in write.spans]
         scope.statements.append(Store(place.buffer, (*place.prefix, *at), value, all_of(conditions), write.accumulate))
 
-    def reduced(self, op: str, tile: Expr, variables: Sequence[Axis], scope: LoopScope) -> Expr:
-        tile = self.spread(tile, variables)
-        if self.lanes.keys().isdisjoint(variables):
-            return tile
-        result = self.value("total", tile.kind, self.variables_of(tile) - set(variables))
-        scope.statements.append(LaneReduce(result, op, tile))
-        return result
-
     def run_scan(self, serial: Axis) -> None:
         entries = [entry for entry in self.nest.recurrences if not entry.period]
         states = [self.lower(entry.initial, self.top) for entry in entries]
+        self.steps, unroll = self.steps_of_segment(serial), self.tiling.price.unroll
         if serial in self.lanes:
-            states = self.loop(serial.name, self.trip_count(serial), entries, states, partial(self.run_tile, serial))
+            states = self.by_blocks(serial.name, self.block(serial), entries, states, partial(self.run_tile, serial))
         elif period := max([entry.period for entry in self.nest.recurrences], default=0):
-            periods = ceil_div(serial.size, period)
-            states = self.loop("period", periods, entries, states, partial(self.run_period, serial, period))
+            states = self.by_blocks("period", period, entries, states, partial(self.run_period, serial, period))
+        elif self.steps:
+            count = self.steps[1] - self.steps[0]
+            states = self.run_steps(serial, states, 0, count // unroll, unroll)
+            if unroll > 1:
+                states = self.run_steps(serial, states, count - count % unroll, count % unroll, 1)
         else:
-            unroll = self.tiling.price.unroll
             trip_count = serial.size // unroll
             states = self.run_steps(serial, states, 0, trip_count, unroll)
             if trip_count * unroll != serial.size:
                 states = self.run_steps(serial, states, trip_count * unroll, serial.size - trip_count * unroll, 1)
         ends = (ScanState(entry.state.carry, entry.state.variables, None) for entry in entries)
         self.top.done.update(zip(ends, states, strict=True))
+
+    def steps_of_segment(self, serial: Axis) -> tuple[Expr, Expr] | None:
+        segments, segment = self.nest.segments, self.nest.segment
+        if segments is None or segment is None:
+            return None
+        first, end = (Fetch(segments.offsets, (number,), TRUE) for number in (segment - 1, segment))
+        end_or_last = where(apply("le", segment, segments.count), end, serial.size)
+        return self.lower(first, self.top), self.lower(end_or_last, self.top)
+
+    def runs(self, step: Expr) -> Expr:
+        """Return whether the program runs this step. One past the end stands for the last."""
+        assert self.nest.serial is not None
+        return self.is_real(self.nest.serial, apply("minimum", step, self.nest.serial.size - 1))
+
+    def by_blocks(
+        self, name: str, block: int, entries: Sequence[NestScan], initial: States, iteration: Iteration
+    ) -> States:
+        """Add a loop over the blocks of steps that the program runs, which gives `iteration` the start of each.
+
+        Blocks start at multiples of their length, so a segment may share its first and its last with others.
+        """
+        assert self.nest.serial is not None
+        blocks = self.trip_count(self.nest.serial) if self.nest.serial in self.lanes else None
+        blocks = ceil_div(self.nest.serial.size, block) if blocks is None else blocks
+        first = self.steps[0] // block if self.steps else None
+        count = (self.steps[1] + (block - 1)) // block - self.steps[0] // block if self.steps else None
+
+        def at_block(counter: Expr, states: States, statements: list[Statement]) -> States:
+            number = self.in_order(counter, count or blocks, self.nest.reverse)
+            return iteration((within(first + number, blocks) if first else number) * block, states, statements)
+
+        return self.loop(name, blocks, entries, initial, at_block, count)
+
+    def restart(self, entry: NestScan, start: Expr, scope: LoopScope) -> Expr:
+        """Return the state from which a replay runs the period at `start`."""
+        checkpoint = self.lower(entry.initial, scope)
+        if entry.segment_start is None:
+            return checkpoint
+        edge = start if self.nest.reverse else start + (entry.period - 1)
+        return where(self.runs(edge), checkpoint, self.lower(entry.segment_start, scope))
 
     def loop(
         self,
@@ -100,6 +140,8 @@ class ScanLowering(ReductionLowering):
         """Return the scope of one step, in which `entries` have these states."""
         scope = LoopScope(self.top, serial, self.top.starts | {serial: step}, statements, {serial: step})
         scope.done.update({entry.state: state for entry, state in zip(entries, states, strict=True)})
+        if self.nest.segments and self.nest.segment:
+            scope.done[Fetch(self.nest.segments.numbers, (serial,), TRUE)] = self.lower(self.nest.segment - 1, self.top)
         self.labels.setdefault(step, serial.name)
         return scope
 
@@ -108,32 +150,42 @@ class ScanLowering(ReductionLowering):
 
     # --- One step at a time
 
-    def run_steps(self, serial: Axis, initial: States, done: Dim, trip_count: Dim, unroll: int) -> States:
+    def run_steps(self, serial: Axis, initial: States, done: Dim | Expr, trip_count: Dim | Expr, unroll: int) -> States:
         """Emit a loop of `unroll` steps an iteration, after `done` steps, and return the states that it leaves."""
         entries = self.nest.recurrences
 
         def iteration(counter: Expr, states: States, statements: list[Statement]) -> States:
             for offset in range(unroll):
-                step = self.in_order(counter * unroll + as_expr(done + offset), serial.size, self.nest.reverse)
+                step = self.step_at(serial, counter * unroll + as_expr(done + offset))
                 scope = self.at_step(serial, step, entries, states, statements)
                 for write in self.nest.writes:
                     # In a forward scan only the first step of an iteration can start a period.
                     idle = write.period and offset and write.period % unroll == 0 and not self.nest.reverse
-                    if serial in write.spans and not idle:
+                    if serial in write.spans and (self.steps or not idle):
                         self.store(write, scope)
                 states = [self.lower(entry.updated, scope) for entry in entries]
             return states
 
+        if isinstance(trip_count, Expr):
+            return self.loop(serial.name, serial.size, entries, initial, iteration, trip_count, loads_first=unroll > 1)
         # A negative length is an empty scan, though it leaves a remainder.
         stop = None if done == 0 or never_negative(serial.size) else apply("minimum", trip_count, serial.size)
         return self.loop(serial.name, trip_count, entries, initial, iteration, stop, loads_first=unroll > 1)
 
-    def run_period(self, serial: Axis, period: int, counter: Expr, states: States, outer: list[Statement]) -> States:
+    def step_at(self, serial: Axis, position: Expr) -> Expr:
+        """Return the step that the program runs after so many others."""
+        if self.steps is None:
+            return self.in_order(position, serial.size, self.nest.reverse)
+        return within(self.steps[1] - 1 - position if self.nest.reverse else self.steps[0] + position, serial.size)
+
+    def run_period(self, serial: Axis, period: int, edge: Expr, states: States, outer: list[Statement]) -> States:
         """Replay one period into scratch, and then run the other scans through it the other way."""
         nest = self.nest
         replays, others = ([e for e in nest.recurrences if bool(e.period) is wanted] for wanted in (True, False))
-        start = self.in_order(counter, ceil_div(serial.size, period), nest.reverse) * period
-        count = apply("minimum", as_expr(serial.size) - start, period)
+        start, count = edge, apply("minimum", as_expr(serial.size) - edge, period)
+        if self.steps:
+            start = apply("maximum", edge, self.steps[0])
+            count = apply("minimum", edge + period, self.steps[1]) - start
 
         def scratch(entry: NestScan, slot: Expr) -> Load:
             at: list[Expr] = [self.coordinates.get(variable, Const(0)) for variable in entry.copies]
@@ -158,8 +210,8 @@ class ScanLowering(ReductionLowering):
                     self.store(write, scope)
             return [self.lower(entry.updated, scope) for entry in others]
 
-        first = self.at_step(serial, start, [], [], outer)
-        self.loop(serial.name, period, replays, [self.lower(e.initial, first) for e in replays], replay, count, outer)
+        first = self.at_step(serial, edge, [], [], outer)
+        self.loop(serial.name, period, replays, [self.restart(e, edge, first) for e in replays], replay, count, outer)
         outer.append(Barrier())
         states = self.loop(serial.name, period, others, states, step, count, outer)
         outer.append(Barrier())
@@ -167,17 +219,16 @@ class ScanLowering(ReductionLowering):
 
     # --- A tile of steps at a time
 
-    def run_tile(self, serial: Axis, counter: Expr, states: States, statements: list[Statement]) -> States:
+    def run_tile(self, serial: Axis, start: Expr, states: States, statements: list[Statement]) -> States:
         """The lanes of the serial variable follow the order in which the kernel's scans run."""
         nest, lane, block = self.nest, self.lanes[serial], self.block(serial)
-        start = self.in_order(counter, self.trip_count(serial), nest.reverse) * block
         entries = [entry for entry in nest.recurrences if not entry.period]
         first = self.at_step(serial, start + (block - 1) * nest.reverse, entries, states, statements)
         scope = self.at_step(serial, start + self.in_order(lane, block, nest.reverse), [], [], statements)
         scope.starts[serial] = start
         ends = []
         for entry in nest.recurrences:
-            initial = self.lower(entry.initial, first) if entry.period else first.done[entry.state]
+            initial = self.restart(entry, start, first) if entry.period else first.done[entry.state]
             ends += self.scan_tile(entry, initial, serial, scope)
         for write in nest.writes:
             if serial in write.spans:

@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from dragonc.ir.nodes import Axis, Expr
 from dragonc.ir.traverse import postorder, subexpressions
-from dragonc.schedule.nest.masks import loop_conditions
+from dragonc.schedule.nest.masks import is_on_data, loop_conditions
 from dragonc.schedule.nest.nodes import Fetch, Fold, Nest, RunningMax, ScanState
 from dragonc.schedule.nest.steps import states_in
 
@@ -44,7 +44,7 @@ def share_loops(nest: Nest) -> dict[Fold, SharedLoop]:
             peers = (
                 [loop_of[fold.running_max]]
                 if fold.running_max
-                else [p for p in loop_of.values() if p.operands & operands]
+                else [p for p in loop_of.values() if p.operands & operands and not _lie_apart(p.folds[-1], fold)]
             )
             loop_of[fold] = loop = next((p for p in peers if _same_place(p, loop) and p not in waits_for), loop)
             if fold.running_max and fold.running_max not in loop.folds:
@@ -68,6 +68,12 @@ def _contents(fold: Fold) -> tuple[frozenset[Expr], list[Fold], bool]:
     operands = frozenset([p for p in parts if isinstance(p, Fetch | Fold) and not p.free.isdisjoint(fold.over)])
     after_scan = any(isinstance(part, ScanState) and part.serial is None for part in parts)
     return operands, [part for part in parts if isinstance(part, Fold)], after_scan
+
+
+def _lie_apart(a: Fold, b: Fold) -> bool:
+    """Return whether data bounds each in its own way, so that a loop for both would have no bounds."""
+    first, second = ({c for c in _conditions((f,)) if is_on_data(c) and not c.free.isdisjoint(f.over)} for f in (a, b))
+    return bool(first - second and second - first)
 
 
 def _same_place(a: SharedLoop, b: SharedLoop) -> bool:

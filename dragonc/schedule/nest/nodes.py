@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from dragonc.ir.analysis.affine import AffineStep
 from dragonc.ir.analysis.zeros import ZeroRule, zero_rule
 from dragonc.ir.bounds import Bounds, hull
 from dragonc.ir.dims import at_least_one, ceil_div
-from dragonc.ir.nodes import Axis, Carry, Expr, Node, Note, Scan, Tensor
-from dragonc.ir.scalars import conjuncts
+from dragonc.ir.nodes import Axis, Carry, Expr, Node, Note, Scan, Segments, Tensor
+from dragonc.ir.scalars import TRUE, conjuncts
 from dragonc.ir.tensors import in_bounds
-from dragonc.ir.types import Kind
+from dragonc.ir.types import DType, Kind
 
 
 class DoesNotFuse(Exception):
@@ -64,7 +64,7 @@ class Fetch(Expr):
 
 
 class Fold(Expr):
-    """A reduction. `allows_16bit` allows 16-bit matrix operands.
+    """A reduction. Its matrix operands may be rounded to `rounding`.
 
     With a `running_max`, the body is proportional to exp(-RunningMax), and the total is rescaled as that grows.
     """
@@ -72,7 +72,7 @@ class Fold(Expr):
     op: str
     over: tuple[Axis, ...]
     body: Expr
-    allows_16bit: bool
+    rounding: DType
     running_max: Fold | None
 
     def __post_init__(self) -> None:
@@ -85,7 +85,7 @@ class Fold(Expr):
         return (self.body,)
 
     def with_children(self, children: Sequence[Any]) -> Node:
-        return Fold(self.op, self.over, children[0], self.allows_16bit, self.running_max)
+        return Fold(self.op, self.over, children[0], self.rounding, self.running_max)
 
 
 @zero_rule.register
@@ -164,6 +164,37 @@ class Swapped(Expr):
         return Swapped(children[0], self.variable)
 
 
+class Slots(NamedTuple):
+    """The two tables of an `InvertibleRead`: the slot of each row, and the row in each slot."""
+
+    of_row: Tensor
+    rows: Tensor
+
+
+class CutAxis(NamedTuple):
+    """The variable `whole` is `group * within.size + within`, or with `slots` the row in that slot.
+
+    Other roots may span those two variables.
+    """
+
+    whole: Axis
+    group: Axis
+    within: Axis
+    slots: Slots | None = None
+
+    @property
+    def pieces(self) -> tuple[Axis, Axis]:
+        return self.group, self.within
+
+
+class SharedTargets(NamedTuple):
+    """Those values of `row` at which `keys` are equal read and write the same elements, in the write at `position`."""
+
+    row: Axis
+    keys: tuple[Expr, ...]
+    position: int
+
+
 @dataclass(frozen=True)
 class TensorWrite:
     """`value` goes to `tensor` at `indices` where `condition` holds. `spans` are the grid variables that it covers."""
@@ -176,6 +207,7 @@ class TensorWrite:
     accumulate: bool
     summed: tuple[Axis, ...] = ()  # The value is first summed over the lanes of these.
     period: int = 0  # Of checkpoints, which only the first step of each period writes.
+    point: tuple[Expr, ...] | None = None  # The values of the root's variables, where `indices` are computed from them.
 
 
 @dataclass(frozen=True)
@@ -189,6 +221,7 @@ class NestScan:
     step: AffineStep | None = None  # Where the kernel may run a tile of steps at once.
     exclusive: bool = False  # Whether that takes the state before each step, which costs more than the one after it.
     copies: tuple[Axis, ...] = ()  # The grid's variables that the state lacks, along which programs repeat it.
+    segment_start: Expr | None = None  # What a replay starts from in place of `initial`, where its segment starts.
 
     @property
     def scratch(self) -> Tensor:
@@ -210,10 +243,18 @@ class Nest:
     recurrences: list[NestScan] = field(default_factory=list)
     whole: dict[Axis, None] = field(default_factory=dict)
     limits: dict[Axis, tuple[int, int]] = field(default_factory=dict)  # The fewest and the most lanes of some.
+    # With `segments`, each value of the grid's variable `segment` runs one, after the steps that precede the first.
+    segments: Segments | None = None
+    segment: Axis | None = None
+    slot_cuts: list[CutAxis] = field(default_factory=list)
+    has_row: Expr = TRUE  # It is false at empty slots, where nothing is stored.
+    shared_targets: SharedTargets | None = None
     # Every element that was asked for, stored or inlined, and what it became.
     elements: dict[tuple[Tensor, tuple[Expr, ...]], Expr] = field(default_factory=dict)
 
     @property
     def goals(self) -> list[Expr]:
         written = [expr for write in self.writes for expr in (write.value, *write.indices)]
-        return written + [expr for entry in self.recurrences for expr in (entry.initial, entry.updated)]
+        written += [write.condition for write in self.writes if write.point is not None]
+        steps = [expr for entry in self.recurrences for expr in (entry.initial, entry.updated, entry.segment_start)]
+        return [*written, *filter(None, steps)]

@@ -23,7 +23,7 @@ def made_online(fold: Fold) -> Fold:
                     is_maximum = _is_maximum_of(running_max, value, support(fold.body))
                     if is_maximum and _is_proportional(fold.body, part, running_max):
                         body = substitute(fold.body, {running_max: RunningMax(running_max)})
-                        return Fold("sum", fold.over, body, fold.allows_16bit, running_max)
+                        return Fold("sum", fold.over, body, fold.rounding, running_max)
     return fold
 
 

@@ -2,6 +2,9 @@
 
 before: sum[k](where(k <= m, a[m, k] * b[k, n], 0) * 0.5)
 after:  0.5 * matmul(where(k <= m, a[m, k], 0), b[k, n])
+
+Numerical condition: in f32 a scale stays in the operand that it is written in, which it may keep in range. In 16 bits
+one along `k` alone may move to the other operand, so that a loaded tile can go straight to the instruction.
 """
 
 from collections.abc import Callable, Iterator, Set
@@ -9,10 +12,12 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 
 from dragonc.ir.analysis.products import matrix_factors
-from dragonc.ir.analysis.zeros import masked
+from dragonc.ir.analysis.zeros import selection
 from dragonc.ir.nodes import Apply, Axis, Expr
 from dragonc.ir.scalars import all_of, as_expr, guarded, is_const, product_of, promote
 from dragonc.ir.types import DType, Kind
+from dragonc.schedule.nest.gathers import masked_access
+from dragonc.schedule.nest.masks import is_on_data
 from dragonc.schedule.nest.nodes import Fetch, Fold
 
 # Shared subexpressions can expand exponentially. A sum that is longer than this is added up element by element.
@@ -41,7 +46,7 @@ def contractions(fold: Fold, tiled: Set[Axis], order: Callable[[Axis], int]) -> 
     kept = sorted(fold.free & tiled, key=order)
     if fold.op != "sum" or len(reduced) != 1 or len(kept) != 2:
         return None
-    return _split_sum(fold.body, kept[0], kept[1], reduced[0])
+    return _split_sum(fold.body, (kept[0], kept[1], reduced[0]), fold.rounding)
 
 
 def product_shapes(fold: Fold, order: Callable[[Axis], int]) -> Iterator[tuple[Axis, Axis, Axis]]:
@@ -49,11 +54,14 @@ def product_shapes(fold: Fold, order: Callable[[Axis], int]) -> Iterator[tuple[A
     if fold.op == "sum":
         for k in fold.over:
             for m, n in combinations(sorted(fold.free, key=order), 2):
-                if _split_sum(fold.body, m, n, k):
+                if _split_sum(fold.body, (m, n, k), fold.rounding):
                     yield m, n, k
 
 
-def _split_sum(body: Expr, m: Axis, n: Axis, k: Axis, room: int = _MOST_TERMS) -> list[Contraction] | None:
+def _split_sum(
+    body: Expr, axes: tuple[Axis, Axis, Axis], rounding: DType, room: int = _MOST_TERMS
+) -> list[Contraction] | None:
+    m, n, k = axes
     if room < 1:
         return None
     match body:
@@ -64,12 +72,18 @@ def _split_sum(body: Expr, m: Axis, n: Axis, k: Axis, room: int = _MOST_TERMS) -
         ):
             terms = (guarded(condition, a), guarded(condition, b if op == "add" else -b))
         case _:
-            found = matrix_factors(body, m, n, k)
-            single = found and _assign_sides(found.factors, found.guards, (m, n, k), body.kind)
+            found = matrix_factors(body, m, n, k, frees_scales=body.kind is Kind.FLOAT and rounding.bits == 16)
+            single = found and _assign_sides(found.factors, found.guards, axes, body.kind)
             return [single] if single else None
-    first = _split_sum(terms[0], m, n, k, room - 1)
-    second = first and _split_sum(terms[1], m, n, k, room - len(first))
+    first = _split_sum(terms[0], axes, rounding, room - 1)
+    second = first and _split_sum(terms[1], axes, rounding, room - len(first))
     return first + second if first and second else None
+
+
+def _masked(guards: list[Expr], operand: Expr) -> Expr:
+    """A mask on data that an inlined operand applies itself is not applied again."""
+    applied = selection(operand, 0)
+    return masked_access(all_of(guard for guard in guards if not (guard in applied and is_on_data(guard))), operand)
 
 
 def _assign_sides(
@@ -89,9 +103,7 @@ def _assign_sides(
             (computed or fitting)[0].append(factor)
         else:
             outside.append(factor)
-    left, right = (
-        masked(all_of(mask), promote(product_of(side), kind)) for side, mask in zip(sides, masks, strict=True)
-    )
+    left, right = (_masked(mask, promote(product_of(side), kind)) for side, mask in zip(sides, masks, strict=True))
     if not ({m, k} <= left.free and {n, k} <= right.free):
         return None
     if kind is Kind.INT and not all(side.bounds.within(*DType.I8.limits) for side in (left, right)):

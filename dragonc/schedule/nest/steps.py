@@ -80,7 +80,7 @@ def _prepare_replay(nest: Nest) -> None:
     """A period is replayed ahead of the other scans' steps, into scratch that no other program may share."""
     own = {entry.state for entry in nest.recurrences if entry.period}
     # Only the lesser states are repeated, so that none takes more scratch than one with all their variables would.
-    spanned = {variable for state in own for variable in state.variables}
+    spanned = {variable for state in own for variable in state.variables} | {nest.segment}
     nest.whole.update({variable: None for variable in nest.grid if variable not in spanned})
     for position, entry in enumerate(nest.recurrences):
         if entry.period:

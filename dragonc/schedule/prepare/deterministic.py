@@ -12,17 +12,17 @@ other element's terms, so a NaN stays where it belongs.
 """
 
 import warnings
-from collections.abc import Sequence
 
 from dragonc.errors import TargetError
 from dragonc.ir.dims import Dim, ceil_div, product
+from dragonc.ir.flattening import flattened, unflattened
 from dragonc.ir.nodes import Axis, Expr, Node, Scatter, Tensor
 from dragonc.ir.program import Program, SizeFacts
-from dragonc.ir.scalars import all_of, apply, as_expr, guarded
+from dragonc.ir.scalars import all_of, apply, guarded
+from dragonc.ir.sorting import Series, SeriesBuilder, sorted_order
 from dragonc.ir.tensors import compute, in_bounds, reduction, shape_of
 from dragonc.ir.traverse import substitute, transform
 from dragonc.ir.types import I32_MAX, Kind
-from dragonc.schedule.prepare.sorting import Series, SeriesBuilder, sorted_order
 
 # With this few entries or destinations, each destination looks at every entry, unless that makes a long loop.
 _FEW, _LONGEST_LOOP = 16, 2**15
@@ -84,7 +84,7 @@ class _Analysed:
             return Scatter(scatter.dims, over, scatter.indices, body, scatter.note)
         indices = [scatter.indices[position] for position in self.keyed]
         # Keys count from 1. So 0, which a read out of range gives, marks an entry that is dropped.
-        key = guarded(in_bounds(indices, self.key_shape), _flattened(indices, self.key_shape) + 1)
+        key = guarded(in_bounds(indices, self.key_shape), flattened(indices, self.key_shape) + 1)
         keys = builder.tensor("key", self.length, lambda entry: self._at(key, entry))
         is_small = min(estimate(self.length), estimate(self.destinations)) <= _FEW
         totals = (
@@ -92,14 +92,11 @@ class _Analysed:
         )
         axes = [builder.axis("i", size) for size in scatter.dims]
         total = builder.tensor("total", self.destinations, totals, self.inner)
-        element = total(_flattened([axes[position] for position in self.keyed], self.key_shape))
+        element = total(flattened([axes[position] for position in self.keyed], self.key_shape))
         return compute(axes, substitute(element, {axis: axes[at] for axis, at in self.plain.items()}), scatter.note)
 
     def _at(self, expr: Expr, entry: Expr) -> Expr:
-        values: dict[Axis, Expr] = {}
-        for axis in reversed(self.entries[1:]):
-            values[axis], entry = entry % as_expr(axis.size), entry // as_expr(axis.size)
-        return substitute(expr, values | {self.entries[0]: entry})
+        return substitute(expr, dict(zip(self.entries, unflattened(entry, shape_of(self.entries)), strict=True)))
 
     def _by_search(self, keys: Series) -> Series:
         def total(destination: Expr) -> Expr:
@@ -155,13 +152,6 @@ class _Analysed:
             return within_block(at) + _selected(apply("eq", keys(following * block), keys(at)), later, following)
 
         return rest
-
-
-def _flattened(indices: Sequence[Expr], shape: Sequence[Dim]) -> Expr:
-    flat = as_expr(0)
-    for index, size in zip(indices, shape, strict=True):
-        flat = flat * as_expr(size) + index
-    return flat
 
 
 def _selected(condition: Expr, values: Series, at: Expr) -> Expr:

@@ -67,7 +67,7 @@ class _MatrixProduct:
         # Built as it stands, since the constructors would see through a plain copy.
         element = Apply("where", (TRUE, Read(source, axes), zero(source.kind)))
         copy = Compute(_with_last(axes, last), element, note_of(source).renamed(f"{source.label}_{suffix}"), False)
-        self.storage.adopt_copy(copy, source, rounded=self.storage.allows_16bit(self.tensor))
+        self.storage.adopt_copy(copy, source, rounded=self.storage.rounding(self.tensor).bits == 16)
         return Read(copy, _with_last(read.indices, last))
 
     def has_unaligned_rows(self, source: Tensor) -> bool:

@@ -1,6 +1,6 @@
 """Chooses the element type and layout in which each tensor is stored."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from dragonc.ir.analysis.products import operand_factors
 from dragonc.ir.dims import Dim, Shape, ceil_div, product
@@ -10,7 +10,7 @@ from dragonc.ir.program import SizeFacts
 from dragonc.ir.scalars import is_const
 from dragonc.ir.scan_forms import ScanKind
 from dragonc.ir.traverse import all_tensors, reads, subexpressions
-from dragonc.ir.types import COMPUTE_DTYPE, DType, Kind
+from dragonc.ir.types import COMPUTE_DTYPE, Digits, DType, Kind
 from dragonc.kernel_ir.kernel import Buffer, Role
 from dragonc.kernel_ir.target import Target
 
@@ -43,9 +43,13 @@ class StorageFormats:
             self._find_roundable(tensors)
             self._find_rounded(tensors)
 
-    def allows_16bit(self, tensor: Tensor) -> bool:
-        """Return whether the tensor derives from 16-bit data, so that rounding its matrix operands loses little."""
-        return tensor in self.roundable
+    def rounding(self, tensor: Tensor) -> DType:
+        """Return the type of its matrix operands. Rounding them loses little if they derive from 16-bit data."""
+        if tensor not in self.roundable:
+            return DType.F32
+        if self._digits(tensor) is Digits.USUAL:
+            return self.precision
+        return DType.TF32 if DType.TF32 in self.target.least_product else DType.F32
 
     def adopt(self, part: Tensor, whole: Tensor) -> None:
         """`part` holds partial results of `whole`: its operands may be rounded alike, but it is not."""
@@ -72,6 +76,10 @@ class StorageFormats:
             return self.precision if tensor in self.rounded else COMPUTE_DTYPE[tensor.kind]
         return DType.F32 if tensor.kind is Kind.FLOAT else DType.I32
 
+    def _digits(self, tensor: Tensor) -> Digits:
+        """f16 has as many digits as TF32."""
+        return tensor.note.digits if isinstance(tensor, Reduce) and self.precision is DType.BF16 else Digits.USUAL
+
     def _find_roundable(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
             if isinstance(tensor, Input):
@@ -88,6 +96,7 @@ class StorageFormats:
         not_only_operand: set[Tensor] = set()
         read_at_all: set[Tensor] = set()
         operands_seen: set[Tensor] = set()
+        decayed = _following_chunk_sweeps(tensors, subexpressions)
         for tensor in reversed(tensors):
             if not isinstance(tensor, Compute | Reduce | Scatter):
                 continue
@@ -104,6 +113,10 @@ class StorageFormats:
             demanding |= isinstance(tensor, Compute) and tensor.keep
             roots = [tensor.body] if demanding and not factors else _magnified(tensor.body)
             exact.update(part.tensor for part in subexpressions(*roots) if isinstance(part, Read))
+            if factors and (digits := self._digits(tensor)) is not Digits.USUAL:
+                exact.update(read.tensor for read in reads(tensor) if digits is Digits.BOTH or read.tensor in decayed)
+        # A running total that is stored on its way to a gate's gradient would otherwise decide its error.
+        totals = _following_chunk_sweeps(tensors, _addends)
         for tensor in tensors:
             never = isinstance(tensor, Scatter) or (isinstance(tensor, Compute) and tensor.keep)
             # The states between chunks are matrix operands, so they are rounded whatever else reads them.
@@ -115,8 +128,21 @@ class StorageFormats:
             if tensor.kind is Kind.FLOAT and not never and (is_operand or tensor not in exact):
                 # f16 has too little range for values that nobody has scaled for it.
                 large = self.precision is DType.BF16 and self.sizes.elements(tensor.shape) >= _LARGE
-                if large or (tensor in read_at_all and tensor not in not_only_operand):
+                if (large and tensor not in totals) or (tensor in read_at_all and tensor not in not_only_operand):
                     self.rounded.add(tensor)
+
+
+def _following_chunk_sweeps(tensors: list[Tensor], parts: Callable[[Expr], Iterable[Expr]]) -> set[Tensor]:
+    """Return the running sums and products within chunks, and the tensors that have such a one among their `parts`."""
+    found: set[Tensor] = {t for t in tensors if isinstance(t, Stack) and t.scan.form.kind is ScanKind.WITHIN_CHUNK}
+    for tensor in tensors if found else ():
+        if isinstance(tensor, Compute) and any(isinstance(p, Read) and p.tensor in found for p in parts(tensor.body)):
+            found.add(tensor)
+    return found
+
+
+def _addends(body: Expr) -> Sequence[Expr]:
+    return body.args if isinstance(body, Apply) and body.op == "add" else [body]
 
 
 def _magnified(body: Expr) -> list[Expr]:

@@ -105,8 +105,11 @@ def _by_running_total(total: Reduce, roles: dict[Axis, int], replay: Scan) -> Te
     loop, note = Loop.fresh(step.name, step.size), total.note.renamed(f"{total.label}_part")
     so_far = Carry(loop, 0, shape_of(axes), total.kind, note.name)
     updated = Compute(tuple(axes), Read(so_far, tuple(axes)) + substitute(total.body, {step: Step(loop)}), note, False)
-    start, form = filled(so_far.shape, zero(total.kind), note), ScanForm(ScanKind.ELEMENTWISE, "a running total")
-    part = Read(Final(Scan(loop, not replay.reverse, (so_far,), (start,), (updated,), note, form), 0), tuple(axes))
-    if others := tuple(axis for axis in total.over if axis is not step):
+    segment = fresh_axes([Axis("segment", replay.segments.count, 0)] if replay.segments else [], axes)
+    start = filled((*shape_of(segment), *so_far.shape), zero(total.kind), note)
+    form = ScanForm(ScanKind.ELEMENTWISE, "a running total")
+    running = Scan(loop, not replay.reverse, (so_far,), (start,), (updated,), note, form, replay.segments)
+    part = Read(Final(running, 0), (*segment, *axes))
+    if others := (*segment, *(axis for axis in total.over if axis is not step)):
         return Reduce("sum", total.axes, others, part, total.note)
     return Compute(total.axes, part, total.note, False)

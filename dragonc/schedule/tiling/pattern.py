@@ -7,16 +7,26 @@ from functools import cached_property, lru_cache
 from itertools import filterfalse
 from math import inf, prod
 
-from dragonc.ir.analysis.zeros import selection
-from dragonc.ir.nodes import Apply, Axis, Const, Expr, Tensor
+from dragonc.ir.analysis.products import MATRIX_SIDE
+from dragonc.ir.analysis.zeros import common_conditions, selection
+from dragonc.ir.nodes import Apply, Axis, Const, Expr, Tensor, Update
 from dragonc.ir.program import SizeFacts
 from dragonc.ir.recursion import any_depth
 from dragonc.ir.traverse import postorder, subexpressions
 from dragonc.ir.types import DType, Kind
-from dragonc.kernel_ir.kernel import Buffer
+from dragonc.kernel_ir.kernel import Buffer, Role
 from dragonc.kernel_ir.target import Target
 from dragonc.schedule.nest.loops import SharedLoop, share_loops
-from dragonc.schedule.nest.masks import inequalities, limits_on, rare_condition, unmasked_share
+from dragonc.schedule.nest.masks import (
+    constant_run,
+    data_share,
+    inequalities,
+    is_tied_by_data,
+    length_limits,
+    limits_on,
+    rare_condition,
+    unmasked_share,
+)
 from dragonc.schedule.nest.nodes import Fetch, Fold, Nest, Renamed, ScanState, Swapped
 from dragonc.schedule.nest.products import Contraction, contractions, product_shapes
 
@@ -74,14 +84,52 @@ class NestSummary:
             limits = inequalities(loop.conditions, lambda term: False)
             own = [v for v in loop.over if v not in self.nest.grid]  # One that the grid lends makes no loop.
             share = {v: unmasked_share(limits_on(v, limits), self.extent) for v in own}
+            tied = [v for v in own if is_tied_by_data(v, loop.conditions, self.extent)]
+            for v in tied:
+                share[v] *= data_share(v, loop.conditions, self.fetches, self.extent, self.setting.sizes)
             shares[loop] = tuple((v, 0.0 if rare_condition(v, loop.conditions) else share[v]) for v in own)
         return shares
+
+    @cached_property
+    def block_masks(self) -> dict[Fetch, set[Axis]]:
+        """The data of masks that list tiles, each with the variables along which one entry serves about a tile."""
+        masks = [(v, c) for loop in dict.fromkeys(self.loop_of.values()) for v in loop.over for c in loop.conditions]
+        tying = [mask for variable, mask in masks if is_tied_by_data(variable, [mask], self.extent)]
+        fetches = (part for part in subexpressions(*tying) if isinstance(part, Fetch))
+        return {fetch: {v for v in fetch.free if constant_run(fetch, v) >= MATRIX_SIDE} for fetch in fetches}
 
     @cached_property
     def masked_grid(self) -> list[Expr]:
         """The grid variables of a mask on the first result, if every result has a mask."""
         masks = [inequalities(selection(write.value, 0), lambda term: False) for write in self.nest.writes]
         return [term for term in masks[0][0].terms if term in self.nest.grid] if all(masks) else []
+
+    @cached_property
+    def buffers(self) -> int:
+        tensors = {fetch.tensor for fetch in self.fetches} | {write.tensor for write in self.nest.writes}
+        return sum([self.setting.buffer(tensor).role is not Role.NUMBER for tensor in tensors])
+
+    @cached_property
+    def shared_masks(self) -> list[Expr]:
+        """The conditions outside which all the kernel's results are 0."""
+        return common_conditions(selection(write.value, 0) for write in self.nest.writes)
+
+    @cached_property
+    def grid_under_lengths(self) -> dict[SharedLoop, list[Axis]]:
+        """For each loop that a program may skip whole, the grid variables that can put it beyond a length."""
+        found = {}
+        for loop in () if self.nest.serial else self.shares:
+            limits = length_limits([*self.shared_masks, *loop.conditions])
+            if variables := [v for v in self.nest.grid if any(v in limit.terms for limit in limits)]:
+                found[loop] = variables
+        return found
+
+    @cached_property
+    def cache_axes(self) -> list[Axis]:
+        """The variables that are summed up to a length. A row that is also stored gains more from being one tile."""
+        sums = [fold for fold in self.folds if fold.op == "sum"]
+        ended = [v for fold in sums for v in fold.over if limits_on(v, length_limits(selection(fold.body, 0)))]
+        return [v for v in ended if all(v.size != other.size for other in self.nest.grid)]
 
     @cached_property
     def memory_bytes(self) -> float:
@@ -91,7 +139,10 @@ class NestSummary:
         for fetch in self.fetches:
             count = prod([self.extent[variable] for variable in fetch.free - rare])
             reached[fetch.tensor] += count if rare.isdisjoint(fetch.free) else count * RARE_ITERATIONS
-        written = {write.tensor: inf for write in self.nest.writes}
+        written = {
+            write.tensor: prod([self.extent[v] for v in write.spans]) if isinstance(write.tensor, Update) else inf
+            for write in self.nest.writes
+        }
         return sum(
             min(count, setting.elements(tensor)) * setting.buffer(tensor).dtype.bits / 8
             for tensor, count in (*reached.items(), *written.items())
@@ -111,8 +162,8 @@ class NestSummary:
             return DType.I8
         # A sum under a mask, such as a running total, has a mask for one operand, and its terms are not rounded.
         sides = [side for side in (contraction.left, contraction.right) if not _is_mask(side)]
-        if fold.allows_16bit and len(sides) == 2:
-            return self.setting.precision
+        if fold.rounding is not DType.F32 and len(sides) == 2:
+            return fold.rounding
         stored = {self.setting.buffer(side.tensor).dtype if isinstance(side, Fetch) else DType.F32 for side in sides}
         return stored.pop() if len(stored) == 1 else DType.F32
 

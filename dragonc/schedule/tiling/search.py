@@ -20,12 +20,16 @@ from dragonc.schedule.tiling.workload import Workload
 
 _LONGEST_PRODUCT_SIDE = 256
 _LONGEST_SIDE = 8192
+# The tile that a length ends in is paid for in full.
+_LONGEST_CACHE_TILE = 2048
 # Below this, padding a side up to a matrix instruction wastes more than the instruction gains.
 _SHORTEST_PRODUCT_SIDE = 4
 # The process keeps what the searches of this many nests found, a few kibibytes each.
 _REMEMBERED_NESTS = 2048
 # A kernel with products starts a little sooner than one without, so the bound on its time allows for that.
 _BOUND_MARGIN = 0.95
+# A program that lies beyond a length must still be started, so a short length gains from fewer and larger ones.
+_IDLE_PROGRAM_SECONDS = 0.5e-9
 _IDLE = Work(
     programs=1, memory_bytes=0, products=[], accesses=[], operations=0, lane_reductions=0, iterations=0, serial_steps=0,
     held=0, largest_tile=1, temporaries=0,
@@ -93,6 +97,8 @@ class TileSearch:
         self.least: Blocks = dict.fromkeys(summary.swapped, 2)
         self.most: Blocks = {v: min(power_of_two_above(summary.extent[v]), _LONGEST_SIDE) for v in summary.variables}
         self.possible = nest.serial not in self.least
+        for variable in summary.cache_axes:
+            self.most[variable] = min(self.most[variable], _LONGEST_CACHE_TILE)
         for variable in nest.whole:
             size = sizes.upper_bound(variable.size)
             self.possible &= size is not None
@@ -168,7 +174,9 @@ class TileSearch:
             return None  # A matrix instruction needs other sides than the partial sums have.
         key = (frozenset(blocks.items()), flipped)
         if key not in self.tried:
-            price = self.summary.setting.target.price(workload.work(blocks))
+            price = self.summary.setting.target.price(work := workload.work(blocks))
+            if price and self.summary.grid_under_lengths:
+                price = price._replace(seconds=price.seconds + work.programs * _IDLE_PROGRAM_SECONDS)
             self.tried[key] = price and Tiling(self._workloads, blocks, flipped, price)
         return self.tried[key]
 

@@ -14,7 +14,7 @@ from dragonc.kernel_ir.kernel import Buffer, Role
 from dragonc.schedule.tiling.pattern import NestSummary
 
 # These fields of a nest say where it came from, and no tiling depends on them.
-_PROVENANCE = ("elements", "scans")
+_PROVENANCE = ("elements", "scans", "slot_cuts")
 
 
 def structure_of(summary: NestSummary) -> Hashable:

@@ -2,23 +2,26 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import ceil, prod
 from typing import Any, NamedTuple
 
+from dragonc.ir.analysis.zeros import selected
 from dragonc.ir.nodes import Apply, Axis, Const, Expr, Tensor
 from dragonc.ir.recursion import any_depth
 from dragonc.ir.traverse import postorder, subexpressions
 from dragonc.ir.types import DType
 from dragonc.kernel_ir.kernel import Role
+from dragonc.kernel_ir.repeats import SHORTEST_RUN, Repeats
 from dragonc.kernel_ir.target import Access, Loops, Product, StepTile, Work
 from dragonc.kernel_ir.tma import suits_tma
 from dragonc.schedule.nest.loops import SharedLoop
+from dragonc.schedule.nest.masks import length_limits
 from dragonc.schedule.nest.nodes import Fetch, Fold, RunningMax, ScanState, Swapped
 from dragonc.schedule.nest.products import Contraction
 from dragonc.schedule.nest.steps import is_scanned
-from dragonc.schedule.tiling.addressing import Addressing, addressing
+from dragonc.schedule.tiling.addressing import Addressing, addressing, repeated_addressing
 from dragonc.schedule.tiling.pattern import RARE_ITERATIONS, Pattern
 
 # In additions.
@@ -38,6 +41,8 @@ _BESIDE_PRODUCTS = 30
 _LEAVES = (Axis, Const)
 
 _PER_TILE = Axis("", 1, 0)
+# The longest segment is taken to be this many times the mean, and to hold at most half of the steps.
+_LONGEST_OVER_MEAN = 8
 
 # The loops around an expression, outermost first: each with the share of its iterations that run.
 Chain = tuple[tuple[Axis, float], ...]
@@ -61,6 +66,8 @@ class _Transfer:
     crosswise: bool
     region: int  # Equal for loads that differ only in what they call their variables.
     loops: tuple[tuple[Axis, ...], ...]  # The variables of each loop that loads it.
+    repeats: Repeats | None
+    gathers_in_loop: bool
 
 
 class _Multiplication(NamedTuple):
@@ -171,6 +178,8 @@ class Workload:
         if isinstance(node, Fetch):
             if node in self.checkpoints:  # One serves a whole tile of steps.
                 place = self._per_tile(place)
+            if node in self.summary.block_masks:
+                place = self._place(place.chain, place.free - self.summary.block_masks[node])
             self._transfer(node.tensor, node.indices, place, feeds_product=feeds_product, loops=self._loops_of(node))
         elif isinstance(node, Apply):
             by_constant = node.op in ("floordiv", "mod", "div") and not node.args[1].free
@@ -190,6 +199,7 @@ class Workload:
         place = self._place(inside, fold.body.free)
         terms = self.pattern.products.get(fold)
         for term in terms or ():
+            term = replace(term, left=_within_length(term.left), right=_within_length(term.right))
             k_major = all(self._is_k_major(side, term.k) for side in (term.left, term.right))
             dtype, chained = self.summary.operand_type(fold, term), (_is_result(term.left), _is_result(term.right))
             loaded = isinstance(term.left, Fetch), isinstance(term.right, Fetch)
@@ -233,7 +243,11 @@ class Workload:
     ) -> None:
         buffer = self.summary.setting.buffer(tensor)
         if buffer.role is not Role.NUMBER:
-            at = addressing(buffer, indices, place.lanes)
+            # A sum without products does better with the variable split, which takes scales out of its terms.
+            may_repeat = self.summary.setting.target.loads_repeats_once and not (is_store or feeds_product)
+            may_repeat &= bool(self.pattern.products) or not self.summary.folds
+            repeated = repeated_addressing(buffer, indices, place.lanes) if may_repeat else None
+            at, repeats = repeated or (addressing(buffer, indices, place.lanes), None)
             crosswise = bool(at.contiguous) and at.contiguous[0][0] is not max(
                 place.lanes, key=self.pattern.lanes.index
             )
@@ -241,7 +255,10 @@ class Workload:
             is_apart = crosswise and not feeds_product and (tensor in self._mirrored or not self.pattern.products)
             region = (tensor, is_store, feeds_product, is_apart, at.anonymous)
             number = self._regions.setdefault(region, len(self._regions))
-            self.transfers.append(_Transfer(place, at, is_store, feeds_product, crosswise, number, loops))
+            tables = [part for part in subexpressions(*indices) if isinstance(part, Fetch)] if feeds_product else []
+            gathers = any(v in place.lanes & table.free for table in tables for v, _ in place.chain[-1:])
+            transfer = _Transfer(place, at, is_store, feeds_product, crosswise, number, loops, repeats, gathers)
+            self.transfers.append(transfer)
 
     def _loops_of(self, fetch: Fetch) -> tuple[tuple[Axis, ...], ...]:
         loops = () if self.pattern.products else self.summary.shares
@@ -299,6 +316,9 @@ class Workload:
         trip_counts = extent.copy()
         for variable, block in blocks.items():
             trip_counts[variable] = -(-extent[variable] // block)
+        segments = extent[nest.segment] if nest.segment else 1
+        if nest.serial and nest.segment:
+            trip_counts[nest.serial] = max(-(-trip_counts[nest.serial] // segments), 2)
         stepping = frozenset([variable for variable, trips in trip_counts.items() if trips > 1])
 
         # For each place: the elements of its tile, how often it runs, and the loops around it.
@@ -344,12 +364,14 @@ class Workload:
             passes = _passes(transfer.loops, stepping) if len(transfer.loops) > 1 else 1
             count, run, vector = times[place] * passes, 1, 0
             in_loop = count > 1 and place not in rare  # A rare loop has no pipeline.
+            along, copies = transfer.repeats or (None, 1)
+            copies = min(copies, blocks[along]) if along and blocks[along] >= SHORTEST_RUN else 1
             for variable, step in contiguous:
                 if step == run:
-                    run *= min(blocks[variable], extent[variable])
+                    run *= max(min(blocks[variable], extent[variable]) // (copies if variable is along else 1), 1)
                 vector = vector or run
             access = Access(
-                elements=elements[place],
+                elements=elements[place] // copies,
                 element_bytes=element_bytes,
                 run=run,
                 times=count,
@@ -364,6 +386,7 @@ class Workload:
                 is_aligned=is_aligned,
                 is_hoisted=place not in unhoisted,
                 is_rare=place in rare,
+                gathers_in_loop=in_loop and transfer.gathers_in_loop,
             )
             accesses.append(access)
             sweeps.append((transfer.region, passes, access))
@@ -413,8 +436,19 @@ class Workload:
             crosswise_reductions=tuple([(elements[place], times[place]) for place in self.crosswise_reductions]),
             revisited=revisited,
             reloaded=reloaded,
+            longest_over_mean=min(max(segments / 2, 1), _LONGEST_OVER_MEAN),
             step_tile=self._step_tile(blocks) if self.scans else None,
+            buffers=self.summary.buffers,
         )
+
+
+@lru_cache(maxsize=2**12)
+def _within_length(operand: Expr) -> Expr:
+    """Only the last tile before a length has its mask, so the others go straight from memory to their product."""
+    picked = selected(operand)
+    if picked and isinstance(picked.value, Fetch) and len(length_limits(picked.conditions)) == len(picked.conditions):
+        return picked.value
+    return operand
 
 
 def _passes(loops: Iterable[tuple[Axis, ...]], stepping: frozenset[Axis]) -> int:

@@ -20,7 +20,7 @@ def weighted(term, mask="true"):
     }}"""
 
 
-@pytest.mark.parametrize("term", ["gain[s]", "gain[S - 1 - s] * gain[s + 3]", "(part[s] % 3 == t % 3)", "kept[s]"])
+@pytest.mark.parametrize("term", ["gain[s]", "gain[S - 1 - s] * gain[s + 3]", "(part[s] % 3 - t % 3)", "(1 + kept[s])"])
 @pytest.mark.parametrize("mask", ["true", "s <= t and t - s < 35"])
 def test_an_iteration_loads_the_vectors_of_the_next(term, mask):
     sizes = [{"T": t, "S": s, "N": 16} for t, s in ((33, 50), (70, 16), (1, 1), (3, 0))]

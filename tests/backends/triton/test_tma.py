@@ -9,7 +9,7 @@ from dragonc.backends.triton import H100, TARGETS, Card, emit_module
 from dragonc.backends.triton.passes.descriptors import find_tma_tiles
 from dragonc.kernel_ir.kernel import Role, Store
 from tests.support.plans import forward_plan
-from tests.support.small_tiles import check
+from tests.support.small_tiles import check, integers
 
 PRODUCT = "op main(x: float[T, E], w: float[E, N]) -> (y: float[T, N]) {{ y[t, n] = sum[e]({x} * w[e, n]) }}"
 PLAIN = PRODUCT.format(x="x[t, e]")
@@ -81,6 +81,23 @@ def test_other_tiles_go_by_pointers(x, E):
 @pytest.mark.parametrize("x", ["x[t + 3, e]", "x[t, e + 8]"])
 def test_a_shifted_tma_tile_is_zero_beyond_its_tensor(x):
     assert "x" in check_tma_tiles(PRODUCT.format(x=x), {"T": 70, "E": 32, "N": 64})[0]
+
+
+def test_a_tile_that_data_cuts_short_reads_no_further():
+    op = """op main(x: float[T, E], w: float[E, N], first: i32[B], count: i32[B]) -> (y: float[B, 64, N]) {
+        row[b, r < 64] = where(r < count[b], clamp(first[b], 0, T) + r, -1)
+        y[b, r, n] = sum[e](x[row[b, r], e] * w[e, n])
+    }"""
+    x = torch.randn(100, 32).half()
+    x[70:90] = torch.nan
+    first, count = integers(0, 65, 90, 2**31 - 1, 70, 3), integers(2**31 - 1, 5, 64, 64, -(2**31), 0)
+    assert "x" in check_tma_tiles(op, {"T": 100, "E": 32, "N": 64, "B": 6}, x=x, first=first, count=count)[0]
+
+
+def test_the_chunks_of_segments_move_as_tma_tiles():
+    plan = forward_plan("benchmarks/batches:packed_delta", {"T": 16384, "H": 32, "K": 128, "V": 128, "N": 16})
+    loaded, stored = by_tma(plan)
+    assert {"q", "k", "v"} <= loaded and "y" in stored
 
 
 def test_only_long_kernels_on_cards_with_a_copy_engine_make_descriptors():

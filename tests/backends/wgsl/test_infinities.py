@@ -94,7 +94,7 @@ def test_masked_attention_and_its_gradient(fast_math, score):
 
 @pytest.mark.parametrize("score", ["selected", "an argument"])
 def test_without_the_extended_operations_the_spoiling_shows(fast_math, monkeypatch, score):
-    monkeypatch.setattr(lower, "with_safe_infinities", lambda kernel: kernel)
+    monkeypatch.setattr(lower, "with_safe_infinities", lambda kernel, scores: kernel)
     with pytest.raises(AssertionError):
         attend(score, gradients=False)
 

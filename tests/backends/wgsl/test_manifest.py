@@ -26,6 +26,8 @@ def test_the_manifest_describes_both_programs_with_open_sizes():
     source = standard("relu_lowrank")
     files = emit_bundle(*planned(source, E=8), planned(source.vjp(["w"]), E=8))
     manifest = json.loads(files.pop("relu_lowrank.json"))
+    module = files.pop("relu_lowrank.js")
+    assert all(json.dumps(shader) in module for shader in files.values())
     forward, gradient = manifest["forward"], manifest["gradient"]
     assert (manifest["format"], manifest["version"]) == ("dragonc-wgsl", 1)
     assert sorted(files) == sorted(kernel["file"] for kernel in forward["kernels"] + gradient["kernels"])
@@ -44,7 +46,7 @@ def test_an_infinite_default_is_valid_json_and_names_stay_clear_of_wgsl():
     files = emit_bundle(*planned(Source.of(parse_definitions(text)["loop"])))
     manifest = json.loads(files.pop("loop.json"), parse_constant=pytest.fail)
     assert manifest["forward"]["parameters"][1]["default"] == "inf"
-    (shader,) = files.values()
+    (shader,) = (text for name, text in files.items() if name.endswith(".wgsl"))
     assert not {"select", "uniforms", "exchange"} & set(re.findall(r"var<storage.*> (\w+):", shader))
 
 
@@ -60,6 +62,18 @@ def test_large_products_are_register_tiles_within_the_default_limits(name, instr
     assert int(re.search(r"(\d+) sums to a thread", shader)[1]) >= 32
     assert int(re.search(r"var<workgroup> exchange: array<vec4\w, (\d+)>", shader)[1]) * 16 <= 16384
     assert int(re.search(r"@workgroup_size\((\d+)\)", shader)[1]) <= 256
+
+
+def test_a_gated_layer_of_4_bit_weights_copies_nothing_and_has_no_barrier_in_a_loop():
+    weights = "{0}: u4[F, packed E], {0}_scale: f32[F, E // 32], {0}_bias: f32[F, E // 32]"
+    product = "sum[e](normal[e] * ({0}[f, e] * {0}_scale[f, e // 32] + {0}_bias[f, e // 32]))"
+    text = f"""op f(x: f32[E], gain: f32[E], {weights.format("a")}, {weights.format("b")}) -> (y: f32[F]) {{
+        normal[e] = x[e] * gain[e] * rsqrt(mean[i](x[i] ** 2))
+        y[f] = relu({product.format("a")}) * {product.format("b")}
+    }}"""
+    files = emit_bundle(*planned(Source.of(parse_definitions(text)["f"]), E=1536, F=1536))
+    assert "copy" not in [step["op"] for step in json.loads(files["f.json"])["forward"]["steps"]]
+    assert "        workgroupBarrier" not in files["f.js"]
 
 
 def test_emitting_imports_no_gpu_library():

@@ -115,3 +115,45 @@ def normalise_vjp(x, d_y=None):
     d_y = checked("d_y", d_y, (T, 24), torch.float32, device, 0.0)
     with torch.cuda.device(device.index if device.type == "cuda" else -1):
         return launch_normalise_vjp(device, x, d_y, T)[0]
+
+
+def _save(ctx, arguments):
+    ctx.numbers = [None if isinstance(x, torch.Tensor) else x for x in arguments]
+    ctx.save_for_backward(*[x if isinstance(x, torch.Tensor) else None for x in arguments])
+    ctx.set_materialize_grads(False)
+
+
+def _saved(ctx):
+    if torch.is_grad_enabled():
+        raise ValueError("this module holds only first derivatives, so its backward pass cannot create a graph")
+    tensors = ctx.saved_tensors
+    return [ctx.numbers[at] if tensors[at] is None else tensors[at] for at in range(len(tensors))]
+
+
+def _gradient(ctx, arguments, at, name, gradient):
+    """The gradient of an argument, in the shape and on the device in which that was given."""
+    if not ctx.needs_input_grad[at]:
+        return None
+    if gradient is None:
+        raise ValueError(f"{name} requires a gradient, but this module was compiled without it in --wrt")
+    return gradient.reshape(arguments[at].shape).to(arguments[at].device)
+
+
+class _Autograd_normalise(torch.autograd.Function):
+    @staticmethod
+    def forward(_ctx, *_arguments):
+        _save(_ctx, _arguments)
+        return normalise(x=_arguments[0])
+
+    @staticmethod
+    def backward(_ctx, *_cotangents):
+        _arguments = _saved(_ctx)
+        _found = normalise_vjp(x=_arguments[0], d_y=_cotangents[0])
+        return (
+            _gradient(_ctx, _arguments, 0, "x", _found),
+        )
+
+
+def normalise_autograd(x):
+    """The op, as a part of autograd. Its backward pass keeps only the arguments."""
+    return _Autograd_normalise.apply(x)

@@ -134,10 +134,10 @@ def project_vjp_d_w_kernel(x_ptr, d_y_sum_ptr, grad_w_ptr, T):
 
 def launch_project_vjp(device, x, w, d_y, T):
     check_capability(device)
-    grad_x = torch.empty((T, 32), dtype=torch.float32, device=device)
-    grad_w = torch.empty((32, 16), dtype=torch.float32, device=device)
     d_y_sum = torch.empty((T, 16), dtype=torch.float32, device=device)
+    grad_x = torch.empty((T, 32), dtype=torch.float32, device=device)
     project_vjp_d_x_kernel[(T,)](x, w, d_y, d_y_sum, grad_x, num_warps=4, num_stages=1, enable_fp_fusion=True)
+    grad_w = torch.empty((32, 16), dtype=torch.float32, device=device)
     project_vjp_d_w_kernel[(2,)](x, d_y_sum, grad_w, T, num_warps=4, num_stages=4, enable_fp_fusion=True)
     del d_y_sum
     return grad_x, grad_w
@@ -153,3 +153,46 @@ def project_vjp(x, w, d_y=None):
     d_y = checked("d_y", d_y, (T, 16), torch.float32, device, 0.0)
     with torch.cuda.device(device.index if device.type == "cuda" else -1):
         return launch_project_vjp(device, x, w, d_y, T)
+
+
+def _save(ctx, arguments):
+    ctx.numbers = [None if isinstance(x, torch.Tensor) else x for x in arguments]
+    ctx.save_for_backward(*[x if isinstance(x, torch.Tensor) else None for x in arguments])
+    ctx.set_materialize_grads(False)
+
+
+def _saved(ctx):
+    if torch.is_grad_enabled():
+        raise ValueError("this module holds only first derivatives, so its backward pass cannot create a graph")
+    tensors = ctx.saved_tensors
+    return [ctx.numbers[at] if tensors[at] is None else tensors[at] for at in range(len(tensors))]
+
+
+def _gradient(ctx, arguments, at, name, gradient):
+    """The gradient of an argument, in the shape and on the device in which that was given."""
+    if not ctx.needs_input_grad[at]:
+        return None
+    if gradient is None:
+        raise ValueError(f"{name} requires a gradient, but this module was compiled without it in --wrt")
+    return gradient.reshape(arguments[at].shape).to(arguments[at].device)
+
+
+class _Autograd_project(torch.autograd.Function):
+    @staticmethod
+    def forward(_ctx, *_arguments):
+        _save(_ctx, _arguments)
+        return project(x=_arguments[0], w=_arguments[1])
+
+    @staticmethod
+    def backward(_ctx, *_cotangents):
+        _arguments = _saved(_ctx)
+        _found = project_vjp(x=_arguments[0], w=_arguments[1], d_y=_cotangents[0])
+        return (
+            _gradient(_ctx, _arguments, 0, "x", _found[0]),
+            _gradient(_ctx, _arguments, 1, "w", _found[1]),
+        )
+
+
+def project_autograd(x, w):
+    """The op, as a part of autograd. Its backward pass keeps only the arguments."""
+    return _Autograd_project.apply(x, w)

@@ -292,9 +292,9 @@ def launch_recur_vjp(device, x, d_y, N):
     check_capability(device)
     N_padded = (N + 3) // 4 * 4
     N_tiles_of_8 = (N + 7) // 8
-    grad_x = torch.empty((12, N), dtype=torch.float32, device=device)
     state = torch.empty((12, N_padded), dtype=torch.float32, device=device)
     recur_vjp_state_kernel[(N_tiles_of_8,)](x, state, N, num_warps=1, num_stages=1, enable_fp_fusion=True)
+    grad_x = torch.empty((12, N), dtype=torch.float32, device=device)
     recur_vjp_d_x_kernel[(N_tiles_of_8,)](d_y, state, x, grad_x, N, num_warps=1, num_stages=1, enable_fp_fusion=True)
     del state
     return (grad_x,)
@@ -309,3 +309,45 @@ def recur_vjp(x, d_y=None):
     d_y = checked("d_y", d_y, (12, N), torch.float32, device, 0.0)
     with torch.cuda.device(device.index if device.type == "cuda" else -1):
         return launch_recur_vjp(device, x, d_y, N)[0]
+
+
+def _save(ctx, arguments):
+    ctx.numbers = [None if isinstance(x, torch.Tensor) else x for x in arguments]
+    ctx.save_for_backward(*[x if isinstance(x, torch.Tensor) else None for x in arguments])
+    ctx.set_materialize_grads(False)
+
+
+def _saved(ctx):
+    if torch.is_grad_enabled():
+        raise ValueError("this module holds only first derivatives, so its backward pass cannot create a graph")
+    tensors = ctx.saved_tensors
+    return [ctx.numbers[at] if tensors[at] is None else tensors[at] for at in range(len(tensors))]
+
+
+def _gradient(ctx, arguments, at, name, gradient):
+    """The gradient of an argument, in the shape and on the device in which that was given."""
+    if not ctx.needs_input_grad[at]:
+        return None
+    if gradient is None:
+        raise ValueError(f"{name} requires a gradient, but this module was compiled without it in --wrt")
+    return gradient.reshape(arguments[at].shape).to(arguments[at].device)
+
+
+class _Autograd_recur(torch.autograd.Function):
+    @staticmethod
+    def forward(_ctx, *_arguments):
+        _save(_ctx, _arguments)
+        return recur(x=_arguments[0])
+
+    @staticmethod
+    def backward(_ctx, *_cotangents):
+        _arguments = _saved(_ctx)
+        _found = recur_vjp(x=_arguments[0], d_y=_cotangents[0])
+        return (
+            _gradient(_ctx, _arguments, 0, "x", _found),
+        )
+
+
+def recur_autograd(x):
+    """The op, as a part of autograd. Its backward pass keeps only the arguments."""
+    return _Autograd_recur.apply(x)

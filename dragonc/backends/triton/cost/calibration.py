@@ -119,6 +119,7 @@ class CostsWithProducts(KernelCosts):
     store_wait: float
     tma_wait: float  # For each TMA tile that a loop moves.
     tma_operand_wait: float
+    gather_wait: float  # In each iteration that loads which rows an operand has.
     overlap_with_epilogue: float
     # As `overlap`, of products and arithmetic for one program alone. A wide program has over four warps.
     serial: float

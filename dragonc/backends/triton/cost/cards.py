@@ -38,9 +38,10 @@ _BULK_CROSSINGS = 8
 
 class Card(Hardware):
     swaps_pairs = True
+    loads_repeats_once = True
     row_alignment = ALIGNMENT_BYTES
     least_product = MappingProxyType(
-        {DType.F32: (16, 16), DType.F16: (16, 16), DType.BF16: (16, 16), DType.I8: (16, 32)}
+        {**dict.fromkeys((DType.F32, DType.TF32, DType.F16, DType.BF16), (16, 16)), DType.I8: (16, 32)}
     )
 
     @property
@@ -158,6 +159,9 @@ class Card(Hardware):
             wanted = registers(work, threads, grouped, by_fragments)
             most = _most_registers(threads)
             if wanted > most * _WORST_SHORTAGE:
+                continue
+            widest = max([product.m * product.n for product in work.products], default=0)
+            if grouped and not self.tensor_columns and widest / threads + _BESIDE_ACCUMULATORS > most:
                 continue
             if grouped and self.tensor_columns and tensor_columns(work) > self.tensor_columns:
                 continue

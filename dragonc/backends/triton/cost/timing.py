@@ -137,7 +137,9 @@ class Demand:
         alone = self.alone + work.iterations * costs.unhidden[stages] * self.streams
         together = resident if resident < per_processor else per_processor
         waves = per_processor / resident if resident < per_processor else 1
-        waves += costs.last_wave * (ceil(waves) - waves)
+        # Where data gives programs different lengths, short ones fill the gaps, but none ends before the longest.
+        longest = work.longest_over_mean * alone
+        waves += costs.last_wave * (ceil(waves) - waves) * (work.longest_over_mean == 1)
         # Programs that share a processor get in each other's way before any unit of it is full.
         alone += costs.crowding * self.busy * (together - 1)
         sharpness, memory = costs.sharpness, work.memory_bytes / card.memory_rate
@@ -148,7 +150,7 @@ class Demand:
         if self.streams and stages == 1 and not work.products:
             warps = self.warps * min(work.programs / card.processors, resident)
             memory *= hypot(1, self.plain.saturating_warps / warps)
-        overlapped = _soft_maximum(per_processor * self.busy, waves * alone, sharpness)
+        overlapped = _soft_maximum(per_processor * self.busy, max(waves * alone, longest), sharpness)
         on_chip = _soft_maximum(overlapped, self.in_turn, sharpness) if self.in_turn else overlapped
         return card.launch_seconds + _soft_maximum(on_chip, memory, costs.memory_sharpness)
 
@@ -163,6 +165,7 @@ class Demand:
             waiting += sum([matrix.product_wait[p.loaded.count(False)] * p.times for p in work.products])
             waiting += self.traffic.tma_wait
             waiting += self.traffic.tile_wait
+            waiting += matrix.gather_wait * max([a.times for a in work.accesses if a.gathers_in_loop], default=0)
         return waiting
 
     def _product_seconds(self, product: Product) -> float:
@@ -171,7 +174,7 @@ class Demand:
             per_thread = m * n / (warps * card.warp)
             rate = 2 * card.scalar_rate * per_thread / (per_thread + 12)
         else:
-            rate = card.matrix_rate * (2 if product.dtype is DType.I8 else 1)
+            rate = card.matrix_rate * 16 / product.dtype.bits
             if uses_warp_groups(product, card.has_warp_groups and warps >= 4):
                 # Each warp group reads its 64 rows and all its columns from shared memory.
                 columns = n * min(1, m / (16 * warps))
@@ -184,7 +187,7 @@ class Demand:
         staging = matrix.staging_of_product if product.from_products[1] else matrix.staging
         staged = k * n * (not product.loaded[1]) * staging
         staged += m * k * (not product.loaded[0] and not product.from_products[0]) * matrix.prologue
-        if product.dtype is DType.I8 and not product.k_major:  # The instruction cannot transpose bytes.
+        if product.dtype in (DType.I8, DType.TF32) and not product.k_major:  # The instruction cannot transpose these.
             staged += k * n * matrix.byte_transpose
         return (2 * m * n * k / rate + staged / card.scalar_rate) * product.times
 

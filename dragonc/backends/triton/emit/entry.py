@@ -21,11 +21,15 @@ _SPELLINGS = {
 
 @dataclass(frozen=True)
 class CheckedArgument:
+    """`name` is the module's spelling of `parameter`."""
+
     name: str
+    parameter: str
     dtype: str
     shape: list[str]
     default: str | None
     packed: bool
+    is_inout: bool
 
 
 @dataclass(frozen=True)
@@ -47,8 +51,15 @@ class EntryPoint:
     checks: list[Check]
     has_offsets: bool
     keyword_only_from: int | None
-    single_result: bool
+    results: list[str]
     broadcasts: bool
+
+    @property
+    def parameter_list(self) -> str:
+        return ", ".join(
+            "*, " * (position == self.keyword_only_from) + argument.name + "=None" * (argument.default is not None)
+            for position, argument in enumerate(self.arguments)
+        )
 
 
 def describe_entry(
@@ -64,7 +75,17 @@ def describe_entry(
         if (axis := parameter.packed_axis) is not None:
             shape[axis] = ceil_div(shape[axis], parameter.dtype.lanes)
         dtype = torch_type(parameter.dtype if axis is None else DType.I32)
-        described.append(CheckedArgument(name, dtype, list(map(spell, shape)), _default(parameter), axis is not None))
+        described.append(
+            CheckedArgument(
+                name,
+                parameter.name,
+                dtype,
+                list(map(spell, shape)),
+                _default(parameter),
+                axis is not None,
+                parameter.is_inout,
+            )
+        )
     pairs = list(zip(signature.parameters, arguments, strict=True))
     optional = [parameter.default is not None for parameter in signature.parameters]
     offsets = _sizes_with_offsets(pairs)
@@ -76,7 +97,7 @@ def describe_entry(
         [_check(signature.name, condition, names) for condition in signature.conditions],
         bool(offsets),
         next((position for position in range(1, len(optional)) if optional[position - 1] > optional[position]), None),
-        len(signature.results) == 1,
+        [result.name for result in signature.results],
         any(parameter.broadcast for parameter in signature.parameters),
     )
 

@@ -20,6 +20,7 @@ from dragonc.ir.scalars import TRUE, is_const
 from dragonc.ir.traverse import postorder, subexpressions, substitute
 from dragonc.ir.types import I32_MAX, STORAGE_NAMES, DType, Kind
 from dragonc.kernel_ir.kernel import Buffer, Kernel, Load, Role, TileValue, all_statements, expressions_of
+from dragonc.kernel_ir.repeats import SHORTEST_RUN, repeats_in
 from dragonc.naming import Names
 
 # An expression longer than this gets a name and a line of its own.
@@ -174,7 +175,7 @@ class ExpressionWriter:
                     return Code(f"{name} != 0", COMPARISON, True)
                 return self.converted(f"tl.cast({name}, {KIND_TYPES[expr.kind]})", _widened(name, expr.kind), 0)
             case Load(buffer):
-                name = self.turned_load(expr, order) or self.load(expr, order)
+                name = self.repeated_load(expr, order) or self.turned_load(expr, order) or self.load(expr, order)
                 self.blocks[self.depth(expr)].elementwise_loads.add(_load_key(expr, order))
                 if buffer.dtype.bits >= 32 or expr.kind is Kind.BOOL:
                     return Code(name)
@@ -230,6 +231,7 @@ class ExpressionWriter:
 
     def matrix_operand(self, expr: Expr, order: Order, dtype: DType) -> str:
         """A load goes to the matrix instruction as it lies in memory, so one copy serves both orientations."""
+        dtype = DType.F32 if dtype is DType.TF32 else dtype  # The instruction itself drops the last digits.
         if isinstance(expr, Load):
             stored = (*(lane for index in expr.indices for lane in order if lane in index.free), *order)
             natural = tuple(dict.fromkeys(stored))
@@ -262,6 +264,24 @@ class ExpressionWriter:
                 text = str(self.macros.load(pointer, mask))
             known[key] = self.assign(text, self.hints.of(load), depth).text
         return known[key]
+
+    def repeated_load(self, load: Load, order: Order) -> str | None:
+        """Load each element once, if whole runs of a lane share it."""
+        repeats = repeats_in(load.indices, set(order)) if len(order) == 2 else None
+        if repeats is None or not isinstance(size := repeats.axis.size, int) or size < SHORTEST_RUN:
+            return None
+        lane, run = repeats.axis, min(repeats.run, size)
+        column, within = Axis(f"{lane.name}_run", size // run, lane.tag), Axis("within", run, -1)
+        once = substitute(load, {lane: column * run + within})
+        (row,) = set(order) - {lane}
+        if not isinstance(once, Load) or not {row} <= once.free <= {row, column}:
+            return None
+        if column not in once.free:
+            spread = ", ".join(":" if side is row else "None" for side in order)
+            text = f"tl.broadcast_to({self.load(once, (row,))}[{spread}], {shape_of(order)})"
+        else:
+            text = permuted(self.call("repeat_columns", self.load(once, (row, column)), run).text, (row, lane), order)
+        return self.assign(text, f"{self.hints.of(load)}_repeated", self.depth(load)).text
 
     def turned_load(self, load: Load, order: Order) -> str | None:
         """Return the transpose of a tile that has been loaded the other way round. A second load takes a buffer too."""

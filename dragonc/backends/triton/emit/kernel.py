@@ -209,7 +209,7 @@ class KernelWriter(ExpressionWriter):
         text = str(self.macros.loop(counter, start, stop, body, is_staged, shares_an_accumulator(loop), loop.is_rare))
         # Where a branch can skip a pipelined loop, ptxas 12.8 may read its products before it has waited for them.
         # Inside an explicit test, the wait comes before the paths meet.
-        pipelined = any(isinstance(inner, MatMul) and inner.operand_type.bits < 32 for inner in loop.body)
+        pipelined = any(isinstance(inner, MatMul) and inner.operand_type is not DType.F32 for inner in loop.body)
         if pipelined and not (isinstance(loop.start, Const) and isinstance(loop.stop, Const)):
             return str(self.macros.unless_empty(start, stop, text))
         return text

@@ -7,6 +7,7 @@ from typing import Any
 
 from dragonc.backends.templates import templates
 from dragonc.backends.triton.cost.cards import H100, LEAST_CAPABILITY, Card
+from dragonc.backends.triton.emit.autograd import Gradient, describe_autograd
 from dragonc.backends.triton.emit.citations import Citations
 from dragonc.backends.triton.emit.code import PRODUCT, Code, Line, block_text, without_needless_names
 from dragonc.backends.triton.emit.entry import describe_entry
@@ -49,18 +50,34 @@ def emit_module(plan: Plan, signature: Signature | None = None, card: Card = H10
     return emit_library([(plan, signature)], card)
 
 
-def emit_library(ops: Sequence[tuple[Plan, Signature | None]], card: Card = H100) -> str:
-    """Several ops in one module. Each then has a `launch_<name>` of its own."""
+def emit_library(
+    ops: Sequence[tuple[Plan, Signature | None]], card: Card = H100, gradients: Sequence[Gradient] = ()
+) -> str:
+    """Several ops in one module. Each then has a `launch_<name>` of its own.
+
+    Each of `gradients` joins two of the ops, which must have signatures, into a function `<name>_autograd`.
+    """
     shared = Names((*_RESERVED, *FUNCTIONS))
     entries = [shared.fresh(plan.name) for plan, _ in ops]
     launches = [shared.fresh(f"launch_{entry}") for entry in entries] if len(ops) > 1 else ["launch"]
     writers = [_OpWriter(plan, card, shared, *names) for (plan, _), *names in zip(ops, entries, launches, strict=True)]
     parts = [writer.parts(signature) for writer, (_, signature) in zip(writers, ops, strict=True)]
     functions = {function for writer in writers for function in writer.functions}
+    autograd = [
+        describe_autograd(
+            shared.fresh(f"{entries[gradient.op]}_autograd"), gradient, entries, [p["entry"] for p in parts]
+        )
+        for gradient in gradients
+    ]
     template = templates("triton").get_template("module.py.j2")
     scans = sorted(function for function in functions if function.startswith("scan_"))
     text = template.render(
-        ops=parts, functions=functions, scans=scans, mix_steps=MIX_STEPS, least_capability=LEAST_CAPABILITY
+        ops=parts,
+        autograd=autograd,
+        functions=functions,
+        scans=scans,
+        mix_steps=MIX_STEPS,
+        least_capability=LEAST_CAPABILITY,
     )
     return wrap_lines(text)
 
@@ -113,7 +130,7 @@ class _OpWriter:
         citations = signature and Citations(plan, signature.quotations)
         kernels = [self.kernel(launch, citations.heading(launch) if citations else "") for launch in plan.launches]
         views = [(self.name(b), torch_type(b.dtype)) for b in plan.arguments if b.in_words]
-        steps = [*map(self.allocation, plan.results), *map(self.step, plan.steps)]
+        steps = list(map(self.step, _with_results_allocated(plan)))
         by_tma = {p.buffer for kernel in self.kernels.values() for p in kernel.parameters if isinstance(p, Descriptor)}
         # The entry function finds its sizes one by one, so it spells what it derives from them in place.
         in_place = partial(_extent, SizeWriter(self.names, self.divide_sizes))
@@ -130,6 +147,7 @@ class _OpWriter:
             "divides": self.divides,
             "descriptors": bool(by_tma),
             "aligned": [self.name(buffer) for buffer in plan.arguments if buffer in by_tma],
+            "copied_back": [self.name(buffer) for buffer in plan.written_arguments if buffer in by_tma],
         }
 
     def name(self, buffer: Buffer) -> str:
@@ -147,13 +165,18 @@ class _OpWriter:
     def kernel(self, launch: Launch, heading: str) -> str:
         source = self.kernels[id(launch)]
         # Triton would compile again for each value of these that is 1 or a multiple of 16.
-        changing = [
-            name
-            for parameter, name in source.parameters.items()
-            if parameter in self.counters or (isinstance(parameter, Buffer) and parameter.role is Role.NUMBER)
-        ]
+        changing = [name for parameter, name in source.parameters.items() if self.changes(parameter)]
         name, parameters = self.kernel_names[id(launch)], list(source.parameters.values())
         return str(self.macros.kernel(heading, name, parameters, changing, source.takes_stages, source.body))
+
+    def changes(self, parameter: KernelParameter) -> bool:
+        if isinstance(parameter, Poly):
+            # A multiple of 16 stays one, and a stride's alignment is worth knowing.
+            is_aligned = all(coefficient % 16 == 0 for _, coefficient in parameter.terms)
+            return not is_aligned and any(name in self.plan.varying for name in symbols(parameter))
+        if isinstance(parameter, Buffer):
+            return parameter.role is Role.NUMBER
+        return parameter in self.counters or parameter in self.plan.varying
 
     def allocation(self, buffer: Buffer) -> str:
         shape = list(map(self.dim, allocated_shape(buffer)))
@@ -161,9 +184,8 @@ class _OpWriter:
 
     def argument(self, parameter: KernelParameter) -> str:
         if isinstance(parameter, Descriptor):
-            buffer = parameter.buffer
-            shape, strides = (list(map(self.dim, dims)) for dims in (buffer.shape, buffer.strides))
-            return str(self.macros.descriptor(self.name(buffer), shape, strides, parameter.block))
+            shape, strides = (list(map(self.dim, dims)) for dims in (parameter.shape, parameter.strides))
+            return str(self.macros.descriptor(self.name(parameter.buffer), shape, strides, parameter.block))
         if isinstance(parameter, Poly):
             return self.dim(parameter)
         return self.name(parameter) if isinstance(parameter, Buffer) else self.names.of(parameter, parameter)
@@ -196,3 +218,14 @@ def _extent(sizes: SizeWriter, dim: Dim) -> str:
     """Spell a size on the host, where a negative one is an empty axis."""
     text = sizes.spell(dim).text
     return text if never_negative(dim) else f"max({text}, 0)"
+
+
+def _with_results_allocated(plan: Plan) -> list[PlanStep]:
+    """A result comes to life when it is first written, so that it can take the place of scratch that is done with."""
+    steps: list[PlanStep] = []
+    waiting = list(plan.results)
+    for step in plan.steps:
+        written = {buffer for each in all_steps([step]) if isinstance(each, Launch) for buffer in each.kernel.writes}
+        steps += [*(Allocate(result) for result in waiting if result in written), step]
+        waiting = [result for result in waiting if result not in written]
+    return [*steps, *map(Allocate, waiting)]

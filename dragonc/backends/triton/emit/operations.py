@@ -48,7 +48,7 @@ FUNCTIONS = (
     "sigmoid", "softplus", "power", "floordiv", "mod", "float_floordiv", "float_mod", "saturate", "float_to_i32",
     "round_to_bf16", "shift_right", "mix", "reduce_max", "reduce_min", "swap_pairs", "small_to_float",
     "times_sign", "finished", "unaligned", "exp_minus_one", "log_of_sigmoid", "spreadable", "disguised",
-    "repeat_pointer",
+    "repeat_pointer", "repeat_columns",
 )  # fmt: skip
 # An op that takes one of the names above is exported under another, so these leave the language's own names free.
 _RENAMED = {

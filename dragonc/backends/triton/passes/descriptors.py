@@ -2,21 +2,49 @@
 
 before: tl.load(x + rows[:, None] * N + columns[None, :], mask=...)
 after:  x_descriptor.load([first_row, first_column])
+
+The engine checks bounds only against the descriptor's shape. A tile that data cuts short, as at the end of a segment,
+goes through a view with two more axes. Its rows are the last of a very long axis, so the rest lie out of bounds. The
+second added axis steps forward to the tile's end, and the first steps back by that long axis, since addresses wrap.
 """
 
+from collections.abc import Sequence
+from functools import partial, reduce
 from typing import NamedTuple
 
+from dragonc.ir.dims import Shape
 from dragonc.ir.nodes import Axis, Const, Expr
-from dragonc.ir.scalars import all_of, conjuncts, in_range
+from dragonc.ir.scalars import all_of, apply, as_expr, conjuncts, in_range
 from dragonc.ir.traverse import subexpressions, substitute
 from dragonc.ir.types import I32_MAX
 from dragonc.kernel_ir.kernel import Buffer, Kernel, Load, Store, all_statements, expressions_of
-from dragonc.kernel_ir.tma import suits_tma, tma_axes
+from dragonc.kernel_ir.tma import rows_left, suits_tma, tma_axes
+
+_LONG_AXIS, _LONGEST_AXIS = 2**30, 2**31 - 2**16
+# This many elements, times the long axis, are a multiple of 2**64 bytes.
+_WRAPPING_STRIDE = 2**34
 
 
 class Descriptor(NamedTuple):
+    """`cut_axis` is the buffer's axis along which data cuts tiles short."""
+
     buffer: Buffer
     block: tuple[int, ...]
+    cut_axis: int | None = None
+
+    @property
+    def shape(self) -> Shape:
+        if self.cut_axis is None:
+            return self.buffer.shape
+        own = (_LONG_AXIS if axis == self.cut_axis else size for axis, size in enumerate(self.buffer.shape))
+        return (_LONGEST_AXIS, _LONGEST_AXIS, *own)
+
+    @property
+    def strides(self) -> Shape:
+        strides = self.buffer.strides
+        if self.cut_axis is None:
+            return strides
+        return (_WRAPPING_STRIDE - strides[self.cut_axis], strides[self.cut_axis], *strides)
 
 
 class TmaTile(NamedTuple):
@@ -42,13 +70,27 @@ def _tma_tile_of(access: Load | Store, kernel: Kernel) -> TmaTile | None:
     lanes = tma_axes(buffer, indices, set(kernel.lanes))
     if not lanes or any(isinstance(size, int) and size > I32_MAX for size in buffer.shape):
         return None
-    # The engine skips what lies outside the buffer, and knows no other mask.
-    inside = all_of(in_range(index, size) for index, size in zip(indices, buffer.shape, strict=True))
-    if set(conjuncts(access.mask)) != set(conjuncts(inside)):
-        return None
     sides = {lane: lane.size for lane in lanes if isinstance(lane.size, int)}
     block = tuple(next((side for lane, side in sides.items() if lane in index.free), 1) for index in indices)
     corner = tuple(substitute(index, dict.fromkeys(lanes, Const(0))) for index in indices)
     if not suits_tma(sides[lanes[0]], sides[lanes[1]], buffer.dtype.bits // 8):
         return None
-    return TmaTile(Descriptor(buffer, block), lanes, corner)
+    # The engine skips what lies outside the buffer, and knows no other mask.
+    inside = conjuncts(all_of(in_range(index, size) for index, size in zip(indices, buffer.shape, strict=True)))
+    others = [condition for condition in conjuncts(access.mask) if condition not in inside]
+    if not set(inside) <= set(conjuncts(access.mask)):
+        return None
+    whole = TmaTile(Descriptor(buffer, block), lanes, corner)
+    return _cut_short(whole, indices, others, set(kernel.lanes)) if others else whole
+
+
+def _cut_short(whole: TmaTile, indices: Sequence[Expr], conditions: Sequence[Expr], tiled: set[Axis]) -> TmaTile | None:
+    (buffer, block, _), (row, _), corner = whole
+    axis = next(place for place, index in enumerate(indices) if row in index.free)
+    first, counts = corner[axis], rows_left(buffer, conditions, row, tiled)
+    if counts is None or not any(isinstance(part, Load) for part in subexpressions(first)):
+        return None
+    least = reduce(partial(apply, "minimum"), counts, as_expr(buffer.shape[axis]) - first)
+    count = apply("clamp", least, 0, block[axis])
+    at = (Const(_LONG_AXIS), first + count, *corner[:axis], _LONG_AXIS - count, *corner[axis + 1 :])
+    return TmaTile(Descriptor(buffer, (1, 1, *block), axis), whole.lanes, at)

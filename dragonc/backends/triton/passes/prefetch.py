@@ -37,7 +37,7 @@ def with_early_vectors(kernel: Kernel) -> Kernel:
             return statement
         loop = replace(statement, body=tuple(map(rewritten, statement.body)))
         loads = [load for load in _side_loads(loop, kernel) if not _scales_loaded_operand(load, loop)]
-        early = {load: _carried(load, loop, serials) for load in loads}
+        early = {load: _carried(load, loop, serials) for load in [*loads, *_gathered_rows(loop, kernel)]}
         if not early or pipelines_all_loads(loop, kernel):
             return loop
         from_registers = partial(substitute, values={load: entry.inside for load, entry in early.items()})
@@ -59,31 +59,46 @@ def pipelines_all_loads(loop: For, kernel: Kernel) -> bool:
     return any(len(load.free) > 1 for load in _side_loads(loop, kernel))
 
 
-def _side_loads(loop: For, kernel: Kernel) -> list[Load]:
-    """Return the loads whose place follows from the counter alone. There are none in a loop that has no pipeline."""
-    products = [statement for statement in loop.body if isinstance(statement, MatMul)]
-    if not products or loop.is_rare or any(isinstance(statement, For) for statement in loop.body):
-        return []
+def _loads_in(loop: For, kernel: Kernel) -> dict[Load, set[Expr]]:
+    """Return each load with all that says where it lies. There are none in a loop that has no pipeline."""
+    if not _operands(loop) or loop.is_rare or any(isinstance(statement, For) for statement in loop.body):
+        return {}
     used = [tile for statement in loop.body for tile in expressions_of(statement)]
     loads = [part for part in subexpressions(*used, *(e.updated for e in loop.carried)) if isinstance(part, Load)]
     if any(load.buffer in kernel.writes for load in loads):
-        return []
-    places = {load: set(subexpressions(*load.operands)) for load in loads}
-    # Triton pipelines an operand itself, with the loads that say where it lies.
-    pipelined = {side for product in products for side in (product.left, product.right)}.union(*places.values())
-    changing: set[Expr] = {*loads, *(entry.inside for entry in loop.carried)}
+        return {}
+    return {load: set(subexpressions(*load.operands)) for load in loads}
+
+
+def _operands(loop: For) -> list[Expr]:
+    return [side for s in loop.body if isinstance(s, MatMul) for side in (s.left, s.right)]
+
+
+def _by_counter(places: dict[Load, set[Expr]], loop: For) -> list[Load]:
+    """Return the loads whose place follows from the counter alone."""
+    moving = [load for load, place in places.items() if loop.counter in place]
+    changing: set[Expr] = {*moving, *(entry.inside for entry in loop.carried)}
     changing.update(s.result for s in loop.body if not isinstance(s, Store | Barrier | For))
-    return [
-        load
-        for load, place in places.items()
-        if load not in pipelined and loop.counter in place and not place & changing
-    ]
+    return [load for load in moving if not places[load] & changing]
+
+
+def _side_loads(loop: For, kernel: Kernel) -> list[Load]:
+    places = _loads_in(loop, kernel)
+    # Triton pipelines an operand itself, with the loads that say where it lies.
+    pipelined = set(_operands(loop)).union(*places.values())
+    return [load for load in _by_counter(places, loop) if load not in pipelined]
+
+
+def _gathered_rows(loop: For, kernel: Kernel) -> list[Load]:
+    """Return the vectors that say which rows an operand has. Triton would give them half of its stages."""
+    places = _loads_in(loop, kernel)
+    said = set[Expr]().union(*(places[side] for side in _operands(loop) if side in places))
+    return [load for load in _by_counter(places, loop) if load in said and len(load.free) == 1]
 
 
 def _scales_loaded_operand(load: Load, loop: For) -> bool:
     """A vector that turns a loaded matrix into an operand was timed to be faster where Triton loads it in place."""
-    sides = [side for s in loop.body if isinstance(s, MatMul) for side in (s.left, s.right)]
-    meets = [part for side in sides if load in subexpressions(side) for part in subexpressions(side)]
+    meets = [part for side in _operands(loop) if load in subexpressions(side) for part in subexpressions(side)]
     return len(load.free) == 1 and any(isinstance(part, Load) and len(part.free) > 1 for part in meets)
 
 

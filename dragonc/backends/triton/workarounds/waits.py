@@ -23,6 +23,8 @@ def awaited_results(loop: For, tma_tiles: TmaTiles) -> set[TileValue]:
     # Triton gives a tile that is also read into registers one buffer too few, and the next load overwrites it.
     in_registers = {load.buffer for load in _register_loads(loop, tma_tiles)}
     awaited = {p.result for p in products if only_accumulates and not _has_direct_left(p, tma_tiles)}
+    # Whether an operand in TF32 goes through registers depends on how it lies, so either fault may apply.
+    awaited |= {product.result for product in products if product.operand_type is DType.TF32}
     return awaited | {
         product.result
         for product in _left_running(products, loop)

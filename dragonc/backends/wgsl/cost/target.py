@@ -12,7 +12,7 @@ from dragonc.ir.scan_forms import ScanRates
 from dragonc.ir.types import DType
 from dragonc.kernel_ir.target import Access, Price, Product, Target, Work
 
-MOST_THREADS = 256
+MOST_THREADS, STORAGE_BUFFERS = 256, 8
 _LONGEST_PRODUCT_SIDE = 256
 # A thread's share of a tile is written out element by element, so this also bounds the length of a shader.
 _MOST_TILE_REGISTERS, _MOST_LIVE_REGISTERS = 64, 160
@@ -48,7 +48,7 @@ class WebGpuTarget(Target):
 
     name: str = "webgpu"
     processors: int = 132
-    launch_seconds: float = 5e-6
+    launch_seconds: float = 8e-6  # The host takes longer to encode a launch than the device to start it.
     least_product = MappingProxyType({**dict.fromkeys((DType.F32, DType.F16, DType.BF16), (4, 4)), DType.I8: (4, 16)})
     swaps_pairs = True
     narrow_scratch = False
@@ -67,6 +67,7 @@ class WebGpuTarget(Target):
             summing_step_seconds=(_LOAD_LATENCY + 2 * _EXCHANGE_LATENCY) / _CLOCK,
             processors=self.processors,
             widest_key=_LONGEST_PRODUCT_SIDE,
+            sums_groups_cheaply=False,
         )
 
     def price(self, work: Work) -> Price | None:
@@ -111,7 +112,10 @@ class WebGpuTarget(Target):
         seconds = _overlapped(each * busy, -(-each // resident) * alone) / _CLOCK
         seconds = _overlapped(seconds, work.memory_bytes / _MEMORY_BYTES_PER_SECOND)
         seconds += _THRIFT_SECONDS * log1p(work.programs * busy / _CLOCK / _THRIFT_SECONDS)
-        return Price(self.launch_seconds + seconds + _written_accesses(work, threads) * _SECONDS_PER_ACCESS, threads, 1)
+        seconds += _written_accesses(work, threads) * _SECONDS_PER_ACCESS
+        # Buffers that must share a binding are copied into it first, and each copy costs about what a launch does.
+        copies = work.buffers - STORAGE_BUFFERS + 1 if work.buffers > STORAGE_BUFFERS else 0
+        return Price((1 + copies) * self.launch_seconds + seconds, threads, 1)
 
 
 def _overlapped(a: float, b: float) -> float:

@@ -5,8 +5,10 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
+from dragonc.backends.templates import templates
 from dragonc.backends.wgsl.emit.shader import Shader, emit_shader, workgroup_counts
 from dragonc.backends.wgsl.emit.storage import VECTOR_BYTES, Limits, StorageArray, start_symbol
+from dragonc.backends.wgsl.lower.infinities import score_buffers
 from dragonc.ir.conditions import Term
 from dragonc.ir.dims import Atom, Dim, never_negative, symbol_and_offset, symbol_name, symbols
 from dragonc.ir.signature import Parameter, Signature
@@ -75,6 +77,7 @@ class Description:
 
     def __init__(self, plan: Plan, limits: Limits, sizes: Mapping[str, int], file_names: Names | None = None) -> None:
         self._limits, self._sizes, self._file_names = limits, sizes, file_names or Names()
+        self._scores = score_buffers([launch.kernel for launch in plan.launches])
         self.files: dict[str, str] = {}
         self._buffers: Json = {}
         self._kernels: list[Json] = []
@@ -105,7 +108,7 @@ class Description:
         return described
 
     def _launch(self, launch: Launch) -> list[Json]:
-        shader = emit_shader(launch.kernel, self._limits, self._sizes)
+        shader = emit_shader(launch.kernel, self._limits, self._sizes, self._scores)
         file = f"{self._file_names.fresh(shader.entry_point)}.wgsl"
         self.files[file] = shader.source
         starts: dict[str, SizeTree] = {}
@@ -167,7 +170,7 @@ def _tensor(parameter: Parameter, by_value: bool) -> Json:
         "broadcast": [{"axis": axis, "size": own} for axis, own in parameter.broadcast],
         "default": default if default is None or math.isfinite(default) else str(default),
         "byValue": by_value,
-    }
+    } | ({"inout": True} if parameter.is_inout else {})
 
 
 def _interface(plan: Plan, signature: Signature) -> Json:
@@ -194,14 +197,20 @@ def _interface(plan: Plan, signature: Signature) -> Json:
 
 
 def _version(signature: Signature) -> int:
-    """Return the oldest version that serves. A reader of version 1 skips conditions, and finds no size from `N + 1`."""
+    """Return the oldest version that serves.
+
+    A reader of version 1 skips conditions, and finds no size from `N + 1`. One of version 2 would lose the writes to
+    an `inout` argument that it has uploaded.
+    """
+    if any(parameter.is_inout for parameter in signature.parameters):
+        return 3
     plain = {symbol_name(dim) for parameter in signature.parameters for dim in parameter.shape}
     given = {parts[0] for p in signature.parameters for dim in p.shape if (parts := symbol_and_offset(dim))}
     return 2 if signature.conditions or given - plain else 1
 
 
 def emit_bundle(plan: Plan, signature: Signature, gradient: tuple[Plan, Signature] | None = None) -> dict[str, str]:
-    """Return the text of each file, by name: a shader for each kernel, and the manifest `<op>.json`."""
+    """Return the text of each file, by name: the shaders, the manifest, and the ES module that carries both."""
     manifest: Json = {"format": FORMAT, "version": _version(signature), "name": signature.name}
     files: dict[str, str] = {}
     file_names = Names()
@@ -210,4 +219,9 @@ def emit_bundle(plan: Plan, signature: Signature, gradient: tuple[Plan, Signatur
             description = Description(given[0], Limits(), {}, file_names)
             manifest[part] = {"name": signature.name, **_interface(*given), **description.program}
             files |= description.files
-    return files | {f"{Names().fresh(signature.name)}.json": json.dumps(manifest, indent=1) + "\n"}
+    compact = json.dumps(manifest, separators=(",", ":"))
+    template = templates("web", strip_indents=False).get_template("op.js.jinja")
+    return files | {
+        f"{Names().fresh(signature.name)}.json": json.dumps(manifest, indent=1) + "\n",
+        f"{signature.name}.js": template.render(manifest=compact, shaders=files, literal=json.dumps),
+    }

@@ -1,7 +1,7 @@
 """Renders one kernel as a WGSL module."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from dragonc.backends.wgsl.emit.declarations import Declarations, Uniform
@@ -30,7 +30,7 @@ from dragonc.backends.wgsl.lower.thread_ir import (
 from dragonc.ir.dims import Dim, product
 from dragonc.ir.nodes import Const
 from dragonc.ir.scalars import zero
-from dragonc.kernel_ir.kernel import Kernel
+from dragonc.kernel_ir.kernel import Buffer, Kernel
 
 MOST_WORKGROUPS = 65535
 
@@ -50,8 +50,8 @@ def workgroup_counts(kernel: Kernel) -> tuple[Dim, ...]:
     return tuple(count for _, count in kernel.grid)
 
 
-def emit_shader(kernel: Kernel, limits: Limits, sizes: Mapping[str, int]) -> Shader:
-    program = lower(kernel)
+def emit_shader(kernel: Kernel, limits: Limits, sizes: Mapping[str, int], scores: Collection[Buffer]) -> Shader:
+    program = lower(kernel, limits.subgroup_size, scores)
     storage = Bindings(kernel.name, program, limits, sizes)
     module = Declarations(storage, program.slot_kind)
     entry_point = module.names.fresh(kernel.name)
@@ -60,7 +60,7 @@ def emit_shader(kernel: Kernel, limits: Limits, sizes: Mapping[str, int]) -> Sha
     surplus = None if isinstance(workgroups, int) and workgroups <= MOST_WORKGROUPS else module.size(workgroups).code
     arrays = module.arrays(limits)
     called = module.speller.called
-    loops = program.has_loops or any("add_to_bits" in array.modes for array in storage.arrays)
+    loops = program.has_loops or any(array.modes & {"add_to_bits", "exchange_part"} for array in storage.arrays)
     source = (
         environment()
         .get_template("module.wgsl.j2")

@@ -53,6 +53,13 @@ def widened(text: Text, kind: Kind, width: int) -> Text:
     return text if text.width == width else call(type_name(kind, width), [text], width)
 
 
+def _opaque(value: Text) -> Text:
+    """Return the same float, which a driver's algebra cannot see into: it does not know that the grid is 1 deep."""
+    bits = "u32" if value.width == 1 else f"vec{value.width}u"
+    floats = type_name(Kind.FLOAT, value.width)
+    return Text(f"bitcast<{floats}>(bitcast<{bits}>({value.code}) * group_count.z)", value.width)
+
+
 def _infix(left: Text, sign: str, right: Text, binds: Precedence, limits: tuple[Precedence, Precedence]) -> Text:
     return Text(f"{left.within(limits[0])} {sign} {right.within(limits[1])}", max(left.width, right.width), binds)
 
@@ -93,7 +100,7 @@ class Speller:
             return Text(f"bitcast<f32>({bits:#x}u * group_count.z)")
         elif value and not 1 / _WIDEST_KNOWN_FLOAT < abs(value) < _WIDEST_KNOWN_FLOAT:
             # A driver may multiply the constants of a product first, and those that scale extreme values overflow.
-            return Text(f"bitcast<f32>(bitcast<u32>({_shortest_f32(value)}f) * group_count.z)")
+            return _opaque(Text(f"{_shortest_f32(value)}f"))
         else:
             code = _shortest_f32(value)
         return Text(code, binds=Precedence.UNARY if code[0] == "-" else Precedence.ATOM, constant=True)
@@ -103,6 +110,10 @@ class Speller:
         width, kinds = max(arg.width for arg in args), [pack[0].kind for pack in operands]
         if op == "add_products":
             return self._add_products(result, args, width)
+        if op == "opaque":
+            return _opaque(args[0])
+        if op == "shuffle_xor":
+            return Text(f"subgroupShuffleXor({args[0].code}, {args[1].code}u)", width)
         if all(arg.constant for arg in args) and kinds[-1] is not Kind.BOOL:
             args = [*args[:-1], self.library(f"at_run_time_{_SCALAR_TYPES[kinds[-1]]}", args[-1:], args[-1].width)]
         if op in ("floordiv", "mod") and kinds[0] is Kind.INT and (cheap := self._cheap_division(op, operands, args)):

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 
+from dragonc.backends.wgsl.cost.target import STORAGE_BUFFERS
 from dragonc.backends.wgsl.lower.address import WORD_BYTES, Address, form_a_run
 from dragonc.backends.wgsl.lower.layout import VECTOR
 from dragonc.backends.wgsl.lower.thread_ir import (
@@ -28,7 +29,7 @@ from dragonc.ir.nodes import Const, Expr, Size
 from dragonc.ir.program import SizeFacts
 from dragonc.ir.scalars import promote, truth
 from dragonc.ir.types import I32_MAX, DType, Kind
-from dragonc.kernel_ir.kernel import Buffer
+from dragonc.kernel_ir.kernel import Buffer, Role
 from dragonc.kernel_ir.plan import buffer_bytes
 
 VECTOR_BYTES = VECTOR * WORD_BYTES
@@ -40,12 +41,17 @@ class Limits:
 
     Mesa's software driver ends a thread's loops after 65,535 iterations in all, and is very slow to compile the loops
     that it unrolls. With `software_mesa`, shaders report the first in one more binding, and prevent the second.
+
+    Sums may use subgroups of `subgroup_size` neighbouring threads. `exact_halves` says that the driver's own conversion
+    from f16 keeps subnormal values and infinities, which WGSL does not promise.
     """
 
     binding_bytes: int = 2**27
-    storage_buffers: int = 8
+    storage_buffers: int = STORAGE_BUFFERS
     float_atomics: bool = False
     software_mesa: bool = False
+    subgroup_size: int = 1
+    exact_halves: bool = False
 
 
 @dataclass(frozen=True)
@@ -74,13 +80,17 @@ def _word_kind(buffer: Buffer) -> Kind:
 
 
 def _mode(write: BufferWrite) -> str:
-    """Part of a word is changed atomically, since another thread may own the rest."""
+    """Part of a word is changed atomically, since another thread may own the rest.
+
+    Several threads may write one element of an `inout` argument, and their bits must not mix, so that takes one step.
+    """
     if write.masks:
         return "set_some"
     per_word = write.buffer.dtype.lanes
     words = (write.addresses[at : at + per_word] for at in range(0, len(write.addresses), per_word))
     whole = per_word == 1 or all(len(word) == per_word and form_a_run(word) for word in words)
-    return "add" if write.accumulate else "set" if whole else "part"
+    part = "exchange_part" if write.buffer.role is Role.ARGUMENT else "part"
+    return "add" if write.accumulate else "set" if whole else part
 
 
 def _mode_in(array_kind: Kind, write: BufferWrite) -> str:
@@ -166,6 +176,8 @@ class Bindings:
             return word
         if dtype is DType.BOOL:
             return truth(LibraryCall("u8_at", (word, part), Kind.INT))
+        if dtype is DType.F16 and self._limits.exact_halves:
+            return LibraryCall("native_f16_at", (word, part), Kind.FLOAT)
         return LibraryCall(f"{dtype}_at", (word, part), dtype.kind)
 
     def write(self, write: BufferWrite) -> list[Instruction]:
@@ -195,7 +207,7 @@ def _encoded(value: Expr, dtype: DType) -> Expr:
 
 
 def _set_word(entry: Words, part: Expr, mode: str, dtype: DType, values: Pack) -> SetWords:
-    if mode == "part":
+    if mode in ("part", "exchange_part"):
         return SetWords(entry, mode, (values, (part * dtype.bits,), (Const(dtype.bits),)))
     if mode != "set":
         assert dtype.lanes == 1, "only whole words are added to"

@@ -76,8 +76,8 @@ def _is_settled(element: Expr) -> bool:
 
 
 class ThreadBuilder:
-    def __init__(self, threads: int) -> None:
-        self.threads = threads
+    def __init__(self, threads: int, subgroup_size: int) -> None:
+        self.threads, self.subgroup_size = threads, subgroup_size
         self._serials = itertools.count()
         self.thread = self.index("thread", threads)
         self.name_hints: dict[Expr, str] = {}

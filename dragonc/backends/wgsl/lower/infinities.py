@@ -8,7 +8,7 @@ library, which handles them as bits. The results are IEEE's either way.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from dragonc.backends.wgsl.lower.thread_ir import LibraryCall
@@ -17,6 +17,7 @@ from dragonc.ir.primitives import COMPARISONS
 from dragonc.ir.traverse import postorder, rebuild, subexpressions
 from dragonc.ir.types import Kind
 from dragonc.kernel_ir.kernel import (
+    Buffer,
     For,
     Kernel,
     LaneReduce,
@@ -24,6 +25,7 @@ from dragonc.kernel_ir.kernel import (
     Load,
     Relabel,
     Statement,
+    Store,
     SwapPairs,
     all_statements,
     expressions_of,
@@ -42,10 +44,17 @@ _FLAT_BEYOND = {
 }
 
 
-def with_safe_infinities(kernel: Kernel) -> Kernel:
-    statements = list(all_statements(kernel.body))
-    nodes = subexpressions(*(expr for statement in statements for expr in expressions_of(statement)))
-    at_risk = _at_risk(statements, nodes)
+def score_buffers(kernels: Sequence[Kernel]) -> frozenset[Buffer]:
+    """Return the buffers that these kernels read on the way to an exponential or an extreme."""
+    scores: set[Buffer] = set()
+    for kernel in reversed(kernels):
+        scores |= {node.buffer for node in _Flow(kernel, scores).on_the_way if isinstance(node, Load)}
+    return frozenset(scores)
+
+
+def with_safe_infinities(kernel: Kernel, scores: Collection[Buffer]) -> Kernel:
+    flow = _Flow(kernel, scores)
+    nodes, at_risk = flow.nodes, flow.at_risk()
     done: dict[Expr, Expr] = {}
     for node in nodes:
         if isinstance(node, Apply):
@@ -75,33 +84,41 @@ def with_any_infinity(expr: Expr) -> Expr:
     return done[expr]
 
 
-def _at_risk(statements: Sequence[Statement], nodes: Sequence[Expr]) -> set[Expr]:
-    """Return the nodes with an operand that may be infinite.
+class _Flow:
+    """Follows infinities through a kernel.
 
-    An infinity that the kernel names is followed wherever it goes. Any load or logarithm might give one too, so those
-    are followed only on their way to an exponential, an extreme, or the equality that finds an extreme's place.
+    One that the kernel names is followed wherever it goes. Any load or logarithm might give one too, so those are
+    followed only on their way to an exponential, an extreme, the equality that finds an extreme's place, or `scores`.
     """
-    sources = _sources(statements, nodes)
-    users: dict[Expr, list[Expr]] = {}
-    for node, given in sources.items():
-        for source in given:
-            users.setdefault(source, []).append(node)
 
-    def reached_from(is_origin: Callable[[Expr], bool]) -> set[Expr]:
-        return set(postorder(filter(is_origin, nodes), lambda node: users.get(node, ())))
+    def __init__(self, kernel: Kernel, scores: Collection[Buffer]) -> None:
+        statements = list(all_statements(kernel.body))
+        self.nodes = nodes = subexpressions(*(expr for statement in statements for expr in expressions_of(statement)))
+        sources = _sources(statements, nodes)
+        self._users: dict[Expr, list[Expr]] = {}
+        for node, given in sources.items():
+            for source in given:
+                self._users.setdefault(source, []).append(node)
+        self._named = self._reached_from(lambda node: isinstance(node, Const) and math.isinf(node.value))
+        ends = [node for node in nodes if _is(node, "exp", "eq") or (_is(node, *_EXTREMES) and node in self._named)]
+        starts = [operand for end in ends for operand in end.operands]
+        starts += [s.operand for s in statements if isinstance(s, LaneReduce) and s.op != "sum"]
+        starts += [p for s in statements if isinstance(s, LaneScan) and s.step.op != "sum" for p in s.step.parts]
+        starts += [s.value for s in statements if isinstance(s, Store) and s.buffer in scores]
+        self.on_the_way = {*ends, *postorder(starts, lambda node: sources.get(node, ()))}
 
-    named = reached_from(lambda node: isinstance(node, Const) and math.isinf(node.value))
-    possible = reached_from(lambda node: node.kind is Kind.FLOAT and (isinstance(node, Load) or _is(node, "log")))
-    ends = [node for node in nodes if _is(node, "exp", "eq") or (_is(node, *_EXTREMES) and node in named)]
-    starts = [operand for end in ends for operand in end.operands]
-    starts += [s.operand for s in statements if isinstance(s, LaneReduce) and s.op != "sum"]
-    starts += [part for s in statements if isinstance(s, LaneScan) and s.step.op != "sum" for part in s.step.parts]
-    on_the_way = {*ends, *postorder(starts, lambda node: sources.get(node, ()))}
-    return {
-        node
-        for node in nodes
-        if not named.isdisjoint(node.operands) or (node in on_the_way and not possible.isdisjoint(node.operands))
-    }
+    def _reached_from(self, is_origin: Callable[[Expr], bool]) -> set[Expr]:
+        return set(postorder(filter(is_origin, self.nodes), lambda node: self._users.get(node, ())))
+
+    def at_risk(self) -> set[Expr]:
+        """Return the nodes with an operand that may be infinite."""
+        possible = self._reached_from(lambda n: n.kind is Kind.FLOAT and (isinstance(n, Load) or _is(n, "log")))
+        return {
+            node
+            for node in self.nodes
+            if not self._named.isdisjoint(node.operands)
+            or (node in self.on_the_way and not possible.isdisjoint(node.operands))
+        }
 
 
 def _sources(statements: Sequence[Statement], nodes: Sequence[Expr]) -> dict[Expr, Sequence[Expr]]:

@@ -5,7 +5,7 @@ after:  each of 64 threads reads four elements of x, doubles them and writes the
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from dragonc.backends.wgsl.lower.address import are_adjacent, contiguous_lane
@@ -34,6 +34,7 @@ from dragonc.ir.scalars import TRUE, all_of, as_expr, promote
 from dragonc.ir.types import I32_MAX, Kind
 from dragonc.kernel_ir.kernel import (
     Barrier,
+    Buffer,
     Carried,
     For,
     Kernel,
@@ -52,14 +53,14 @@ from dragonc.kernel_ir.kernel import (
 _SCALAR = Layout(())
 
 
-def lower(kernel: Kernel) -> ThreadProgram:
-    return _ThreadLowering(with_safe_infinities(kernel)).run()
+def lower(kernel: Kernel, subgroup_size: int, scores: Collection[Buffer]) -> ThreadProgram:
+    return _ThreadLowering(with_safe_infinities(kernel, scores), subgroup_size).run()
 
 
 class _ThreadLowering:
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Kernel, subgroup_size: int) -> None:
         self._kernel = kernel
-        self._builder = ThreadBuilder(kernel.threads)
+        self._builder = ThreadBuilder(kernel.threads, subgroup_size)
         self._evaluator = Evaluator(self._builder, LayoutAssignment(kernel), kernel.labels)
         self._tiles = self._evaluator.tiles
         exprs = (expr for statement in all_statements(kernel.body) for expr in expressions_of(statement))

@@ -7,9 +7,9 @@ from typing import TypeAlias
 from dragonc.ir.dims import Dim, ceil_div
 from dragonc.ir.nodes import Axis, Expr, Note, Scatter
 from dragonc.ir.program import SizeFacts
-from dragonc.ir.scalars import all_of, apply, as_expr, fresh_axis, guarded, in_range, where
+from dragonc.ir.scalars import all_of, apply, as_expr, fresh_axis, guarded, in_range, promote, where
 from dragonc.ir.tensors import compute, read, reduction, shape_of
-from dragonc.ir.types import I32_MAX
+from dragonc.ir.types import I32_MAX, Kind
 
 # A sequence, as the expression for its element at a position.
 Series: TypeAlias = Callable[[Expr], Expr]
@@ -55,9 +55,21 @@ class SeriesBuilder:
         over: tuple[Axis, ...] = (),
     ) -> Expr:
         """Return the sum of the series, and over `over` too. Its terms may depend on the axes of `at` and `inner`."""
+        return self.reduced("sum", name, length, series, at, inner, over)
+
+    def reduced(
+        self,
+        op: str,
+        name: str,
+        length: Dim,
+        series: Series,
+        at: Expr,
+        inner: tuple[Axis, ...] = (),
+        over: tuple[Axis, ...] = (),
+    ) -> Expr:
         term = self.axis("term", length)
         own = sorted(at.free.difference(self.outer), key=lambda axis: (axis.name, axis.tag))
-        return reduction("sum", (term, *over), series(term), (*self.outer, *own, *inner), self.named(name))
+        return reduction(op, (term, *over), series(term), (*self.outer, *own, *inner), self.named(name))
 
     def placed(self, name: str, length: Dim, count: Dim, places: Series, values: Series) -> Series:
         """Return a series of integers that holds each of `count` values at its place, and 0 elsewhere."""
@@ -68,6 +80,14 @@ class SeriesBuilder:
 
     def named(self, name: str) -> Note:
         return self.note.renamed(f"{self.note.name}_{name}")
+
+
+def bisection(length: int, holds: Series) -> Expr:
+    """Return at how many of the first positions a test holds, if it holds at none after. `length` is a power of two."""
+    count = as_expr(0)
+    for step in [*(length >> shift for shift in range(1, length.bit_length())), 1]:
+        count = count + promote(holds(count + (step - 1)), Kind.INT) * step
+    return count
 
 
 def sorted_order(builder: SeriesBuilder, keys: Series, length: Dim, greatest: Dim) -> Series:

@@ -1,0 +1,1 @@
+"""Turns each ranking into ordinary tensors, which find only as many ranks as are read."""
