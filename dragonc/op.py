@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dragonc.driver.options import Options
 from dragonc.driver.source import Source
@@ -16,6 +16,9 @@ from dragonc.ir.types import DType
 from dragonc.runtime import targets
 from dragonc.runtime.binding import format_type, in_order
 from dragonc.runtime.stages import Runtime
+
+if TYPE_CHECKING:
+    from dragonc.debugging.report import Fault
 
 
 class Op:
@@ -30,10 +33,10 @@ class Op:
         return self._runtime.name
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """One result is returned bare, and several as a tuple."""
+        """One result is returned bare, several as a tuple, and none as None."""
         runtime = self._runtime
         results = _call(runtime, self._target, in_order(runtime.name, runtime.names, args, kwargs))
-        return results[0] if len(results) == 1 else tuple(results)
+        return results[0] if len(results) == 1 else tuple(results) or None
 
     def compile(
         self, target: str, *, tune: bool = False, scans: str = "auto", rewrite: bool = True, deterministic: bool = False
@@ -63,12 +66,33 @@ class Op:
         names = None if wrt is None else tuple(map(str, wrt)) if _is_collection(wrt) else (str(wrt),)
         return Op(self._runtime.vjp(names), self._target)
 
+    def intermediates(self, names: str | Sequence[str] | None, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Return the values that these names, or with None all names, take in this call on this op's target.
+
+        A name in a scan has a value for each step. `s#2` is the second assignment to `s`, and `attend.score` is a name
+        in the called op `attend`. No argument is written, and the values have no gradients.
+        """
+        from dragonc.debugging.intermediates import probe
+
+        runtime = self._runtime
+        labels, probing, values = probe(runtime, names, in_order(runtime.name, runtime.names, args, kwargs))
+        return dict(zip(labels, _call(probing, self._target, values), strict=True))
+
+    def find_faults(self, /, *args: Any, **kwargs: Any) -> list[Fault]:
+        """Return the first gathered read out of range, and the first NaN or infinity, that reach this call's results.
+
+        The formula runs as written on the interpreter, at f32's range. A `vjp` op searches the backward pass too.
+        """
+        from dragonc.debugging.search import find_faults
+
+        return find_faults(self._runtime, in_order(self.name, self._runtime.names, args, kwargs))
+
     def torch_operator(self, /, *args: Any, **kwargs: Any) -> tuple[Any, tuple[Any, ...]]:
         """Return the registered operator of this call and its arguments, as `torch.library.opcheck` takes them."""
         from dragonc.runtime.torch import library as torch_library
 
         values = in_order(self.name, self._runtime.names, args, kwargs)
-        return torch_library.CALL, torch_library.call_arguments(self._runtime.token, self._target, values)
+        return torch_library.operator_call(self._runtime, self._target, values)
 
     def __repr__(self) -> str:
         signature = self._runtime.signature
@@ -82,9 +106,10 @@ class Op:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from dragonc.pickling.format import describe_op
+        from dragonc.pickling.format import StoredOp, describe_op
 
-        return _unpickle, (describe_op(self._runtime, self._target),)
+        runtime = self._runtime
+        return _unpickle, (describe_op(StoredOp(runtime.source, runtime.tunes, runtime.options, self._target)),)
 
 
 class Ops(Mapping[str, Op]):
@@ -150,14 +175,17 @@ def _is_collection(wrt: Any) -> bool:
 
 def _declaration(parameter: Parameter) -> str:
     default = str(parameter.default).lower() if parameter.dtype is DType.BOOL else parameter.default
-    return f"{parameter.name}: {format_type(parameter)}" + ("" if parameter.default is None else f" = {default}")
+    return f"{'inout ' * parameter.is_inout}{parameter.name}: {format_type(parameter)}" + (
+        "" if parameter.default is None else f" = {default}"
+    )
 
 
 def _unpickle(data: dict[str, Any]) -> Op:
     """Pickles name this function."""
     from dragonc.pickling.format import rebuild_op
 
-    return Op(*rebuild_op(data))
+    source, tunes, options, target = rebuild_op(data)
+    return Op(Runtime(source, tunes, options), target)
 
 
 def _restore(source: Any, target: str | None, tunes: bool) -> Op:

@@ -1,4 +1,4 @@
-"""Where the grammar and the templates lie."""
+"""Where the grammar, the templates and the library's layers lie."""
 
 from pathlib import Path
 
@@ -8,3 +8,4 @@ _ROOT = PACKAGE if (PACKAGE / "templates").is_dir() else PACKAGE.parent
 
 GRAMMAR = _ROOT / "grammar"
 TEMPLATES = _ROOT / "templates"
+LAYERS = PACKAGE / "layers"

@@ -99,5 +99,5 @@ def test_version_1_opens_and_a_later_one_is_refused():
         "options": {"scans": "auto", "rewrite": True, "deterministic": False, "warn_only": False},
     }
     assert dragonc.op._unpickle(data)(X, X).tolist() == (2 * X * X).tolist()
-    with pytest.raises(dragonc.DragonError, match=r"pickled in format 2.*upgrade"):
+    with pytest.raises(dragonc.DragonError, match=r"saved in format 2.*upgrade"):
         dragonc.op._unpickle({"version": 2})

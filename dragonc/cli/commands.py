@@ -37,7 +37,10 @@ def _run(given: Namespace) -> None:
     """Run an op on the tensors in a file."""
     from dragonc.cli.execute import run_on_file
 
-    run_on_file(_one_job(given), given.target, given.inputs, given.output, converts=given.dtype is not None)
+    if given.output is None and (given.intermediates or not given.find_faults):
+        raise UsageError("-o/--output is required, unless --find-faults is all that is asked for")
+    job, converts = _one_job(given), given.dtype is not None
+    run_on_file(job, given.target, given.inputs, given.output, converts, given.intermediates, given.find_faults)
 
 
 def _verify(given: Namespace) -> None:
@@ -88,11 +91,10 @@ def _parser() -> ArgumentParser:
     to_compile = add(_compile, ("triton", "wgsl", "ir"), f"--grad {variant} --arch")
     to_compile("-o", "--output", type=Path, metavar="DIR", help="left out: standard output")
     add(_check)
-    to_run = add(
-        _run, ("interp", "triton", "wgsl"), "--grad --dtype --set --wrt --tune --scans --no-rewrite --deterministic"
-    )
+    running = "--grad --dtype --set --wrt --tune --scans --no-rewrite --deterministic --intermediates --find-faults"
+    to_run = add(_run, ("interp", "triton", "wgsl"), running)
     to_run("--inputs", type=Path, metavar="FILE", required=True, help="arguments by name, in .safetensors or .npz")
-    to_run("-o", "--output", type=Path, metavar="FILE", required=True, help="the .safetensors or .npz file to write")
+    to_run("-o", "--output", type=Path, metavar="FILE", help="the .safetensors or .npz file to write")
     to_verify = add(_verify, ("triton", "wgsl", "interp"), f"{variant} --seed")
     to_verify("--inputs", type=Path, metavar="FILE", help="arguments by name, as `run` takes; left out: random ones")
     add(_explain, ("triton", "wgsl"), f"--grad {variant} --arch --json")

@@ -79,8 +79,8 @@ class _Cuda(Device):
     def product_rate(self, operands: DType) -> float:
         import torch
 
-        size = 4096
-        left, right = (torch.randn(2, size, size, device="cuda") * 8).to(getattr(torch, STORAGE_NAMES[operands]))
+        size, stored = 4096, DType.BF16 if operands is DType.TF32 else operands  # That bounds TF32's rate too.
+        left, right = (torch.randn(2, size, size, device="cuda") * 8).to(getattr(torch, STORAGE_NAMES[stored]))
         multiply = torch._int_mm if operands is DType.I8 else torch.mm
         return 2 * size**3 / median_milliseconds(lambda: multiply(left, right.T)) * 1e3
 

@@ -9,6 +9,8 @@ from dragonc.driver import pipeline
 from dragonc.driver.cache import cached
 from dragonc.errors import DragonError
 from dragonc.ir.printer import format_conditions, format_program
+from dragonc.ir.signature import Signature
+from dragonc.kernel_ir.plan import Plan
 
 # What standard output shows of a target's files, and how it marks their names.
 _PRINTED = {"ir": (".ir", "#"), "wgsl": (".wgsl", "//")}
@@ -54,8 +56,15 @@ def _files_of(job: Job, target: str, arch: str) -> Iterator[tuple[str, str]]:
 
 
 def _triton_module(jobs: list[Job], arch: str) -> str:
-    from dragonc.backends.triton import TARGETS, emit_library
+    from dragonc.backends.triton import TARGETS, Gradient, emit_library
 
     card = kernel_target("triton", arch)
-    plans = [part.plan(card) for job in jobs for part in job.parts]
-    return cached(("Triton library", plans, card), lambda: emit_library(plans, TARGETS[arch]))
+    plans: list[tuple[Plan, Signature]] = []
+    gradients = []
+    for job in jobs:
+        if job.gradient:
+            derivative = job.gradient.source.derivatives[-1]
+            cotangents = {result: cotangent.name for result, cotangent in derivative.cotangents}
+            gradients.append(Gradient(len(plans), len(plans) + 1, [name for _, name in derivative.wrt], cotangents))
+        plans += [part.plan(card) for part in job.parts]
+    return cached(("Triton library", plans, card, gradients), lambda: emit_library(plans, TARGETS[arch], gradients))

@@ -1,13 +1,16 @@
 """`dragonc explain`."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, groupby
 from typing import Any
 
 from dragonc.cli.selection import Job, kernel_target
-from dragonc.driver.pipeline import forms_of_scans
+from dragonc.driver.pipeline import forms_of_grouped_products, forms_of_scans
+from dragonc.driver.source import Source
+from dragonc.driver.variant import Variant
 from dragonc.ir.dims import Dim, extent, product, symbols
+from dragonc.ir.nodes import Note
 from dragonc.kernel_ir.plan import Launch, Plan, PlanStep, Repeat
 from dragonc.kernel_ir.target import Target
 
@@ -17,18 +20,19 @@ Entry = dict[str, Any]
 def explain_jobs(jobs: list[Job], target: str, arch: str, as_json: bool) -> None:
     limits = kernel_target(target, arch)
     plans = [job.parts[-1].plan(limits, every_size_known=True)[0] for job in jobs]
-    scans = [_scan_entries(job.parts[-1], limits) for job in jobs]
+    scans = [_form_entries(forms_of_scans, job.parts[-1], limits) for job in jobs]
+    grouped = [_form_entries(forms_of_grouped_products, job.parts[-1], limits) for job in jobs]
     if as_json:
         kernels = [entry for plan in plans for entry in launch_entries(plan)]
         scratch = max(plan.scratch_bytes({}) for plan in plans)
         report = {"target": limits.name, "kernels": kernels, "scratch_bytes": scratch, "scans": list(chain(*scans))}
-        print(json.dumps(report, indent=2))
+        print(json.dumps(report | {"grouped_products": list(chain(*grouped))}, indent=2))
     else:
-        print("\n\n".join("\n".join(_describe(*op, limits.name)) for op in zip(plans, scans, strict=True)))
+        print("\n\n".join("\n".join(_describe(*op, limits.name)) for op in zip(plans, scans, grouped, strict=True)))
 
 
-def _scan_entries(job: Job, target: Target) -> list[Entry]:
-    forms = forms_of_scans(job.source, job.variant(every_size_known=True).priced_by(target))
+def _form_entries(find: Callable[[Source, Variant], list[tuple[Note, str]]], job: Job, target: Target) -> list[Entry]:
+    forms = find(job.source, job.variant(every_size_known=True).priced_by(target))
     return [{"op": job.name, "lines": _line_entries(note.lines), "form": form} for note, form in forms]
 
 
@@ -74,11 +78,12 @@ def _in_first_iteration(dim: Dim) -> int:
     return extent(dim, dict.fromkeys(symbols(dim), 0))
 
 
-def _describe(plan: Plan, scans: list[Entry], target: str) -> Iterator[str]:
+def _describe(plan: Plan, scans: list[Entry], grouped: list[Entry], target: str) -> Iterator[str]:
     entries = launch_entries(plan)
     count = sum(entry["repeats"] for entry in entries)
     yield f"{plan.name} on {target}: {count} launch{'es' * (count != 1)}, {si(plan.scratch_bytes({}), 'B')} of scratch"
     yield from (f"The scan at {_source_lines(scan['lines'])} is {scan['form']}" for scan in scans)
+    yield from (f"A product at {_source_lines(each['lines'])} is grouped: {each['form']}" for each in grouped)
     for number, entry in enumerate(entries, 1):
         repeats = f", launched {entry['repeats']} times" * (entry["repeats"] != 1)
         yield f"\n{number}. {entry['name']}: {entry['programs']} programs of {entry['threads']} threads{repeats}"

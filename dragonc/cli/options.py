@@ -49,6 +49,8 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "--scans": {"choices": SCAN_CHOICES, "default": "auto", "help": "the form of every scan; default: auto"},
     "--no-rewrite": {"action": "store_true", "help": "no algebra: kernels compute the formula as written"},
     "--deterministic": {"action": "store_true", "help": "kernels give the same bits on every run"},
+    "--intermediates": _list("score", "writes these names of the program, in place of its results"),
+    "--find-faults": {"action": "store_true", "help": "reports the first NaN, infinity or gathered read out of range"},
     "--seed": {"type": int, "default": 0, "help": "seeds the random arguments"},
     "--json": {"action": "store_true", "help": "prints one JSON object"},
 }

@@ -12,6 +12,7 @@ from dragonc.cli.selection import Job
 from dragonc.driver import pipeline
 from dragonc.driver.options import Options
 from dragonc.driver.variant import Variant
+from dragonc.ir.argument_roles import segment_counts
 from dragonc.ir.dims import extent, symbols
 from dragonc.ir.nodes import Loop
 from dragonc.ir.printer import format_program
@@ -51,6 +52,7 @@ def rewritings(job: Job) -> Iterator[Rewriting]:
     """Yield the distinct programs for a few mixes of real sizes, and the one with chunked scans."""
     options, dims = job.choices.options, job.open_dims
     scanned = symbols(*(loop.length for loop in _loops(job.source.definition.program)))
+    scanned = [name for name in scanned if name not in segment_counts(job.source.definition.program)]
     # Some rewrites pay only where one dimension is much larger than its neighbour.
     groups = (dims, dims[::2], dims[1::2], scanned)
     *mixes, long_scans = ({name: _LARGE if name in large else _MODEST for name in dims} for large in groups)

@@ -9,6 +9,7 @@ import numpy as np
 
 from dragonc.cli.selection import Job
 from dragonc.cli.size_search import fitting_sizes
+from dragonc.ir.argument_roles import offset_limits, written_dims
 from dragonc.ir.dims import extent, substitute_dim, symbol_name
 from dragonc.ir.indexing import indexed_dims
 from dragonc.ir.nodes import Loop
@@ -35,8 +36,10 @@ def sample_arguments(job: Job, rng: np.random.Generator, low: float = -1, high: 
     """Floating tensors lie between `low` and `high`. Floating scalars, which tend to be scales, are positive."""
     variant = job.variant(every_size_known=True)
     sizes = variant.sizes(job.source.signature)
-    dims = indexed_dims(job.source.definition.program)
-    indexed = {name: extent(substitute_dim(dim, sizes), {}) for name, dim in dims.items()}
+    indexed, offsets, written = (
+        {name: extent(substitute_dim(dim, sizes), {}) for name, dim in find(job.source.definition.program).items()}
+        for find in (indexed_dims, offset_limits, written_dims)
+    )
 
     def values(parameter: Parameter, shape: list[int]) -> np.ndarray:
         if prod(shape) > sys.maxsize // 8:
@@ -45,6 +48,13 @@ def sample_arguments(job: Job, rng: np.random.Generator, low: float = -1, high: 
             return rng.integers(*DType.I32.limits, shape, np.int32)
         if parameter.dtype.kind is Kind.FLOAT:
             return rng.uniform(low, high, shape) if shape else np.asarray(rng.uniform(high / 16, high / 4))
+        if parameter.name in offsets:
+            steps = min(offsets[parameter.name], parameter.dtype.limits[1])
+            return np.r_[0, np.sort(rng.integers(0, steps + 1, max(shape[0] - 2, 0))), steps][: shape[0]]
+        if parameter.name in written:
+            # Of several writes to one element any may be kept, so no position comes twice.
+            count = max(min(written[parameter.name], parameter.dtype.limits[1] + 1), prod(shape))
+            return rng.choice(count, shape, replace=False)
         if parameter.name in indexed or parameter.dtype is DType.I32:
             return rng.integers(0, max(indexed.get(parameter.name, 8), 1), shape)
         return rng.integers(*parameter.dtype.limits, shape, endpoint=True)

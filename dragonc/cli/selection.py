@@ -13,10 +13,13 @@ from dragonc.driver.source import Source, dimensions_given, floating, size_names
 from dragonc.driver.variant import Variant
 from dragonc.errors import ArgumentError, DragonError, TargetError, UnknownOpError
 from dragonc.frontend import load_definitions, standard_definitions
+from dragonc.ir.argument_roles import segment_counts
+from dragonc.ir.program import SizeFacts
 from dragonc.ir.signature import Definition, Parameter, Signature
 from dragonc.kernel_ir.plan import Plan
 from dragonc.kernel_ir.target import Target
 from dragonc.runtime.binding import const_value
+from dragonc.runtime.sizes import with_segment_counts
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,9 @@ class Job:
         shown = dimensions_given((p for p in signature.parameters if p.name not in absent), consts | fixed)
         if unknown := [name for name in self.open_dims if name not in shown]:
             raise ArgumentError(f"{self.name}: no argument is left to give the size of {unknown[0]}; fix it with --dim")
-        return Variant(choices.precision, fixed, frozenset(full), frozenset(absent), options=choices.options)
+        counts = [name for name in segment_counts(self.source.definition.program) if name in self.open_dims]
+        facts = with_segment_counts(SizeFacts(), counts, {})
+        return Variant(choices.precision, fixed, frozenset(full), frozenset(absent), facts, options=choices.options)
 
     def plan(self, target: Target, every_size_known: bool = False) -> tuple[Plan, Signature]:
         variant = self.variant(every_size_known or self.choices.tune)
@@ -108,7 +113,10 @@ def select(file: Path | None, op: str | None, choices: Choices, grad: bool | Non
     jobs = [Job(source, choices, None if grad is False else _gradient(source, choices)) for source in sources]
     _check_names(jobs, choices, op or origin)
     if grad and not any(job.gradient for job in jobs):
-        raise ArgumentError(f"{op or origin} has no gradient: that needs a floating parameter and a floating result")
+        plain = ", and no `inout` parameter" * any(source.signature.inout for source in sources)
+        raise ArgumentError(
+            f"{op or origin} has no gradient: that needs a floating parameter and a floating result{plain}"
+        )
     return jobs
 
 
@@ -125,6 +133,8 @@ def kernel_target(target: str, arch: str) -> Target:
 
 
 def _gradient(source: Source, choices: Choices) -> Job | None:
+    if source.signature.inout:
+        return None
     names = [parameter.name for parameter in floating(source.signature.parameters)]
     wrt = [name for name in choices.wrt if name in names] if choices.wrt else names
     wrt = [name for name in wrt if name in choices.wrt or name not in choices.without]

@@ -1,4 +1,4 @@
-"""The ES module, with type declarations, that runs a WGSL bundle in a browser."""
+"""What the ES module of a WGSL bundle needs beside it: the runtime, and type declarations."""
 
 from functools import cache
 
@@ -7,11 +7,8 @@ from jinja2 import Environment
 from dragonc.backends.templates import templates
 from dragonc.ir.signature import Parameter, Signature
 from dragonc.ir.types import DType
-from dragonc.resources import TEMPLATES
 from dragonc.runtime.binding import format_type
 
-_FOLDER = TEMPLATES / "web"
-_RUNTIME_FILES = ("dragonc-runtime.js", "dragonc-runtime.d.ts")
 _TYPED_ARRAYS = {
     DType.F32: "Float32Array",
     DType.F16: "Uint16Array",
@@ -23,27 +20,43 @@ _TYPED_ARRAYS = {
 }
 
 
+def runtime_files() -> dict[str, str]:
+    """Return the runtime's files by name. They are the same for every op, so bundles can share a folder."""
+    sources = {"dragonc-runtime.js": "dragonc-runtime.js.jinja", "dragonc-runtime.d.ts": "dragonc-runtime.d.ts"}
+    return {name: _environment().get_template(source).render() for name, source in sources.items()}
+
+
 def emit_es_module(forward: Signature, gradient: Signature | None = None) -> dict[str, str]:
-    """Return files by name. The runtime's are the same for every op, so bundles can share a folder."""
-    files = {name: (_FOLDER / name).read_text(encoding="utf-8") for name in _RUNTIME_FILES}
-    for suffix in ("js", "d.ts"):
-        template = _environment().get_template(f"op.{suffix}.jinja")
-        files[f"{forward.name}.{suffix}"] = template.render(forward=forward, gradient=gradient)
-    return files
+    """Return the runtime and the op's declarations, by file name."""
+    parameters = (*forward.parameters, *(gradient.parameters if gradient else ()))
+    takes_halves = any(parameter.dtype is DType.F16 for parameter in parameters)
+    template = _environment().get_template("op.d.ts.jinja")
+    declarations = template.render(forward=forward, gradient=gradient, takes_halves=takes_halves)
+    return runtime_files() | {f"{forward.name}.d.ts": declarations}
+
+
+def _stored(tensor: Parameter) -> DType:
+    return tensor.dtype if tensor.packed_axis is None else DType.I32
 
 
 def _arrays(tensor: Parameter) -> list[str]:
-    is_words = tensor.dtype is DType.I32 or tensor.packed_axis is not None
-    return ["Int32Array", "Uint32Array"] if is_words else [_TYPED_ARRAYS[tensor.dtype]]
+    """Results come as the first."""
+    dtype = _stored(tensor)
+    return [_TYPED_ARRAYS[dtype], *{DType.I32: ["Uint32Array"], DType.F16: ["HalfArray"]}.get(dtype, [])]
 
 
 def _accepted(parameter: Parameter) -> str:
-    tensor = f"Tensor<{' | '.join(_arrays(parameter))}>"
-    return tensor if parameter.shape else f"{'boolean' if parameter.dtype is DType.BOOL else 'number'} | {tensor}"
+    dtype = _stored(parameter)
+    # A Uint32Array would be saturated into a copy.
+    arrays = ["Int32Array"] if parameter.is_inout and parameter.dtype is DType.I32 else _arrays(parameter)
+    is_ambiguous = [*_TYPED_ARRAYS.values()].count(_TYPED_ARRAYS[dtype]) > 1
+    tensor = f"Tensor<{' | '.join(arrays)}" + (f', "{dtype}">' if is_ambiguous else ">")
+    number = "boolean" if parameter.dtype is DType.BOOL else "number"
+    return tensor if parameter.shape or parameter.is_inout else f"{number} | {tensor}"
 
 
 @cache
 def _environment() -> Environment:
     environment = templates("web", strip_indents=False)
-    environment.globals.update(declared=format_type, accepted=_accepted, arrays=_arrays)
+    environment.globals.update(declared=format_type, accepted=_accepted, arrays=_arrays, stored=_stored)
     return environment

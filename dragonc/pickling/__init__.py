@@ -1,1 +1,1 @@
-"""Ops as pickles, which must open in every later version."""
+"""Ops as pickles and in exported programs, which must open in every later version."""

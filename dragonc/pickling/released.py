@@ -53,7 +53,7 @@ _FIELDS = {name: names.split() for classes in _MODULES.values() for name, names 
 # By class: the fields that are new or have changed, given the old ones.
 _CHANGED: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {
     "Note": lambda old: {"statements": old["lines"]},  # A line stood for a statement.
-    "Scan": lambda old: {"form": AS_WRITTEN},
+    "Scan": lambda old: {"form": AS_WRITTEN, "segments": None},
 }
 
 

@@ -137,6 +137,11 @@ def _fault(signature: Signature, parameter: Parameter, problem: str) -> Argument
 def _check_number(signature: Signature, parameter: Parameter, given: type) -> None:
     if given is type(None):
         raise _fault(signature, parameter, f"is missing; expected {format_type(parameter)}")
+    if parameter.is_inout:
+        problem = (
+            f"is a {given.__name__}; expected {format_type(parameter)} as an array or a tensor that can be written"
+        )
+        raise _fault(signature, parameter, problem)
     if parameter.shape or not (issubclass(given, Real) or given.__name__ in _TRACED_NUMBERS):
         wanted = "a NumPy array or a torch tensor" if parameter.shape else "a number or a one-element array"
         raise _fault(signature, parameter, f"is a {given.__name__}; expected {format_type(parameter)} as {wanted}")
@@ -155,13 +160,27 @@ def _precision(signature: Signature, arrays: Mapping[Parameter, ArrayInfo], cast
                 other = f"'{first.name}' has {arrays[first].dtype}"
                 raise _fault(signature, parameter, f"has type {array.dtype} and {other}; `float` arguments must agree")
     if any(array.dtype == "float64" for array in arrays.values()):
-        return DType.F64
-    return cast_to or (_PRECISIONS[arrays[first].dtype] if first else DType.F32)
+        cast_to = DType.F64
+    return _inout_precision(signature, arrays, cast_to or (_PRECISIONS[arrays[first].dtype] if first else DType.F32))
+
+
+def _inout_precision(signature: Signature, arrays: Mapping[Parameter, ArrayInfo], precision: DType) -> DType:
+    """An `inout` argument is never cast, so under autocast one of type `float` sets the precision for the rest."""
+    written = [parameter for parameter in arrays if parameter.is_inout and parameter.dtype is DType.FLOAT]
+    if written and precision is not DType.F64:
+        precision = _PRECISIONS[arrays[written[0]].dtype]
+    for parameter in written:
+        if arrays[parameter].dtype != STORAGE_NAMES[precision]:
+            problem = f"has type {arrays[parameter].dtype}, but the call works in {STORAGE_NAMES[precision]}"
+            raise _fault(signature, parameter, f"{problem}; an `inout` argument is never converted")
+    return precision
 
 
 def _accepted_types(parameter: Parameter, casts: bool) -> list[str]:
     if parameter.packed_axis is not None:
         return ["int32", "uint32"]
+    if parameter.is_inout and parameter.dtype is not DType.FLOAT:
+        return [STORAGE_NAMES[parameter.dtype]]
     if parameter.dtype.kind is Kind.FLOAT:
         any_width = casts or parameter.dtype is DType.FLOAT
         return [*(_PRECISIONS if any_width else [STORAGE_NAMES[parameter.dtype]]), "float64"]

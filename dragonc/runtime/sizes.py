@@ -1,6 +1,6 @@
 """Which sizes of a call are compiled in, and what a plan may assume of the others."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from math import isqrt
 
 from dragonc.ir.program import SizeFacts
@@ -10,6 +10,8 @@ _SMALL = 256
 _HUGE = 2**30
 # A round size is a power of two times at most this, as the widths 96, 768 and 5120 are.
 _ROUND_ODD_PART = 7
+# The typical and the greatest number of segments. With this limit, 32 heads of 128 by 128 states keep 32-bit offsets.
+_FEW_SEGMENTS, _MANY_SEGMENTS = (16, 2048), (4096, _HUGE)
 
 
 class SizePolicy:
@@ -38,6 +40,20 @@ def bucket(size: int) -> tuple[int, int]:
     # Buckets are centred on powers of two, so that lengths scattered around one share a plan.
     exponent = (size * size).bit_length() // 2
     return 1 << exponent, isqrt(1 << (2 * exponent + 1))
+
+
+def is_huge(size: int) -> bool:
+    return size > _HUGE
+
+
+def with_segment_counts(facts: SizeFacts, counts: Iterable[str], sizes: Mapping[str, int]) -> SizeFacts:
+    """Return facts that are the same for every usual number of segments. A count with no size yet has no limit."""
+    typical, limit, varying = dict(facts.typical), dict(facts.limit), tuple(counts)
+    for name in varying:
+        typical[name] = _FEW_SEGMENTS[0]
+        if type(sizes.get(name)) is int:
+            typical[name], limit[name] = _FEW_SEGMENTS if sizes[name] <= _FEW_SEGMENTS[1] else _MANY_SEGMENTS
+    return SizeFacts(typical, limit, varying)
 
 
 def facts_for(sizes: Mapping[str, int]) -> SizeFacts:

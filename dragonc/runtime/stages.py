@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, ClassVar, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
@@ -14,13 +14,14 @@ from dragonc.driver.options import DEFAULT_OPTIONS, Options
 from dragonc.driver.source import Source
 from dragonc.driver.variant import Variant
 from dragonc.errors import TargetError
+from dragonc.ir.argument_roles import segment_counts
 from dragonc.ir.program import Program
 from dragonc.ir.types import DType
 from dragonc.kernel_ir.target import ArgumentLayouts
 from dragonc.runtime import targets
 from dragonc.runtime.binding import Binding, const_value, number_value
 from dragonc.runtime.determinism import options_in_force
-from dragonc.runtime.sizes import SizePolicy, facts_for, is_round
+from dragonc.runtime.sizes import SizePolicy, facts_for, is_huge, is_round, with_segment_counts
 
 T = TypeVar("T")
 
@@ -57,7 +58,8 @@ class Stage:
         """Determinism changes only the plan, so torch's setting may differ between a forward and a backward pass."""
         variant = self.request.variant
         layouts, options = layouts or variant.layouts, options_in_force(variant.options)
-        return self._loaded(replace(variant, facts=facts_for(sizes), layouts=layouts, options=options))
+        facts = with_segment_counts(facts_for(sizes), variant.facts.varying, sizes)
+        return self._loaded(replace(variant, facts=facts, layouts=layouts, options=options))
 
     def with_typed_numbers(self, values: Sequence[Any]) -> list[Any]:
         typed = list(values)
@@ -85,12 +87,15 @@ class Runtime:
         self.name = source.signature.name
         self.names = tuple(parameter.name for parameter in self.signature.parameters)
         self._consts = [(position, p) for position, p in enumerate(self.signature.parameters) if p.is_const]
+        self.inout = self.signature.inout
         self._policy = SizePolicy()
         self.token = f"{self.name}#{next(self._serials)}"
         self.by_token[self.token] = self
         self.stage = lru_cache(_PROGRAMS_KEPT)(self._stage)
         self.vjp = lru_cache(_PROGRAMS_KEPT)(self._vjp)
+        self.batched = lru_cache(_PROGRAMS_KEPT)(self._batched)
         self.prepared = lru_cache(_CALLS_KEPT)(self._prepare)
+        self.shardable = lru_cache(_PROGRAMS_KEPT)(self._prepare)
         self._training = lru_cache(_PROGRAMS_KEPT)(self._train)
 
     def with_choices(self, tunes: bool, options: Options) -> Runtime:
@@ -121,11 +126,18 @@ class Runtime:
         fixed = {name: n for name, n in binding.sizes.items() if type(n) is int and self._fixes(name, n)}
         sizes = {name: size for name, size in binding.sizes.items() if name not in fixed}
         fixed |= binding.consts
-        facts, layouts = facts_for(sizes), ArgumentLayouts(binding.numbers)
+        facts = with_segment_counts(facts_for(sizes), (name for name in self._segment_counts if name in sizes), sizes)
+        layouts = ArgumentLayouts(binding.numbers)
         return Variant(binding.precision, fixed, binding.full, binding.absent, facts, layouts, self.options), sizes
+
+    @cached_property
+    def _segment_counts(self) -> tuple[str, ...]:
+        return segment_counts(self.source.definition.program)
 
     def _fixes(self, name: str, size: int) -> bool:
         """A deterministic result cannot depend on which size came first, so round sizes are fixed instead."""
+        if name in self._segment_counts:
+            return is_huge(size)
         if not options_in_force(self.options).deterministic:
             return self._policy.fixes(name, size)
         return is_round(size)
@@ -135,6 +147,9 @@ class Runtime:
 
     def _vjp(self, wrt: tuple[str, ...] | None) -> Runtime:
         return Runtime(self.source.vjp(wrt), self.tunes, self.options)
+
+    def _batched(self, names: frozenset[str]) -> Runtime:
+        return Runtime(self.source.batched(names), self.tunes, self.options)
 
     def _stage(self, request: Request) -> Stage:
         if not request.wrt:

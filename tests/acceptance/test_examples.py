@@ -66,8 +66,34 @@ def causal_conv(x, w, bias):
     return functional.silu(torch.conv1d(padded, w.flip(0).T[:, None], bias, groups=x.shape[2])).mT
 
 
+def document_attention(q, k, v, doc):
+    return functional.scaled_dot_product_attention(q, k, v, (doc[:, None, :, None] == doc[:, None, None]).tril())
+
+
+def packed_delta_layer(x, offsets, w_gate, w_beta, w_out, **weights):
+    def one_document(x):
+        def heads(name):
+            w, taps = weights[f"w_{name}"], weights[f"taps_{name}"]
+            return causal_conv(x @ w.flatten(1), taps.flatten(1), None).unflatten(2, w.shape[1:])
+
+        q, k = (head * (head.square().sum(3, keepdim=True) + 1e-6).rsqrt() for head in map(heads, "qk"))
+        gates = {"gate": functional.logsigmoid(x @ w_gate), "beta": (x @ w_beta).sigmoid()}
+        start = x.new_zeros(1, len(w_out), k.shape[3], w_out.shape[1])
+        return gated_delta_rule(start, q=q, k=k, v=heads("v"), **gates)[0].flatten(2) @ w_out.flatten(0, 1)
+
+    return torch.cat([one_document(part) for part in x[None].split(offsets.diff().tolist(), 1)], 1)[0]
+
+
+def mixture_of_experts(x, router, gate, up, down):
+    logits, chosen = (x @ router).topk(2)
+    g, u = (torch.einsum("te,tceh->tch", x, weights[chosen]) for weights in (gate, up))
+    return torch.einsum("tc,tch,tche->te", logits.softmax(1), functional.silu(g) * u, down[chosen])
+
+
 def example(file, formula, op=None, label="", **arguments):
-    wrt = tuple(name for name, value in arguments.items() if isinstance(value, np.ndarray))
+    wrt = tuple(
+        name for name, value in arguments.items() if isinstance(value, np.ndarray) and value.dtype == np.float32
+    )
     return Case(op or file, arguments, formula, wrt, (EXAMPLES / f"{file}.dragon").read_text(), label=label)
 
 
@@ -121,6 +147,26 @@ CASES = [
         gate=-draw.uniform(1, 21, 2, high=0.2),
         beta=draw.uniform(1, 21, 2),
         start=draw.normal(1, 2, 12, 20),
+    ),
+    example("document_attention", document_attention, **queries_keys_values(40), doc=np.int32([[4] * 7 + [1] * 33])),
+    example(
+        "packed_delta_layer",
+        packed_delta_layer,
+        x=draw.normal(12, 6),
+        offsets=np.int32([0, 2, 7, 12]),
+        **{f"w_{name}": draw.normal(6, 2, 4, scale=0.5) for name in "qkv"},
+        **{f"taps_{name}": draw.normal(3, 2, 4) for name in "qkv"},
+        w_gate=draw.normal(6, 2),
+        w_beta=draw.normal(6, 2),
+        w_out=draw.normal(2, 4, 6),
+    ),
+    example(
+        "mixture_of_experts",
+        mixture_of_experts,
+        x=draw.normal(3, 6),
+        router=draw.normal(6, 7, scale=0.5),
+        **{name: draw.normal(7, 6, 5, scale=0.5) for name in ("gate", "up")},
+        down=draw.normal(7, 5, 6),
     ),
 ]
 

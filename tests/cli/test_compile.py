@@ -85,3 +85,26 @@ def test_two_ops_cannot_write_one_file(program):
     outcome = command("compile", program, "--target", "ir", "--grad")
     assert outcome.status == 1
     assert "scaled_vjp.ir" in outcome.err
+
+
+def test_a_module_with_gradients_takes_part_in_autograd(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("two.dragon").write_text("""
+op scale(x: float[N], shift: float[N] = 1.0, scale: f32, lambda: f32 = 2.0) -> (at: i32, y: float[N], z: float[N]) {
+    at = argmax[n](x[n])
+    y[n] = scale * x[n] * x[n] + shift[n]
+    z[n] = lambda * x[n]
+}""")
+    succeeds("compile", "two.dragon", "--grad", "--wrt", "scale,x", "--without", "d_z", "--dim", "N=3", "-o", "out")
+    function, device = runpy.run_path("out/scale.py")["scale_autograd"], "cuda" if torch.cuda.is_available() else "cpu"
+    x, scale = torch.tensor([1.0, 3, 2], device=device, requires_grad=True), torch.tensor([0.5], requires_grad=True)
+    at, y, z = function(x, scale=scale)
+    assert (at.item(), y.tolist(), z.tolist()) == (1, [1.5, 5.5, 3], [2, 6, 4])
+    assert [g.tolist() for g in torch.autograd.grad(y.sum(), (x, scale))] == [[1, 3, 2], [14]]
+    assert torch.autograd.grad(function(x, scale=2.0)[1].sum(), x)[0].tolist() == [4, 12, 8]
+    with pytest.raises(ValueError, match="z has a gradient, but this module was compiled --without"):
+        function(x, scale=1.0)[2].sum().backward()
+    with pytest.raises(ValueError, match="shift requires a gradient"):
+        function(x, x, scale=1.0)[1].sum().backward()
+    with pytest.raises(ValueError, match="only first derivatives"):
+        torch.autograd.grad(function(x, scale=1.0)[1].sum(), x, create_graph=True)

@@ -1,5 +1,4 @@
 import gc
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -7,6 +6,7 @@ import torch
 from torch.testing import assert_close
 
 import dragonc
+from tests.support.cuda import no_waiting
 from tests.support.plans import PER_HEAD_PROJECTION, scan_over_rows
 
 pytestmark = pytest.mark.gpu
@@ -33,15 +33,6 @@ def leaves(rows=64):
 def with_gradients(function, *inputs):
     y = function(*inputs)
     return y.detach(), *torch.autograd.grad(y.float().square().sum(), inputs)
-
-
-@contextmanager
-def no_waiting():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 def test_no_call_waits_for_the_device():

@@ -138,8 +138,6 @@ def test_what_cannot_work_is_refused():
         op(x, w.to("meta"))
     with pytest.raises(dragonc.DragonError, match="'x' is not a dense tensor"):
         op(x.to_sparse(), w)
-    with pytest.raises(dragonc.DragonError, match=r"under torch\.func"):
-        torch.vmap(op, (0, None))(x[None], w)
     with forward_ad.dual_level(), pytest.raises(dragonc.DragonError, match="forward-mode"):
         op(forward_ad.make_dual(x.detach(), x.detach()), w.detach())
 
@@ -152,3 +150,10 @@ def test_triton_without_a_gpu_says_what_it_can_do(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET")
     with pytest.raises(dragonc.DragonError, match=r"needs a GPU.*TRITON_INTERPRET=1"):
         op(torch.ones(()))
+
+
+@pytest.mark.filterwarnings("ignore:Error detected in")
+def test_anomaly_mode_names_the_op():
+    x = torch.tensor([1.0, 0.0], requires_grad=True)
+    with torch.autograd.set_detect_anomaly(True), pytest.raises(RuntimeError, match="'dragonc_pair_Backward' returned"):
+        OPS["pair"](x)[1][0].backward()

@@ -17,7 +17,7 @@ PROJECTION = forward_plan("relu_lowrank", {"B": 8, "H": 4, "T": 512, "E": 256, "
 class Kernel:
     """Stands in for Triton. It fits with at most `fitting` stages, and `spills` words under a limit on registers."""
 
-    __name__, constexprs = "kernel", ()
+    __name__, constexprs, params = "kernel", (), ()
 
     def __init__(self, launch=PROJECTION, fitting=4, spills=0):
         self.launch, self.fitting, self.spills = launch, fitting, spills
@@ -62,6 +62,13 @@ def test_only_values_that_triton_compiles_alike_share_a_kernel():
     assert kernel.compiled == [(PROJECTION.kernel.stages, PROJECTION.kernel.most_registers)] * 5
     addresses = [(x.data_ptr() + 16, 48), (x.data_ptr() + 8, 16), (x.data_ptr(), 7)]
     assert [launch[2:] for launch in kernel.launched[5:]] == addresses
+
+
+def test_a_value_that_triton_does_not_specialise_counts_only_by_its_width():
+    kernel = Kernel()
+    kernel.params = [SimpleNamespace(num=0, do_not_specialize=True)]
+    assert len(kernel.call((1,), (7,), (16,), (2**31,)).compiled) == 2
+    assert [launch[2] for launch in kernel.launched] == [1, 7, 16, 2**31]
 
 
 def test_a_limit_on_registers_goes_if_it_makes_the_kernel_spill():

@@ -30,6 +30,7 @@ TEXT = """
 op rows(x: float[T, E], gain: f32 = 1.0) -> (y: float[T]) { y[t] = sum[e](tanh(x[t, e])) * gain }
 op logs(x: float[T, E]) -> (y: float[T]) { y[t] = sum[e](log(x[t, e])) }
 op never(x: float[T, E]) -> (y: float[T]) { y[t] = sum[e](relu(x[t, e] - 5.0)) }
+op gathering(x: float[T, E], inout total: float[T]) -> () { total[t] = total[t] + sum[e](tanh(x[t, e])) }
 op shifting(x: f32[T, E]) -> (y: f32[E]) {
     y[e] = x[0, e]
     scan t < T { y[e] = tanh(y[(e + 1) % E] + x[t, e]) }
@@ -114,6 +115,13 @@ def test_arguments_and_random_state_are_untouched(timed, capfd):
     tuned()(x)
     assert timed and torch.equal(x, copy) and torch.equal(torch.get_rng_state(), state)
     assert capfd.readouterr() == ("", "")
+
+
+def test_an_inout_argument_is_written_once(timed, folder):
+    x, total = data(), torch.ones(6, 2, device=DEVICE)
+    tuned("gathering")(x, total[:, 0])
+    assert [entry["tilings"] for entry in entries(folder)] == [[2]]
+    assert_close(total, torch.stack([1 + x.tanh().sum(1), torch.ones_like(x[:, 0])], 1))
 
 
 def test_gradients_are_tuned_too(timed, folder):

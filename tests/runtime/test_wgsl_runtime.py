@@ -72,7 +72,7 @@ def test_a_thousand_calls_take_no_more_memory_and_one_submission_each():
 
 
 def test_idle_buffers_are_freed(monkeypatch):
-    monkeypatch.setattr("dragonc.runtime.wgsl.device._MOST_IDLE_BYTES", 2**16)
+    monkeypatch.setattr("dragonc.runtime.wgsl.memory._MOST_IDLE_BYTES", 2**16)
     to_device(np.zeros(2**20, np.int8))
     for _ in range(2):
         np.testing.assert_array_equal(OPS["scaled"].compile("wgsl")(X, 2.0), 2 * X)

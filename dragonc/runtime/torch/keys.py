@@ -50,15 +50,16 @@ def runtime_for(key: str) -> Runtime:
 def encode(runtime: Runtime, request: Request, size_names: Sequence[str]) -> str:
     target, variant, device, wrt, used = request
     sets = [sorted(names) for names in (variant.full, variant.absent, variant.layouts.numbers)]
-    tables = [variant.fixed, variant.facts.typical, variant.facts.limit]
+    tables = [variant.fixed, variant.facts.typical, variant.facts.limit, variant.facts.varying]
     fields = [fingerprint(runtime), target, device, wrt, used, size_names, variant.precision.value, *sets, *tables]
     return json.dumps(fields, sort_keys=True)
 
 
 @lru_cache(_KEYS_KEPT)
 def decode(key: str) -> tuple[Runtime, Request, list[str]]:
-    op, target, device, wrt, used, size_names, precision, full, absent, numbers, fixed, typical, limit = json.loads(key)
-    facts, layouts = SizeFacts(typical, limit), ArgumentLayouts(frozenset(numbers))
+    op, target, device, wrt, used, size_names, precision, full, absent, numbers, *tables = json.loads(key)
+    fixed, typical, limit, varying = tables
+    facts, layouts = SizeFacts(typical, limit, tuple(varying)), ArgumentLayouts(frozenset(numbers))
     runtime = runtime_for(op)
     variant = Variant(DType(precision), fixed, frozenset(full), frozenset(absent), facts, layouts, runtime.options)
     return runtime, Request(target, variant, device, tuple(wrt), None if used is None else tuple(used)), size_names

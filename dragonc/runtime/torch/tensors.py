@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,7 +16,7 @@ from dragonc.ir.types import I32_MAX, I32_MIN, DType, Kind
 from dragonc.runtime import targets
 from dragonc.runtime.binding import ArrayInfo, bind, storage_name
 from dragonc.runtime.stages import Request, Runtime
-from dragonc.runtime.torch.launcher import Launcher, from_numpy, needs_dispatcher, to_numpy
+from dragonc.runtime.torch.launcher import Launcher, from_numpy, needs_dispatcher, refuse_overlaps, to_numpy
 from dragonc.runtime.values import plain_value
 
 # A tensor's (shape, type, device, whether it needs a gradient), or the Python type of anything else.
@@ -40,7 +40,7 @@ class PreparedCall:
         precision: DType | None,
         with_gradients: bool,
     ) -> None:
-        arguments = [d if isinstance(d, type) else ArrayInfo(tuple(d[0]), _type_name(d[1])) for d in described]
+        arguments = [d if isinstance(d, type) else ArrayInfo(tuple(d[0]), type_name(d[1])) for d in described]
         binding = bind(runtime.signature, arguments, consts, precision)
         tensors = {name: d for name, d in zip(runtime.names, described, strict=True) if not isinstance(d, type)}
         home = _home(runtime, {name: d[2] for name, d in tensors.items()})
@@ -51,7 +51,12 @@ class PreparedCall:
         self._home = None if home == device else home
         variant, sizes = runtime.variant(self._target, binding)
         self._wrt = tuple(name for name, d in tensors.items() if d[3] and with_gradients)
+        if self._wrt and runtime.inout:
+            problem = f"requires a gradient, but an op with the `inout` parameter '{runtime.inout[0]}' has none"
+            fix = "call it under torch.no_grad(), or detach the argument"
+            raise ArgumentError(f"{runtime.name}: argument '{self._wrt[0]}' {problem}; {fix}")
         self._runtime, self._consts = runtime, consts
+        self._apply, self._record = _recorders(runtime.name)
         self.forward = Launcher(runtime, Request(self._target, variant, str(device), self._wrt), sizes)
         self.stage = self.forward.stage
         self.result_count = len(runtime.signature.results)
@@ -63,15 +68,22 @@ class PreparedCall:
             (position, conversion)
             for position, node in enumerate(inputs)
             if node.name in tensors
-            for conversion in _conversions(node, *tensors[node.name][:3], device)
+            for conversion in _conversions(node, *tensors[node.name][:3], device, node.name in runtime.inout)
         ]
+        # These are copied to the device and back.
+        self._moved = [at for at in self.forward.inout_positions if tensors[inputs[at].name][2] != device]
 
     def __call__(self, values: Sequence[Any], dispatched: bool) -> Sequence[Tensor]:
         inputs = [values[position] for position in self._positions]
+        # The launch sees only what is left after conversions and tracing.
+        if self._runtime.inout and (dispatched or self._moved):
+            refuse_overlaps(self._runtime, values)
         for position, convert in self._conversions:
             inputs[position] = convert(inputs[position])
-        launch, record = (self.forward.dispatch, _Differentiable.apply) if dispatched else (self.forward.run, _RECORD)
+        launch, record = (self.forward.dispatch, self._apply) if dispatched else (self.forward.run, self._record)
         results = record(self, launch, *inputs) if self._wrt else launch(inputs)
+        for position in self._moved:
+            values[self._positions[position]].copy_(inputs[position])
         return results if self._home is None else [result.to(self._home) for result in results]
 
     def gradients(self, inputs: list[Any], kept: Sequence[Tensor], cotangents: Sequence[Tensor | None]) -> list[Any]:
@@ -131,8 +143,14 @@ class _Differentiable(torch.autograd.Function):
         return None, None, *call.gradients(saved[:count], saved[count:], cotangents)
 
 
-# `apply` without its Python half, which serves only torch.func and would take a fifth of the call's time.
-_RECORD = super(torch.autograd.Function, _Differentiable).apply  # type: ignore[misc]
+@cache
+def _recorders(op: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """Return the `apply` of a function that anomaly mode and profiles show under the op's name.
+
+    The second lacks its Python half, which serves only torch.func and would take a fifth of the call's time.
+    """
+    named: Any = type(f"dragonc_{op}_", (_Differentiable,), {})
+    return named.apply, super(torch.autograd.Function, named).apply
 
 
 def run(
@@ -167,17 +185,23 @@ def autocast_precision(values: Sequence[Any]) -> DType | None:
 
 def call_on_arrays(runtime: Runtime, values: Sequence[Any]) -> list[np.ndarray]:
     """Run Triton on NumPy arrays."""
-    from dragonc.runtime.arrays import describe
+    from dragonc.runtime.arrays import check_inout, describe
 
+    if runtime.inout:
+        check_inout(runtime, "triton", values)
     values = [plain_value(value) for value in values]
     consts = runtime.consts(values)
     # Faults are named in NumPy's terms, before torch refuses a type that it lacks.
     bind(runtime.signature, describe(values), consts)
-    values = [from_numpy(value) if isinstance(value, np.ndarray) else value for value in values]
-    return [to_numpy(result) for result in run(runtime, "triton", values, consts, None, dispatched=False)]
+    tensors = [from_numpy(value) if isinstance(value, np.ndarray) else value for value in values]
+    results = run(runtime, "triton", tensors, consts, None, dispatched=False)
+    for position in map(runtime.names.index, runtime.inout):
+        if tensors[position].data_ptr() != values[position].ctypes.data:  # torch could not view it.
+            values[position][...] = to_numpy(tensors[position])
+    return [to_numpy(result) for result in results]
 
 
-def _type_name(dtype: torch.dtype) -> str:
+def type_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
@@ -209,7 +233,7 @@ def _working_device(target: str, home: torch.device) -> torch.device:
 
 
 def _conversions(
-    node: Input, shape: Sequence[int], dtype: torch.dtype, lies_on: torch.device, device: torch.device
+    node: Input, shape: Sequence[int], dtype: torch.dtype, lies_on: torch.device, device: torch.device, is_inout: bool
 ) -> list[Conversion]:
     """Return the steps from an argument to exactly the input that the stage takes. Autograd sees each."""
     stored = getattr(torch, storage_name(node.dtype, node.packed_axis))
@@ -218,7 +242,7 @@ def _conversions(
         steps.append(lambda tensor: tensor.reshape(()))
     if dtype is torch.int64:
         steps.append(partial(Tensor.clamp, min=I32_MIN, max=I32_MAX))
-    if dtype is not stored:
+    if dtype is not stored and not is_inout:
         steps.append(lambda tensor: tensor.view(stored) if dtype is torch.uint32 else tensor.to(stored))
     if dtype is torch.uint32 and node.packed_axis is None:
         # torch cannot clamp uint32. Seen as int32, the values that must saturate are negative.

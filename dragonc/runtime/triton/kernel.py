@@ -29,6 +29,7 @@ class KernelLauncher:
         self._compiled: dict[Hashable, Any] = {}
         # A launch has a place for each constant, whose value is compiled in.
         self._constants = (None,) * len(kernel.constexprs)
+        self._unspecialised = [parameter.num for parameter in kernel.params if parameter.do_not_specialize]
 
     def __getitem__(self, grid: tuple[int]) -> Callable[..., None]:
         return partial(self._launch, grid)
@@ -37,7 +38,11 @@ class KernelLauncher:
         # Given a tensor in place of its address, Triton would ask the driver about it.
         values = [argument.data_ptr() if isinstance(argument, Tensor) else argument for argument in arguments]
         # All that Triton compiles in about a value, and on AMD cards whether 32-bit offsets suffice.
-        traits: list[object] = [(v == 1, v % 16 == 0, I32_MIN <= v <= I32_MAX) for v in values if type(v) is int]
+        seen = list(values)
+        for position in self._unspecialised:
+            if type(seen[position]) is int and I32_MIN <= seen[position] <= I32_MAX:
+                seen[position] = 0
+        traits: list[object] = [(v == 1, v % 16 == 0, I32_MIN <= v <= I32_MAX) for v in seen if type(v) is int]
         if torch.version.hip:
             traits += [a.untyped_storage().size() > I32_MAX for a in arguments if isinstance(a, Tensor)]
         device = torch._C._cuda_getDevice()

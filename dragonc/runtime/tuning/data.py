@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from dragonc.ir.argument_roles import offset_limits, written_dims
 from dragonc.ir.dims import evaluate_dim, extent
 from dragonc.ir.indexing import indexed_dims
 from dragonc.ir.program import Program
@@ -48,7 +49,7 @@ def samples(
 ) -> Iterator[Memory]:
     """Yield random arguments from a generator of their own, with the floats of each set in another range."""
     generator = torch.Generator(device).manual_seed(0)
-    indexed = indexed_dims(program)
+    indexed, offsets, written = indexed_dims(program), offset_limits(program), written_dims(program)
     packed = {node.name for node in program.inputs if node.packed_axis is not None}
 
     def draw(buffer: Buffer, low: float, high: float) -> Tensor | float:
@@ -60,6 +61,15 @@ def samples(
         if buffer.dtype is DType.BOOL:
             return flat.random_(2, generator=generator) if buffer.shape else flat.fill_(True)
         least, greatest = buffer.dtype.limits
+        if buffer.name in offsets and len(flat):
+            steps = min(extent(offsets[buffer.name], sizes), greatest)
+            flat = flat.random_(steps + 1, generator=generator).sort().values
+            flat[0], flat[-1] = 0, steps
+            return flat
+        if buffer.name in written and buffer.name not in packed:
+            # Of several writes to one element any may be kept, so no position comes twice.
+            count = max(min(extent(written[buffer.name], sizes), greatest + 1), len(flat))
+            return flat.copy_(torch.randperm(count, generator=generator, device=device)[: len(flat)])
         if buffer.name not in packed and (buffer.name in indexed or buffer.dtype is DType.I32):
             count = extent(indexed.get(buffer.name, _SMALL_INTEGERS), sizes)
             least, greatest = 0, min(max(count - 1, 0), greatest)

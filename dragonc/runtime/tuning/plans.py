@@ -39,7 +39,7 @@ class Plans:
             plan = schedule(
                 self.program, self.name, card, variant.facts, variant.layouts, variant.options, _ALTERNATIVES
             )
-            self._scheduled[bias] = plan
+            self._scheduled[bias] = replace(plan, varying=variant.facts.varying)
         return self._scheduled[bias]
 
     def chosen(self, choice: Choice) -> Plan:

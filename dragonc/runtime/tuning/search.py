@@ -88,7 +88,7 @@ class TuningSearch:
             telling = sum(map(is_telling, self.run(plan, arguments)[0]))
             if telling > most:
                 most, tamest = telling, arguments
-            if telling == len(plan.results):
+            if telling == len(plan.results) + len(plan.written_arguments):
                 break
         return tamest
 

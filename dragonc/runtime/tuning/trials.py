@@ -83,13 +83,19 @@ class Bench:
 
 
 class Trial:
-    """A plan on given arguments. Its results and scratch start out poisoned."""
+    """A plan on given arguments. Its results and scratch start out poisoned, and it writes copies of arguments."""
 
     def __init__(self, bench: Bench, plan: Plan, arguments: Memory) -> None:
         self._bench, self._plan = bench, plan
         used = dict.fromkeys([*plan.results, *buffers_of(plan.steps)])
         self._memory = arguments | poisoned([b for b in used if b not in arguments], bench.sizes, bench.device)
-        self.results: list[Tensor] = [self._memory[buffer] for buffer in plan.results]
+        self._memory |= {buffer: arguments[buffer].clone() for buffer in plan.written_arguments}
+
+    @property
+    def results(self) -> list[Tensor]:
+        """Return the results, and the written arguments as they are now, since another run would change those."""
+        written = [self._memory[buffer].clone() for buffer in self._plan.written_arguments]
+        return [*(self._memory[buffer] for buffer in self._plan.results), *written]
 
     def runner(self, step: PlanStep) -> Run:
         bench, part = self._bench, alone(self._plan, step)

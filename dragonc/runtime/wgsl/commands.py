@@ -1,16 +1,19 @@
-"""A manifest's steps at given sizes, as commands that can be recorded again and again."""
+"""A manifest's steps at given sizes, as commands that can be bound again and again."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import wgpu
+from wgpu.backends.wgpu_native import ffi
 
 from dragonc.backends.wgsl.emit.manifest import LOOP_ALARM, Json, evaluate_size
 from dragonc.backends.wgsl.emit.shader import MOST_WORKGROUPS
 from dragonc.errors import TargetError
 from dragonc.ir.types import I32_MAX
 from dragonc.runtime.wgsl.device import UNIFORM_STRIDE, WebGpuDevice
+from dragonc.runtime.wgsl.encoding import BoundCommand, BoundCopy, BoundDispatch
+from dragonc.runtime.wgsl.memory import Memory, locate, spans
 
 _UNIFORM_TYPES = {"f32": np.float32, "i32": np.int32}
 _STRIDE_WORDS = UNIFORM_STRIDE // 4
@@ -24,13 +27,14 @@ class Shaders(NamedTuple):
 
 
 class Dispatch(NamedTuple):
-    """`views` are (binding, buffer's name, offset, bytes). `uniforms` is (offset, bytes) in the uniform buffer."""
+    """`views` are (binding, buffer's name, offset, bytes). `offsets` is a C array with the uniforms' offset, if any."""
 
     kernel: int
     pipeline: wgpu.GPUComputePipeline
     layout: wgpu.GPUBindGroupLayout
     views: tuple[tuple[int, str, int, int], ...]
-    uniforms: tuple[int, int] | None
+    uniform_bytes: int
+    offsets: Any
     workgroups: tuple[int, int]
 
 
@@ -94,57 +98,59 @@ class Commands:
                 self._numbers.setdefault((uniform["parameter"], uniform["type"]), []).append(len(self._words))
             self._words.append(evaluate_size(uniform.get("size", 0), sizes))
         self._words += [0] * (-len(self._words) % _STRIDE_WORDS)
-        uniforms = (4 * start, 4 * (len(self._words) - start)) if kernel["uniforms"] else None
+        uniforms = 4 * (len(self._words) - start), ffi.new("uint32_t[]", [4 * start] if kernel["uniforms"] else [])
         rows = -(-count // MOST_WORKGROUPS)
         pipeline = self._device.pipeline(kernel, self._files[kernel["file"]])
-        self._commands.append(Dispatch(number, *pipeline, self._views[number], uniforms, (-(-count // rows), rows)))
+        self._commands.append(Dispatch(number, *pipeline, self._views[number], *uniforms, (-(-count // rows), rows)))
 
     def _uniforms_for(self, arguments: Mapping[str, float]) -> wgpu.GPUBuffer:
         """An upload costs as much as the rest of a call, so it is made only when a number changes."""
         for (name, kind), places in self._numbers.items():
             self._uniforms.view(_UNIFORM_TYPES[kind])[places] = arguments[name]
-        if (data := self._uniforms.tobytes()) != self._uploaded:
-            self._device.write(self._uniform_buffer, self._uniforms)
+        data, capture = self._uniforms.tobytes(), self._device.capture
+        if capture is not None:
+            if data not in capture.uniforms:
+                capture.uniforms[data] = self._device.uniform_buffer(len(data))
+                self._device.write((capture.uniforms[data],), self._uniforms)
+            return capture.uniforms[data]
+        if data != self._uploaded:
+            self._device.write((self._uniform_buffer,), self._uniforms)
             self._uploaded = data
         return self._uniform_buffer
 
-    def record(
-        self, buffers: dict[str, wgpu.GPUBuffer], numbers: Mapping[str, float], repeats: Mapping[int, int]
-    ) -> wgpu.GPUCommandEncoder:
+    def bind(
+        self, buffers: dict[str, Memory], numbers: Mapping[str, float], repeats: Mapping[int, int]
+    ) -> list[BoundCommand]:
         """`buffers` holds the arguments and results. The kernels in `repeats` run that often, to be timed."""
-        uniforms = self._uniforms_for(numbers)
-        encoder, pool = self._device.encoder(), self._device.pool
-        compute = None
+        uniforms, owner = self._uniforms_for(numbers), self._device.capture or self._device
+        bound: list[BoundCommand] = []
         for command in self._commands:
             match command:
-                case Lifetime(name, True):
-                    buffers[name] = pool.take(self.bytes[name])
-                case Lifetime(name, False):
-                    pool.give_back(buffers.pop(name))
-                case Copy(source, source_offset, to, to_offset, length):
-                    if compute is not None:
-                        compute.end()
-                        compute = None
-                    encoder.copy_buffer_to_buffer(buffers[source], source_offset, buffers[to], to_offset, length)
                 case Dispatch():
-                    compute = compute or encoder.begin_compute_pass()
-                    self._bind(compute, command, buffers, uniforms)
-                    for _ in range(repeats.get(command.kernel, 1)):
-                        compute.dispatch_workgroups(*command.workgroups)
-        if compute is not None:
-            compute.end()
-        return encoder
+                    bound += [_bound(command, buffers, uniforms, owner.bind_group)] * repeats.get(command.kernel, 1)
+                case Lifetime(name, True):
+                    buffers[name] = owner.pool.take(self.bytes[name])
+                case Lifetime(name, False):
+                    owner.pool.give_back(buffers.pop(name))
+                case Copy():
+                    bound += _copies(command, buffers)
+        return bound
 
-    def _bind(
-        self,
-        compute: wgpu.GPUComputePassEncoder,
-        dispatch: Dispatch,
-        buffers: Mapping[str, wgpu.GPUBuffer],
-        uniforms: wgpu.GPUBuffer,
-    ) -> None:
-        views = [(binding, buffers[name], offset, size) for binding, name, offset, size in dispatch.views]
-        if dispatch.uniforms:
-            views.append((0, uniforms, 0, dispatch.uniforms[1]))
-        compute.set_pipeline(dispatch.pipeline)
-        group = self._device.bind_group(dispatch.layout, tuple(views))
-        compute.set_bind_group(0, group, list(dispatch.uniforms[:1]) if dispatch.uniforms else [])
+
+def _bound(
+    dispatch: Dispatch,
+    buffers: Mapping[str, Memory],
+    uniforms: wgpu.GPUBuffer,
+    bind_group: Callable[..., wgpu.GPUBindGroup],
+) -> BoundDispatch:
+    views = [(binding, *locate(buffers[name], offset), size) for binding, name, offset, size in dispatch.views]
+    if dispatch.uniform_bytes:
+        views.append((0, uniforms, 0, dispatch.uniform_bytes))
+    group = bind_group(dispatch.layout, tuple(views))
+    return BoundDispatch(dispatch.pipeline, group, dispatch.offsets, *dispatch.workgroups)
+
+
+def _copies(copy: Copy, buffers: Mapping[str, Memory]) -> Iterator[BoundCopy]:
+    for source, source_offset, start, length in spans(buffers[copy.source], copy.source_offset, copy.bytes):
+        for to, to_offset, skipped, size in spans(buffers[copy.to], copy.to_offset + start, length):
+            yield BoundCopy(source, source_offset + skipped, to, to_offset, size)

@@ -1,10 +1,10 @@
-"""WebGPU adapters, and one device with its pipelines and its pool of buffers."""
+"""WebGPU adapters, and one device with its pipelines and its queue."""
 
 import os
 import threading
-from collections import deque
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from typing import Any
 
@@ -15,17 +15,18 @@ from wgpu.backends.wgpu_native.extras import set_instance_extras
 from dragonc.backends.wgsl.cost.target import MOST_THREADS
 from dragonc.backends.wgsl.emit.manifest import Json
 from dragonc.backends.wgsl.emit.shader import MOST_WORKGROUPS
-from dragonc.backends.wgsl.emit.storage import VECTOR_BYTES, Limits
+from dragonc.backends.wgsl.emit.storage import Limits
 from dragonc.backends.wgsl.lower.exchange import WORKGROUP_BYTES
 from dragonc.errors import TargetError
+from dragonc.runtime.wgsl.encoding import BoundCommand, BoundCopy, encode
+from dragonc.runtime.wgsl.memory import Memory, Pool, spans
 
 ADAPTER_VARIABLE = "DRAGONC_WGSL_ADAPTER"
 UNIFORM_STRIDE = 256
 
 _PREFERRED_TYPES = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU")
-_USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
-_FLOAT_ATOMICS = "shader-float32-atomic"
-_MOST_IDLE_BYTES = 2**29
+_FLOAT_ATOMICS, _SUBGROUPS = "shader-float32-atomic", "subgroup"
+_NVIDIA, _WARP = 0x10DE, 32
 _PIPELINES_KEPT = _BIND_GROUPS_KEPT = 2048
 # The host waits this often, or a loop of calls could queue commands faster than they run, without bound.
 _MOST_QUEUED_CALLS = 256
@@ -86,54 +87,19 @@ def find_adapter(fragment: str) -> wgpu.GPUAdapter:
     raise TargetError(f"no WebGPU adapter matches {fragment!r}; there are: {'; '.join(map(adapter_name, adapters))}")
 
 
-class Pool:
-    """Idle buffers, by size. The queue runs in order, so a buffer is free as soon as its last use has been recorded."""
+@dataclass
+class Capture:
+    """The calls of a recording. They have a pool of their own, so that no other call ever gets their buffers.
 
-    def __init__(self, device: wgpu.GPUDevice) -> None:
-        self._device = device
-        self._idle: dict[int, list[wgpu.GPUBuffer]] = {}
-        # The garbage collector may give a buffer back at any moment, so that only appends to this.
-        self._returned: deque[wgpu.GPUBuffer] = deque()
-        self._wanted: set[int] = set()
-        self.bytes = 0
+    `kept` holds the arrays that they use from other pools.
+    """
 
-    def take(self, size: int) -> wgpu.GPUBuffer:
-        self._collect()
-        most = self._device.limits["max-buffer-size"] // VECTOR_BYTES * VECTOR_BYTES
-        if size > most:
-            raise TargetError(f"a tensor of {size >> 20} MiB exceeds this adapter's largest buffer, {most >> 20} MiB")
-        # Sizes come in eight steps to a doubling, so that calls of varying length share buffers.
-        grain = max(1 << size.bit_length() >> 4, UNIFORM_STRIDE)
-        size = min(max(-(-size // grain), 1) * grain, most)
-        self._wanted.add(size)
-        if idle := self._idle.get(size):
-            return idle.pop()
-        try:
-            buffer = self._device.create_buffer(size=size, usage=_USAGE)
-        except wgpu.GPUError as error:
-            raise TargetError(f"the WebGPU device has no room for another {size >> 20} MiB") from error
-        self.bytes += size
-        return buffer
-
-    def give_back(self, buffer: wgpu.GPUBuffer) -> None:
-        self._returned.append(buffer)
-
-    def _collect(self) -> None:
-        while self._returned:
-            buffer = self._returned.popleft()
-            self._idle.setdefault(buffer.size, []).append(buffer)
-
-    def trim(self) -> bool:
-        """If too much lies idle, free the sizes that nothing has asked for since the last trim."""
-        self._collect()
-        wanted, self._wanted = self._wanted, set()
-        if sum(size * len(idle) for size, idle in self._idle.items()) <= _MOST_IDLE_BYTES:
-            return False
-        stale = [buffer for size in list(self._idle) if size not in wanted for buffer in self._idle.pop(size)]
-        for buffer in stale:
-            self.bytes -= buffer.size
-            buffer.destroy()
-        return bool(stale)
+    pool: Pool
+    bind_group: Callable[..., wgpu.GPUBindGroup]
+    commands: list[BoundCommand] = field(default_factory=list)
+    kept: list[object] = field(default_factory=list)
+    uniforms: dict[bytes, wgpu.GPUBuffer] = field(default_factory=dict)
+    loop_alarm: Memory | None = None
 
 
 class WebGpuDevice:
@@ -141,10 +107,22 @@ class WebGpuDevice:
 
     def __init__(self, adapter: wgpu.GPUAdapter) -> None:
         self.name = adapter_name(adapter)
-        features: Any = [_FLOAT_ATOMICS] if _FLOAT_ATOMICS in adapter.features else []
-        binding_bytes = 1 << min(adapter.limits["max-storage-buffer-binding-size"], 2**31).bit_length() - 1
-        self.limits = Limits(binding_bytes, float_atomics=bool(features), software_mesa="llvmpipe" in self.name)
+        features: Any = [name for name in (_FLOAT_ATOMICS, _SUBGROUPS) if name in adapter.features]
+        buffer_bytes = adapter.limits["max-buffer-size"]
+        binding_bytes = (
+            1 << min(adapter.limits["max-storage-buffer-binding-size"], buffer_bytes, 2**31).bit_length() - 1
+        )
+        # wgpu reports neither a subgroup's true size nor how f16 is converted. NVIDIA's cards all agree on both.
+        is_nvidia = adapter.info["vendor_id"] == _NVIDIA
+        self.limits = Limits(
+            binding_bytes,
+            float_atomics=_FLOAT_ATOMICS in features,
+            software_mesa="llvmpipe" in self.name,
+            subgroup_size=_WARP if is_nvidia and _SUBGROUPS in features else 1,
+            exact_halves=is_nvidia,
+        )
         required = {
+            "max-buffer-size": buffer_bytes,
             "max-storage-buffer-binding-size": binding_bytes,
             "max-storage-buffers-per-shader-stage": self.limits.storage_buffers + self.limits.software_mesa,
             "max-compute-workgroup-storage-size": WORKGROUP_BYTES,
@@ -152,7 +130,8 @@ class WebGpuDevice:
             "max-compute-workgroups-per-dimension": MOST_WORKGROUPS,
         }
         self._device = adapter.request_device_sync(required_features=features, required_limits=required)
-        self.pool = Pool(self._device)
+        self.pool = Pool(self._device, buffer_bytes // binding_bytes * binding_bytes)
+        self.capture: Capture | None = None
         self._lock = threading.RLock()
         self.submissions = 0
         self._pipeline = lru_cache(_PIPELINES_KEPT)(self._create_pipeline)
@@ -162,6 +141,21 @@ class WebGpuDevice:
     def lock(self) -> AbstractContextManager[Any]:
         _refuse_if_forked()
         return self._lock
+
+    @contextmanager
+    def capturing(self) -> Iterator[Capture]:
+        """Other threads wait for the lock meanwhile, so only this thread's calls are captured."""
+        with self.lock:
+            self.refuse_while_recording("record()")
+            self.capture = Capture(Pool(self._device, self.pool.largest), cache(self._create_bind_group))
+            try:
+                yield self.capture
+            finally:
+                self.capture = None
+
+    def refuse_while_recording(self, action: str) -> None:
+        if self.capture is not None:
+            raise TargetError(f"{action} cannot be recorded, since only calls of ops are; do it outside record()")
 
     def pipeline(self, kernel: Json, source: str) -> tuple[wgpu.GPUComputePipeline, wgpu.GPUBindGroupLayout]:
         types = tuple((entry["binding"], entry["type"]) for entry in kernel["bindings"])
@@ -196,30 +190,47 @@ class WebGpuDevice:
         usage = wgpu.BufferUsage.UNIFORM | wgpu.BufferUsage.COPY_DST
         return self._device.create_buffer(size=max(size, UNIFORM_STRIDE), usage=usage)
 
-    def write(self, buffer: wgpu.GPUBuffer, array: np.ndarray) -> None:
+    def write(self, memory: Memory, array: np.ndarray) -> None:
         data = np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1).view(np.uint8)
-        if data.size:
-            self._device.queue.write_buffer(buffer, 0, np.pad(data, (0, -data.size % 4)) if data.size % 4 else data)
+        data = np.pad(data, (0, -data.size % 4)) if data.size % 4 else data
+        for buffer, offset, start, size in spans(memory, 0, data.size):
+            self._device.queue.write_buffer(buffer, offset, data[start : start + size])
 
-    def upload(self, array: np.ndarray) -> wgpu.GPUBuffer:
-        buffer = self.pool.take(array.nbytes)
-        self.write(buffer, array)
-        return buffer
+    def upload(self, array: np.ndarray) -> Memory:
+        memory = self.pool.take(array.nbytes)
+        self.write(memory, array)
+        return memory
 
-    def encoder(self) -> wgpu.GPUCommandEncoder:
-        return self._device.create_command_encoder()
+    def encoded(self, commands: Sequence[BoundCommand]) -> wgpu.GPUCommandBuffer:
+        encoder = self._device.create_command_encoder()
+        encode(encoder, commands)
+        return encoder.finish()
 
-    def submit(self, encoder: wgpu.GPUCommandEncoder, wanted: Sequence[tuple[wgpu.GPUBuffer, int]] = ()) -> list[Any]:
-        """Run the commands, and return the first bytes of each buffer in `wanted`."""
-        usage = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
-        copies = [self._device.create_buffer(size=max(size + -size % 4, 4), usage=usage) for _, size in wanted]
-        for (buffer, _), copy in zip(wanted, copies, strict=True):
-            encoder.copy_buffer_to_buffer(buffer, 0, copy, 0, copy.size)
-        self._device.queue.submit([encoder.finish()])
+    def submit(self, encoded: wgpu.GPUCommandBuffer) -> None:
+        self._device.queue.submit([encoded])
         self.submissions += 1
         if self.submissions % _MOST_QUEUED_CALLS == 0:
             self.wait()
-        return [_read(copy) for copy in copies]
+
+    def run(self, commands: Sequence[BoundCommand], wanted: Sequence[tuple[Memory, int]] = ()) -> list[Any]:
+        """Submit the commands, and return the first bytes of each memory in `wanted`."""
+        copies = [[self._readback(*span) for span in spans(memory, 0, size + -size % 4)] for memory, size in wanted]
+        self.submit(self.encoded([*commands, *(copy for parts in copies for copy in parts)]))
+        found = [[_read(copy.to) for copy in parts] for parts in copies]
+        return [parts[0] if len(parts) == 1 else bytearray().join(parts) for parts in found]
+
+    def _readback(self, buffer: wgpu.GPUBuffer, offset: int, _: int, size: int) -> BoundCopy:
+        usage = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
+        return BoundCopy(buffer, offset, self._device.create_buffer(size=size, usage=usage), 0, size)
+
+    def check_loop_alarm(self, name: str, alarm: Memory, data: Any = None) -> None:
+        """`data` is the alarm's contents, if they have been read already."""
+        if any(data or self.run((), [(alarm, 4)])[0]):
+            self.write(alarm, np.zeros(1, np.uint32))
+            raise TargetError(
+                f"{name}: the driver of {self.name} ends a shader's loops after 65,535 iterations, and "
+                "these sizes need more; use shorter inputs, a GPU or a newer Mesa"
+            )
 
     def wait(self) -> None:
         _refuse_if_forked()
@@ -231,7 +242,8 @@ class WebGpuDevice:
 
 
 def _read(copy: wgpu.GPUBuffer) -> Any:
-    copy.map_sync(wgpu.MapMode.READ)
+    # The copy has been submitted, so wgpu-py need not submit again.
+    copy.map_sync("READ_NOSYNC")
     data = copy.read_mapped()
     copy.destroy()
     return data

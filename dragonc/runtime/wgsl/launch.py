@@ -9,12 +9,11 @@ from typing import Any
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
-import wgpu
 
 from dragonc.backends.wgsl.emit.manifest import LOOP_ALARM, Description, evaluate_size
 from dragonc.backends.wgsl.emit.storage import Limits
 from dragonc.driver.cache import cached
-from dragonc.errors import ArgumentError, TargetError
+from dragonc.errors import ArgumentError
 from dragonc.ir.dims import extent
 from dragonc.ir.types import STORAGE_NAMES, DType
 from dragonc.kernel_ir.kernel import Buffer, Role
@@ -22,6 +21,8 @@ from dragonc.kernel_ir.plan import Plan
 from dragonc.runtime.wgsl.array import DeviceArray, as_array, to_device
 from dragonc.runtime.wgsl.commands import Commands, Shaders
 from dragonc.runtime.wgsl.device import WebGpuDevice, adapter_name, choose_device, current_device, usable_adapters
+from dragonc.runtime.wgsl.encoding import BoundCommand
+from dragonc.runtime.wgsl.memory import Memory
 
 _SIZES_KEPT = 64
 _TIMED_SECONDS, _TIMED_REPEATS = 0.02, (1, 6, 36, 216, 1296)
@@ -58,6 +59,9 @@ class LoadedPlan:
         self._types = [
             np.dtype(STORAGE_NAMES[DType.I32 if result.in_words else result.dtype]) for result in plan.results
         ]
+        self._tensors = [buffer.name for buffer in plan.arguments if buffer.role is not Role.NUMBER]
+        written = {buffer.name for launch in plan.launches for buffer in launch.kernel.writes}
+        self._written = [(at, buffer.name) for at, buffer in enumerate(plan.arguments) if buffer.name in written]
         self._general = lru_cache(_SIZES_KEPT)(lambda limits: _described(plan, limits, {}))
         self._commands = lru_cache(_SIZES_KEPT)(self._prepare)
 
@@ -65,23 +69,38 @@ class LoadedPlan:
         held = [argument._device for argument in arguments if isinstance(argument, DeviceArray)]
         device = self._one_device(held)
         shapes = [_stored_shape(result, sizes) for result in self.plan.results]
-        with self._recorded(device, arguments, sizes, {}) as (encoder, buffers, checks_loops):
-            results = [buffers[result.name] for result in self.plan.results]
-            wanted = (
-                []
-                if held
-                else [(b, prod(s) * t.itemsize) for b, s, t in zip(results, shapes, self._types, strict=True)]
-            )
-            data = device.submit(encoder, [*wanted, *([(buffers[LOOP_ALARM], 4)] if checks_loops else [])])
-            if checks_loops and any(data.pop()):
-                raise TargetError(
-                    f"{self.plan.name}: the driver of {device.name} ends a shader's loops after 65,535 iterations, and "
-                    "these sizes need more; use shorter inputs, a GPU or a newer Mesa"
-                )
-            if not held:
-                return tuple(map(as_array, data, shapes, self._types))
-            kept = [buffers.pop(result.name) for result in self.plan.results]
-            return tuple(DeviceArray(device, *parts) for parts in zip(kept, shapes, self._types, strict=True))
+        results = list(zip((result.name for result in self.plan.results), shapes, self._types, strict=True))
+        updated = {name: arguments[at] for at, name in self._written if not isinstance(arguments[at], DeviceArray)}
+        with self._bound(device, arguments, sizes, {}) as (commands, buffers):
+            if device.capture is None:
+                wanted = [(name, array.shape, np.dtype(array.dtype.name)) for name, array in updated.items()]
+                found = self._run(device, commands, buffers, wanted if held else wanted + results)
+                for name, array in updated.items():
+                    array[...] = found.pop(name)
+                if not held:
+                    return tuple(found.values())
+            elif updated:
+                problem = "is written in place, so a recording needs it as a DeviceArray"
+                raise ArgumentError(f"{self.plan.name}: argument '{next(iter(updated))}' {problem}")
+            else:
+                device.capture.commands += commands
+            pool = (device.capture or device).pool
+            return tuple(DeviceArray(device, pool, buffers.pop(name), shape, dtype) for name, shape, dtype in results)
+
+    def _run(
+        self,
+        device: WebGpuDevice,
+        commands: Sequence[BoundCommand],
+        buffers: Mapping[str, Memory],
+        wanted: Sequence[tuple[str, tuple[int, ...], np.dtype[Any]]],
+    ) -> dict[str, np.ndarray]:
+        """Submit the commands, and read back the buffers whose names, shapes and types are `wanted`."""
+        ranges = [(buffers[name], prod(shape) * dtype.itemsize) for name, shape, dtype in wanted]
+        alarm = buffers.get(LOOP_ALARM)
+        data = device.run(commands, [*ranges, (alarm, 4)] if alarm else ranges)
+        if alarm:
+            device.check_loop_alarm(self.plan.name, alarm, data.pop())
+        return {name: as_array(part, shape, dtype) for part, (name, shape, dtype) in zip(data, wanted, strict=True)}
 
     def launch_seconds(self, *arguments: Any, sizes: Mapping[str, int]) -> list[float]:
         """Return the device time of each of the plan's launches: how much longer a call takes for each repeat of it."""
@@ -89,10 +108,11 @@ class LoadedPlan:
         arguments = tuple(to_device(value) if isinstance(value, np.ndarray) else value for value in arguments)
 
         def timed(repeats: Mapping[int, int]) -> float:
-            with self._recorded(device, arguments, sizes, repeats) as (encoder, _, _):
+            with self._bound(device, arguments, sizes, repeats) as (commands, _):
+                encoded = device.encoded(commands)
                 device.wait()
                 start = time.perf_counter()
-                device.submit(encoder)
+                device.submit(encoded)
                 device.wait()
                 return time.perf_counter() - start
 
@@ -109,7 +129,11 @@ class LoadedPlan:
     def _one_device(self, held: Sequence[WebGpuDevice]) -> WebGpuDevice:
         if other := next((device for device in held if device is not held[0]), None):
             raise ArgumentError(f"{self.plan.name}: arguments lie on both {held[0].name} and {other.name}")
-        return held[0] if held else current_device()
+        current = current_device()
+        if held and held[0] is not current:
+            with current.lock:
+                current.refuse_while_recording(f"a call of {self.plan.name} on another adapter")
+        return held[0] if held else current
 
     def _prepare(self, device: WebGpuDevice, known: tuple[tuple[str, int], ...]) -> Commands:
         sizes, description = dict(known), self._general(device.limits)
@@ -119,32 +143,42 @@ class LoadedPlan:
         return Commands(device, description, sizes)
 
     @contextmanager
-    def _recorded(
+    def _bound(
         self, device: WebGpuDevice, arguments: Sequence[Any], sizes: Mapping[str, int], repeats: Mapping[int, int]
-    ) -> Iterator[tuple[wgpu.GPUCommandEncoder, dict[str, wgpu.GPUBuffer], bool]]:
-        """Yield the call's commands and buffers, and whether it checks its loops.
-
-        Buffers left there go back to the pool.
-        """
-        given = dict(zip(self.plan.arguments, arguments, strict=True))
-        borrowed = {buffer.name: value._buffer for buffer, value in given.items() if isinstance(value, DeviceArray)}
-        buffers = dict(borrowed)
+    ) -> Iterator[tuple[list[BoundCommand], dict[str, Memory]]]:
+        """Yield the call's commands and buffers. Those of its own that are left there go back to the pool."""
+        given = {buffer.name: value for buffer, value in zip(self.plan.arguments, arguments, strict=True)}
         with device.lock:
+            commands = self._commands(device, tuple(sizes.items()))
+            borrowed = self._borrow(device, given, commands.checks_loops)
+            buffers, pool = dict(borrowed), (device.capture or device).pool
             try:
-                commands = self._commands(device, tuple(sizes.items()))
-                for buffer, value in given.items():
-                    if buffer.role is not Role.NUMBER and buffer.name not in borrowed:
-                        buffers[buffer.name] = device.upload(value)
-                numbers = {buffer.name: value for buffer, value in given.items()}
-                if commands.checks_loops:
+                for name in self._tensors:
+                    if name not in borrowed:
+                        buffers[name] = device.upload(given[name])
+                if commands.checks_loops and LOOP_ALARM not in borrowed:
                     buffers[LOOP_ALARM] = device.upload(np.zeros(2, np.uint32))
-                buffers |= {result.name: device.pool.take(commands.bytes[result.name]) for result in self.plan.results}
-                yield commands.record(buffers, numbers, repeats), buffers, commands.checks_loops
+                buffers |= {result.name: pool.take(commands.bytes[result.name]) for result in self.plan.results}
+                yield commands.bind(buffers, given, repeats), buffers
             finally:
                 for name in reversed(buffers):
                     if name not in borrowed:
-                        device.pool.give_back(buffers[name])
+                        pool.give_back(buffers[name])
                 device.trim()
+
+    def _borrow(self, device: WebGpuDevice, given: Mapping[str, Any], checks_loops: bool) -> dict[str, Memory]:
+        """Return the memory that outlives the call. For a recording, that includes what must be uploaded."""
+        if (capture := device.capture) is None:
+            return {name: value._memory for name, value in given.items() if isinstance(value, DeviceArray)}
+        arrays = {name: to_device(given[name]) for name in self._tensors}
+        capture.kept += [array for array in arrays.values() if array._pool is not capture.pool]
+        borrowed = {name: array._memory for name, array in arrays.items()}
+        if checks_loops:
+            if capture.loop_alarm is None:
+                capture.kept.append(alarm := to_device(np.zeros(2, np.uint32)))
+                capture.loop_alarm = alarm._memory
+            borrowed[LOOP_ALARM] = capture.loop_alarm
+        return borrowed
 
 
 load_plan = LoadedPlan
