@@ -14,4 +14,4 @@ def test_the_scripts_in_the_manual_run(browser, url_of, tmp_path, monkeypatch):
     page.goto(url_of(tmp_path))
     opening = "async () => { const held = []; console.assert = (holds) => held.push(holds);"
     held = page.evaluate("\n".join([opening, *(script.code for script in scripts), "return held; }"]))
-    assert held == [True] * 3
+    assert held == [True] * 4

@@ -46,14 +46,6 @@ op affine(
 """
 
 
-@pytest.fixture(scope="module")
-def page(browser, url_of, tmp_path_factory):
-    page = browser.new_page()
-    page.goto(url_of(tmp_path_factory.mktemp("blank")))
-    yield page
-    page.close()
-
-
 @pytest.fixture
 def affine(tmp_path, url_of):
     """Compiles the small op with some options, and gives its module's address."""
@@ -186,17 +178,21 @@ def test_a_fault_on_the_device_rejects_the_next_read(page, affine):
     assert "destroyed" in fault_of(page, affine(), body)
 
 
+LOAD_FILES = """const { loadOp } = await import(new URL("dragonc-runtime.js", url));
+    const op = await loadOp(url.replace(/js$/, "json"));"""
+
+
 def test_a_faulty_shader_is_named_with_its_line(page, affine, tmp_path):
     url = affine()
     shader = next(Path(tmp_path).glob("*.wgsl"))
     shader.write_text("\nnonsense\n" + shader.read_text())
-    assert fault_of(page, url, "await module.load();").startswith(f"{shader.name}:2:1")
+    assert fault_of(page, url, LOAD_FILES).startswith(f"{shader.name}:2:1")
 
 
 def test_a_manifest_of_another_version_is_refused(page, affine, tmp_path):
     url = affine()
     (tmp_path / "affine.json").write_text('{"format": "dragonc-wgsl", "version": 0}')
-    assert "compile the op again" in fault_of(page, url, "await module.load();")
+    assert "compile the op again" in fault_of(page, url, LOAD_FILES)
 
 
 FACTORS = [f"x{number}" for number in range(12)]
@@ -265,4 +261,5 @@ def test_a_manifest_without_conditions_loads(page, compiled_f, tmp_path):
     manifest = json.loads((tmp_path / "f.json").read_text())
     assert (manifest["version"], manifest["forward"].pop("conditions")) == (1, [])
     (tmp_path / "f.json").write_text(json.dumps(manifest))
-    assert first_element_or_fault(page, url, "Int32Array", {"a": 3}) == 3
+    call = "return (await op.run({ a: { data: new Int32Array(3), shape: [3] } })).y.data[0];"
+    assert fault_of(page, url, LOAD_FILES + call) == 3

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 
 import dragonc
-from dragonc.resources import TEMPLATES
+from dragonc.cli.web import runtime_files
 from tests.support.commands import succeeds
 from tests.support.formulas import REPOSITORY
 
@@ -21,7 +21,7 @@ RUN = """async ({ url, args }) => {
 
 def test_a_version_1_bundle_runs(browser, url_of, tmp_path):
     shutil.copytree(RELEASED / "bundle", tmp_path, dirs_exist_ok=True)
-    shutil.copy(TEMPLATES / "web" / "dragonc-runtime.js", tmp_path)
+    (tmp_path / "dragonc-runtime.js").write_text(runtime_files()["dragonc-runtime.js"])
     op, url = dragonc.load(RELEASED / "model.dragon")["plain"], url_of(tmp_path) + "plain.js"
     shapes = {"x": (3, 1, 2), "w": (2, 2), "d_y": (3, 2), "d_top": (3,)}
     given = {name: np.float32(np.random.default_rng(shape).normal(size=shape)) for name, shape in shapes.items()}

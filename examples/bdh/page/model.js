@@ -1,27 +1,5 @@
 // BDH on WebGPU. The weights and each layer's memory stay on the device; only logits come back.
-import { defaultDevice, upload } from "./dragonc-runtime.js";
-
-async function fetchSafetensors(url) {
-  const response = await fetch(url);
-  if (!response.ok) throw new Error(`cannot load ${url}: ${response.status}`);
-  const bytes = await response.arrayBuffer();
-  const start = 8 + new DataView(bytes).getUint32(0, true);
-  const { __metadata__: metadata, ...entries } = JSON.parse(new TextDecoder().decode(bytes.slice(8, start)));
-  const tensors = Object.entries(entries).map(
-    ([
-      name,
-      {
-        dtype,
-        shape,
-        data_offsets: [from, to],
-      },
-    ]) => {
-      const Data = dtype === "F32" ? Float32Array : Int32Array;
-      return [name, { data: new Data(bytes, start + from, (to - from) / 4), shape }];
-    },
-  );
-  return { metadata, tensors };
-}
+import { defaultDevice, loadSafetensors } from "./dragonc-runtime.js";
 
 export class Model {
   #position = 0;
@@ -29,11 +7,10 @@ export class Model {
 
   static async load() {
     const device = await defaultDevice();
-    const { metadata, tensors } = await fetchSafetensors(new URL("./weights.safetensors", import.meta.url));
+    const { metadata, tensors } = await loadSafetensors(device, new URL("./weights.safetensors", import.meta.url));
     const loadOp = async (name) => (await import(`./${name}.js`)).load(device);
     const [embed, step, predict] = await Promise.all(["embed", metadata.step, "predict"].map(loadOp));
-    const onDevice = tensors.map(([name, tensor]) => [name, upload(device, tensor)]);
-    const { table, lm_head, ...weights } = Object.fromEntries(onDevice);
+    const { table, lm_head, ...weights } = tensors;
     return Object.assign(new Model(), {
       embed,
       step,
