@@ -81,7 +81,7 @@ INT_MM_TAIL = compiled(Contender("torch._int_mm", _scaled_int_mm, _tail_matrices
 
 
 @cache
-def _fla_op(name: str) -> Callable[..., Any]:
+def fla_op(name: str) -> Callable[..., Any]:
     # On Hopper before Triton 3.7.1, fla refuses its gated backward pass, which can be miscompiled. Here it is checked.
     import_module("fla.ops.common.chunk_o").TRITON_ABOVE_3_7_1 = True  # type: ignore[attr-defined]
     return getattr(import_module(f"fla.ops.{name}"), f"chunk_{name}")
@@ -91,7 +91,7 @@ def _fla_chunked(name: str, arrange: Callable[..., Arguments] = dict, **options:
     """fla's `chunk_<name>`, without a final state. It takes the op's arguments by name, unless they are arranged."""
     return Contender(
         f"fla chunk_{name}",
-        lambda **arguments: _fla_op(name)(**arguments, **options)[0],
+        lambda **arguments: fla_op(name)(**arguments, **options)[0],
         arrange,
         uses_triton_autotuner=True,
     )
@@ -111,11 +111,13 @@ FLA_RECURRENCES = {
     "comba": _fla_chunked("comba", scale=1.0),
     "delta_product": _fla_chunked("gated_delta_product", _writes_as_steps, num_householder=2, scale=1.0),
     "rwkv6": _fla_chunked("rwkv6", lambda q, g, bonus, **rest: {"r": q, "w": g, "u": bonus, **rest}, scale=1.0),
+    "gdn2": _fla_chunked("gdn2", lambda erase, **rest: {"b": erase, **rest}, scale=1.0),
+    "retention": _fla_chunked("retention", lambda gamma, **rest: rest, scale=1.0),
 }
 
 
 def _chunk_simple_gla(q: Tensor, v: Tensor, k: Tensor | None = None, **gates: Tensor) -> tuple[Tensor, Tensor]:
-    return _fla_op("simple_gla")(q, q if k is None else k, v, scale=1.0, output_final_state=True, **gates)
+    return fla_op("simple_gla")(q, q if k is None else k, v, scale=1.0, output_final_state=True, **gates)
 
 
 def _time_major(**tensors: Tensor) -> Arguments:

@@ -93,6 +93,18 @@ def rwkv6(bonus: Tensor, **tokens: Tensor) -> Tensor:
     return _scan(step, **tokens)
 
 
+def gdn2(v: Tensor, w: Tensor, **tokens: Tensor) -> Tensor:
+    def update(state: Tensor, k: Tensor, v: Tensor, g: Tensor, erase: Tensor) -> Tensor:
+        state = _decayed(state, g)
+        return state + _outer(k, v - _read(state, erase * k))
+
+    return _read_after(update, v=w * v, **tokens)
+
+
+def retention(gamma: Tensor, **tokens: Tensor) -> Tensor:
+    return gla(g=gamma.log().expand(tokens["q"].shape[:3]), **tokens)
+
+
 def hgrn(x: Tensor, g: Tensor) -> Tensor:
     """A scan by doubling."""
     for level in range((x.shape[1] - 1).bit_length()):

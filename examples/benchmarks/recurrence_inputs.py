@@ -72,3 +72,13 @@ def delta_product(B: int, T: int, H: int, K: int, V: int) -> Arguments:
 
 def rwkv6(B: int, T: int, H: int, K: int, V: int) -> Arguments:
     return simple_gla(B, T, H, K, V) | {"g": _gates(B, T, H, K).bfloat16(), "bonus": _normal(H, K)}
+
+
+def gdn2(B: int, T: int, H: int, K: int, V: int) -> Arguments:
+    return gla(B, T, H, K, V) | {"erase": _normal(B, T, H, K).sigmoid(), "w": _normal(B, T, H, V).sigmoid()}
+
+
+def retention(B: int, T: int, H: int, K: int, V: int) -> Arguments:
+    """The decays are RetNet's, which fla's kernel has built in."""
+    tokens = {"q": _unit(B, T, H, K), "k": _unit(B, T, H, K), "v": _normal(B, T, H, V)}
+    return tokens | {"gamma": 1 - 2 ** (-5.0 - torch.arange(H))}

@@ -13,7 +13,16 @@ import torch
 
 import dragonc
 from dragonc.frontend import parse_definitions, standard_definitions
-from examples.benchmarks import formulas, inputs, peers, recurrence_formulas, recurrence_inputs
+from examples.benchmarks import (
+    batch_formulas,
+    batch_inputs,
+    batch_peers,
+    formulas,
+    inputs,
+    peers,
+    recurrence_formulas,
+    recurrence_inputs,
+)
 from examples.benchmarks.peers import Arguments, Contender
 
 FORWARD, TRAINING = "fwd", "fwd+bwd"
@@ -110,6 +119,15 @@ def _conditions(row: Row) -> list[Row]:
     ]
 
 
+def _batch(name: str, peer: Contender | None, wrt: str, targets: tuple[float, ...], **sizes: int) -> Row:
+    make, formula, against = getattr(batch_inputs, name), getattr(batch_formulas, name), (peer,) if peer else ()
+    return Row(name, name, sizes, make, formula, against, targets, tuple(wrt.split()), "benchmarks/batches.dragon")
+
+
+def _skewed(row: Row, make: Callable[..., Arguments]) -> Row:
+    return replace(row.resized("skewed"), make=make, targets=(1.0, 1.0))
+
+
 def _ragged(row: Row, suffix: str = "ragged", **sizes: int) -> Row:
     return replace(row.resized(suffix, **sizes), peers=(), targets=(), neighbour=row.name)
 
@@ -162,6 +180,14 @@ _step = _row("decode_step", _WIDE, op="recurrent_attention")
 _gated_delta = _recurrence("gated_delta", "q k v g beta", (1.8, 1.4), **_HEADS)
 _gla = _recurrence("gla", "q k v g", (2.0, 2.0), **_HEADS)
 _kda = _recurrence("kda", "q k v g beta", (1.7, 1.4), **_HEADS)
+_documents = _batch("documents", batch_peers.FLEX, "q k v", (1.2, 1.1), H=16, T=32768, N=128)
+_packed_delta = _batch(
+    "packed_delta", batch_peers.FLA_PACKED, "q k v g beta start", (1.5, 1.2), T=16384, H=32, K=128, V=128
+)
+_documents, _packed_delta = (replace(row, sample={"H": 1}) for row in (_documents, _packed_delta))
+_routed = _batch("experts", batch_peers.GROUPED_MM, "x w", (1.2, 1.2), M=16384, I=2048, O=1024, X=32)
+_top = replace(_batch("top", batch_peers.TOPK, "", (1.0,), M=16384, X=256, count=8), tolerance=0.0)
+_prompt = replace(_experts.resized("prompt", M=4096), formula=batch_formulas.selected_pair_u4, peers=(), targets=())
 
 GROUPS = {
     "main": [_relu, _packed, _packed_tail, _row_l1, _long, _wide, _experts, _gated, _causal],
@@ -202,6 +228,24 @@ GROUPS = {
         _recurrence("comba", "q k v p g beta", (1.0, 1.0), **_HEADS),
         _recurrence("delta_product", "q k v g beta", (1.0, 1.0), **_HEADS),
         _recurrence("rwkv6", "q k v g bonus", (1.0, 1.0), **_NARROW_HEADS),
+        _recurrence("gdn2", "q k v g erase w", (1.0, 1.0), **_HEADS),
+        _recurrence("retention", "q k v", (1.0, 1.0), **_HEADS),
+    ],
+    "batches": [
+        _documents,
+        _skewed(_documents, partial(_documents.make, share_of_first=0.9)),
+        _packed_delta,
+        _skewed(_packed_delta, partial(_packed_delta.make, share_of_first=0.9)),
+        _routed,
+        _skewed(_routed, partial(batch_inputs.with_one_expert, _routed.make)),
+        _top,
+        _top.resized("vocabulary", M=1, X=151936, count=40),
+        _batch("selected_pair", None, "", (), **_prompt.sizes),
+        replace(_prompt, neighbour="selected_pair"),
+    ],
+    "serving": [
+        _batch("delta_step", None, "", (), B=256, S=1024, H=32, K=128, V=128),
+        _batch("decode", batch_peers.SDPA, "", (1.0,), B=16, H=32, G=8, S=8192, N=128),
     ],
 }
 ROWS = {row.name: row for group in GROUPS.values() for row in group}

@@ -21,7 +21,8 @@ from dragonc.schedule.fusion.group import Group
 from dragonc.schedule.fusion.partition import Partition
 from dragonc.schedule.fusion.search import improve
 from dragonc.schedule.graph import Place
-from dragonc.schedule.lower.launches import build_launch
+from dragonc.schedule.lower.guides import NO_GUIDES
+from dragonc.schedule.lower.launches import build_launch, choose_tilings
 from dragonc.schedule.planner import Planner
 
 _SHORTEST_SECONDS = 15e-6
@@ -111,7 +112,7 @@ def _sample(name: str, group: Group, count: int, rng: random.Random) -> Sample:
     def place(tensor: Tensor) -> Place:
         return Place(replace(buffer(tensor), name=names.fresh(buffer(tensor).name)))
 
-    best = build_launch("sample", group, place, (), 4 * count)
+    best = build_launch("sample", choose_tilings(group, 4 * count), NO_GUIDES, place, ())
     first, rest = best.alternatives[: count // 2], best.alternatives[count // 2 :]
     return Sample(name, (best, *first, *rng.sample(rest, min(len(rest), count - len(first) - 1))))
 

@@ -11,12 +11,13 @@ from examples.benchmarks.measure import Measurement, Trial, measure
 from examples.benchmarks.rows import GROUPS, OURS, ROWS
 
 TINY = {"B": 2, "H": 2, "E": 32, "N": 16, "D": 8, "K": 2, "X": 3, "O": 8, "I": 128, "C": 3, "S": 9, "V": 50, "W": 6}
+TINY |= {"G": 1, "count": 2}
 ONE_ROW_PER_FORMULA = {(row.op_name, row.formula): row for row in reversed(ROWS.values())}.values()
 
 
 def tiny_trial(row):
     torch.manual_seed(1)  # The cotangent is drawn from seed 0.
-    row = row.resized("tiny", T=min(row.sizes.get("T", 1), 131), **TINY)
+    row = row.resized("tiny", T=min(row.sizes.get("T", 1), 131), M=min(row.sizes.get("M", 1), 7), **TINY)
     return Trial.draw(row, row.passes[-1], "cpu")
 
 

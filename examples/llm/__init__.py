@@ -1,0 +1,1 @@
+"""A Llama-style language model, served from llama.dragon."""
