@@ -66,6 +66,7 @@ def _run_pass(trial: Trial, reference: Outcome, options: argparse.Namespace) -> 
         "work": row.work,
         "neighbour": row.neighbour,
         "target": dict(zip(row.passes, row.targets, strict=False)).get(which),
+        "in_no_more_memory": row.in_no_more_memory,
         "contenders": measured,
     }
 

@@ -1,5 +1,6 @@
 """What the ops of batches.dragon are measured against."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,15 +11,19 @@ from examples.benchmarks import batch_formulas
 from examples.benchmarks.peers import Arguments, Contender, fla_op
 
 
-def _with_block_mask(q: Tensor, k: Tensor, v: Tensor, doc: Tensor) -> Arguments:
-    def is_seen(batch: Tensor, head: Tensor, t: Tensor, s: Tensor) -> Tensor:
-        return (s <= t) & (doc[s] == doc[t])
-
-    mask = torch.compile(create_block_mask)(is_seen, None, None, len(doc), len(doc), device=doc.device)
+def with_block_mask(q: Tensor, k: Tensor, v: Tensor, is_seen: Callable[..., Tensor]) -> Arguments:
+    mask = torch.compile(create_block_mask)(is_seen, None, None, q.shape[1], k.shape[1], device=q.device)
     return {"query": q[None], "key": k[None], "value": v[None], "block_mask": mask}
 
 
-FLEX = Contender("flex_attention", flex_attention, _with_block_mask, lambda y, arguments: y[0], "default")
+def _with_documents(q: Tensor, k: Tensor, v: Tensor, doc: Tensor) -> Arguments:
+    def is_seen(batch: Tensor, head: Tensor, t: Tensor, s: Tensor) -> Tensor:
+        return (s <= t) & (doc[s] == doc[t])
+
+    return with_block_mask(q, k, v, is_seen)
+
+
+FLEX = Contender("flex_attention", flex_attention, _with_documents, lambda y, arguments: y[0], "default")
 
 
 def _grouped_mm(x: Tensor, w: Tensor, chosen: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from examples.benchmarks.peers import Arguments
 _SCALES = {"x_scale": 0.02, "w_scale": 0.003}
 
 
-def _normal(*shape: int, scale: float = 1.0) -> Tensor:
+def normal(*shape: int, scale: float = 1.0) -> Tensor:
     return (torch.randn(shape) * scale).bfloat16()
 
 
@@ -22,15 +22,15 @@ def _decays(H: int) -> Tensor:
 
 def relu_lowrank(B: int, H: int, T: int, E: int, N: int) -> Arguments:
     mask = (torch.rand(N) < 0.9).bfloat16()
-    return {"x": _normal(B, 1, T, E), "w": _normal(H, E, N, scale=E**-0.5), "threshold": 0.125, "mask": mask}
+    return {"x": normal(B, 1, T, E), "w": normal(H, E, N, scale=E**-0.5), "threshold": 0.125, "mask": mask}
 
 
 def decoder_tail(B: int, H: int, T: int, E: int, N: int) -> Arguments:
-    return {"x": _normal(B, H, T, N), "w": _normal(H, N, E, scale=N**-0.5)}
+    return {"x": normal(B, H, T, N), "w": normal(H, N, E, scale=N**-0.5)}
 
 
 def quantize_pack(B: int, H: int, T: int, E: int) -> Arguments:
-    return {"x": _normal(B, H, T, E), "scale": 2**-6}
+    return {"x": normal(B, H, T, E), "scale": 2**-6}
 
 
 def packed_lowrank(B: int, H: int, T: int, E: int, N: int) -> Arguments:
@@ -42,15 +42,15 @@ def packed_decoder_tail(B: int, H: int, T: int, E: int, N: int) -> Arguments:
 
 
 def stateless_attention(B: int, H: int, T: int, N: int, D: int) -> Arguments:
-    return {"q": _normal(B, H, T, N, scale=N**-0.5), "v": _normal(B, 1, T, D)}
+    return {"q": normal(B, H, T, N, scale=N**-0.5), "v": normal(B, 1, T, D)}
 
 
 def row_l1_attention(B: int, H: int, T: int, N: int, D: int) -> Arguments:
-    return {"q": _normal(B, H, T, N), "v": _normal(B, 1, T, D), "slopes": torch.rand(H) / T}
+    return {"q": normal(B, H, T, N), "v": normal(B, 1, T, D), "slopes": torch.rand(H) / T}
 
 
 def recurrent_attention(B: int, H: int, T: int, N: int, D: int) -> Arguments:
-    return {"q": _normal(B, H, T, N, scale=N**-0.5), "v": _normal(B, H, T, D), "decay": _decays(H)}
+    return {"q": normal(B, H, T, N, scale=N**-0.5), "v": normal(B, H, T, D), "decay": _decays(H)}
 
 
 def decode_step(B: int, H: int, T: int, N: int, D: int) -> Arguments:
@@ -58,7 +58,7 @@ def decode_step(B: int, H: int, T: int, N: int, D: int) -> Arguments:
 
 
 def causal_attention(B: int, H: int, T: int, N: int, D: int) -> Arguments:
-    return {"q": _normal(B, H, T, N), "k": _normal(B, H, T, N), "v": _normal(B, H, T, D)}
+    return {"q": normal(B, H, T, N), "k": normal(B, H, T, N), "v": normal(B, H, T, D)}
 
 
 def gated_linear_attention(B: int, H: int, T: int, N: int, D: int) -> Arguments:
@@ -67,50 +67,50 @@ def gated_linear_attention(B: int, H: int, T: int, N: int, D: int) -> Arguments:
 
 def selected_pair_u4(M: int, K: int, X: int, O: int, I: int) -> Arguments:  # noqa: E741
     group = 64
-    arguments = {"x": _normal(M, I), "selected": torch.rand(M, X).argsort(1)[:, :K].int(), "group": group}
+    arguments = {"x": normal(M, I), "selected": torch.rand(M, X).argsort(1)[:, :K].int(), "group": group}
     for bank in ("gate", "up"):
         arguments[f"{bank}_codes"] = _words(X, O, I // 8)
-        arguments[f"{bank}_scales"] = _normal(X, O, I // group, scale=0.01)
-        arguments[f"{bank}_biases"] = _normal(X, O, I // group, scale=0.05)
+        arguments[f"{bank}_scales"] = normal(X, O, I // group, scale=0.01)
+        arguments[f"{bank}_biases"] = normal(X, O, I // group, scale=0.05)
     return arguments
 
 
 def rms_norm(T: int, E: int) -> Arguments:
-    return {"x": _normal(T, E), "gain": _normal(E)}
+    return {"x": normal(T, E), "gain": normal(E)}
 
 
 def residual_norm(T: int, E: int) -> Arguments:
-    return rms_norm(T, E) | {"update": _normal(T, E), "bias": _normal(E)}
+    return rms_norm(T, E) | {"update": normal(T, E), "bias": normal(E)}
 
 
 def batch_norm(B: int, C: int, S: int) -> Arguments:
-    return {"x": _normal(B, C, S), "gain": _normal(C)}
+    return {"x": normal(B, C, S), "gain": normal(C)}
 
 
 def softmax(T: int, V: int) -> Arguments:
-    return {"x": _normal(T, V)}
+    return {"x": normal(T, V)}
 
 
 def cross_entropy(T: int, V: int) -> Arguments:
-    return {"logits": _normal(T, V), "labels": torch.randint(V, (T,)).int()}
+    return {"logits": normal(T, V), "labels": torch.randint(V, (T,)).int()}
 
 
 def swiglu(T: int, E: int, N: int) -> Arguments:
-    wide = {name: _normal(E, N, scale=E**-0.5) for name in ("gate", "up")}
-    return {"x": _normal(T, E), **wide, "down": _normal(N, E, scale=N**-0.5)}
+    wide = {name: normal(E, N, scale=E**-0.5) for name in ("gate", "up")}
+    return {"x": normal(T, E), **wide, "down": normal(N, E, scale=N**-0.5)}
 
 
 def convolution(B: int, C: int, O: int, H: int, W: int) -> Arguments:  # noqa: E741
-    return {"x": _normal(B, C, H, W), "w": _normal(O, C, 3, 3, scale=(9 * C) ** -0.5)}
+    return {"x": normal(B, C, H, W), "w": normal(O, C, 3, 3, scale=(9 * C) ** -0.5)}
 
 
 def average_pool(B: int, C: int, H: int, W: int) -> Arguments:
-    return {"x": _normal(B, C, H, W)}
+    return {"x": normal(B, C, H, W)}
 
 
 def embedding_bag(V: int, E: int, B: int, K: int) -> Arguments:
-    return {"table": _normal(V, E), "ids": torch.randint(V, (B, K)).int()}
+    return {"table": normal(V, E), "ids": torch.randint(V, (B, K)).int()}
 
 
 def gated_average(B: int, T: int, E: int) -> Arguments:
-    return {"x": _normal(B, T, E), "gate": _normal(B, T, E)}
+    return {"x": normal(B, T, E), "gate": normal(B, T, E)}

@@ -83,7 +83,8 @@ class Trial:
     def reference(self) -> Outcome:
         """It also serves the forward pass on the same arguments."""
         if self.row.sample:
-            wide = {name: self._sample(name, x).double() for name, x in self.arguments.items() if x.is_floating_point()}
+            tensors = {name: x for name, x in self.arguments.items() if isinstance(x, Tensor)}
+            wide = {name: self._sample(name, x).double() for name, x in tensors.items() if x.is_floating_point()}
         else:
             wide = {
                 name: x.float() for name, x in self.arguments.items() if getattr(x, "dtype", None) == torch.bfloat16

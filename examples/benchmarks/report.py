@@ -65,8 +65,12 @@ def summary(results: list[Result]) -> Iterator[str]:
         parts = ["FAILED" if ours["failure"] else "{milliseconds:8.4f} ms {peak_mib:5.0f} MiB".format(**ours)]
         if gain and peer:
             parts.append(f"{gain:.2f}x {peer[1]} ({peer[0]:.4f} ms)")
-        if gain and result["target"]:
-            parts.append(f"target {result['target']:.2f}x {'met' if gain >= result['target'] else 'MISSED'}")
+        if gain and peer and result["target"]:
+            target, met = f"target {result['target']:.2f}x", gain >= result["target"]
+            if result.get("in_no_more_memory"):
+                most = result["contenders"][peer[1]]["peak_mib"]
+                target, met = f"{target} within {most:.0f} MiB", met and ours["peak_mib"] <= most
+            parts.append(f"{target} {'met' if met else 'MISSED'}")
         if cost := cost_beside_neighbour(result, results):
             parts.append(f"{cost:.2f}x the time per unit of work")
         parts += [f"{name} failed" for name, found in result["contenders"].items() if found["failure"] and name != OURS]

@@ -17,6 +17,9 @@ from examples.benchmarks import (
     batch_formulas,
     batch_inputs,
     batch_peers,
+    dense_formulas,
+    dense_inputs,
+    dense_peers,
     formulas,
     inputs,
     peers,
@@ -35,6 +38,7 @@ class Row:
 
     `op_name` is a standard op, or one in `file` under examples/. A ragged row is compared with its `neighbour`.
     A row with a `sample` is checked in float64, on only that many of the last entries along those dimensions.
+    With `in_no_more_memory`, a target is met only if the peak memory is at most that peer's.
     """
 
     name: str
@@ -50,6 +54,7 @@ class Row:
     quadratic_in_time: bool = False
     neighbour: str | None = None
     sample: dict[str, int] = field(default_factory=dict)
+    in_no_more_memory: bool = False
 
     @property
     def op(self) -> dragonc.Op:
@@ -124,6 +129,16 @@ def _batch(name: str, peer: Contender | None, wrt: str, targets: tuple[float, ..
     return Row(name, name, sizes, make, formula, against, targets, tuple(wrt.split()), "benchmarks/batches.dragon")
 
 
+def _dense(name: str, against: tuple[Contender, ...], wrt: str, targets: tuple[float, ...], **sizes: int) -> Row:
+    make, formula = getattr(dense_inputs, name), getattr(dense_formulas, name)
+    return Row(name, name, sizes, make, formula, against, targets, tuple(wrt.split()), "benchmarks/dense.dragon")
+
+
+def _with_last_group(row: Row) -> Row:
+    """The gradients of a group's keys and values come from all its heads, so the sample must have just those."""
+    return replace(row, sample={"B": 1, "G": 1, "H": row.sizes["H"] // row.sizes["G"]})
+
+
 def _skewed(row: Row, make: Callable[..., Arguments]) -> Row:
     return replace(row.resized("skewed"), make=make, targets=(1.0, 1.0))
 
@@ -188,6 +203,8 @@ _documents, _packed_delta = (replace(row, sample={"H": 1}) for row in (_document
 _routed = _batch("experts", batch_peers.GROUPED_MM, "x w", (1.2, 1.2), M=16384, I=2048, O=1024, X=32)
 _top = replace(_batch("top", batch_peers.TOPK, "", (1.0,), M=16384, X=256, count=8), tolerance=0.0)
 _prompt = replace(_experts.resized("prompt", M=4096), formula=batch_formulas.selected_pair_u4, peers=(), targets=())
+_windowed = _dense("windowed", (dense_peers.FLEX,), "q k v", (1.4, 1.4), H=16, T=32768, N=128, width=1024)
+_head_loss = _dense("head_loss", (dense_peers.COMPILED_LOSS,), "x w", (1.0, 1.0), T=8192, E=2048, V=65536)
 
 GROUPS = {
     "main": [_relu, _packed, _packed_tail, _row_l1, _long, _wide, _experts, _gated, _causal],
@@ -246,6 +263,13 @@ GROUPS = {
     "serving": [
         _batch("delta_step", None, "", (), B=256, S=1024, H=32, K=128, V=128),
         _batch("decode", batch_peers.SDPA, "", (1.0,), B=16, H=32, G=8, S=8192, N=128),
+    ],
+    "dense": [
+        _dense("matmul", (dense_peers.CUBLAS,), "a b", (0.95, 0.95), M=8192, K=8192, N=8192),
+        _with_last_group(_dense("gqa", peers.SDPA, "q k v", (0.95, 0.9), B=2, H=32, G=8, T=8192, N=128)),
+        replace(_windowed, sample={"H": 1}),
+        replace(_head_loss, in_no_more_memory=True),
+        _dense("elman", (dense_peers.CUDNN_RNN,), "x w", (0.8, 0.8), B=64, T=1024, N=256),
     ],
 }
 ROWS = {row.name: row for group in GROUPS.values() for row in group}

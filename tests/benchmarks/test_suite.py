@@ -6,12 +6,12 @@ from dataclasses import asdict, replace
 import pytest
 import torch
 
-from examples.benchmarks import formulas, peers, report
+from examples.benchmarks import batch_inputs, dense_formulas, formulas, peers, report
 from examples.benchmarks.measure import Measurement, Trial, measure
 from examples.benchmarks.rows import GROUPS, OURS, ROWS
 
 TINY = {"B": 2, "H": 2, "E": 32, "N": 16, "D": 8, "K": 2, "X": 3, "O": 8, "I": 128, "C": 3, "S": 9, "V": 50, "W": 6}
-TINY |= {"G": 1, "count": 2}
+TINY |= {"G": 1, "count": 2, "width": 40}
 ONE_ROW_PER_FORMULA = {(row.op_name, row.formula): row for row in reversed(ROWS.values())}.values()
 
 
@@ -41,6 +41,62 @@ def test_fla_is_given_the_same_problem(name):
 
     trial = tiny_trial(ROWS[name])
     assert trial.error(ROWS[name].peers[0], time_major_gla, trial.reference()) < 1e-2
+
+
+def test_the_dense_rows_take_the_gradient_of_every_floating_argument():
+    for row in GROUPS["dense"]:
+        arguments = row.arguments("meta")
+        assert row.wrt == tuple(name for name, x in arguments.items() if torch.is_tensor(x) and x.is_floating_point())
+
+
+def test_a_sample_of_grouped_heads_is_one_whole_group():
+    torch.manual_seed(1)
+    row = ROWS["gqa"].resized("tiny", T=19, N=8)
+    trial = Trial.draw(row, "fwd+bwd", "cpu")
+    reference = trial.reference()
+    assert (reference["d_q"].shape, reference["d_k"].shape) == ((1, 4, 19, 8), (1, 1, 19, 8))
+    # The two peers differ only in their backend, and the CPU has flash attention.
+    for contender in (peers.Contender(OURS, row.op.compile("interp")), row.peers[1]):
+        assert trial.error(contender, contender.function, reference) <= row.tolerance, contender.name
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+@pytest.mark.parametrize("name", ["windowed", "documents"])
+def test_flex_attention_is_given_the_same_problem(name, monkeypatch):
+    monkeypatch.setattr(batch_inputs, "_MEAN_DOCUMENT", 30)
+    trial = replace(tiny_trial(ROWS[name]), wrt=())  # It has no backward pass on the CPU.
+    (peer,) = trial.row.peers
+    with torch.compiler.set_stance("force_eager"):
+        arranged = peer.arrange(**trial.arguments)
+    peer = replace(peer, arrange=lambda **arguments: arranged)
+    assert trial.error(peer, peer.function, trial.reference()) <= trial.row.tolerance
+
+
+def test_the_inputs_of_windowed_show_a_missing_soft_cap(monkeypatch):
+    torch.manual_seed(1)
+    trial = Trial.draw(ROWS["windowed"].resized("short", H=1, T=2048), "fwd", "cpu")
+    reference = trial.reference()
+    monkeypatch.setattr(dense_formulas, "soft_capped", lambda score: score)
+    uncapped = trial.reference()
+    assert (uncapped["y"] - reference["y"]).norm() > 3 * trial.row.tolerance * reference["y"].norm()
+
+
+def test_the_rnn_is_given_the_same_problem():
+    trial = tiny_trial(ROWS["elman"])
+    (peer,) = trial.row.peers
+    assert trial.error(peer, peer.function, trial.reference()) <= trial.row.tolerance
+    assert [(d.shape, d.dtype) for d in trial.step(peer, peer.function)()] == [
+        ((131, 2, 16), torch.float16),
+        ((16, 16), torch.float16),
+    ]
+
+
+@pytest.mark.parametrize(("time", "mib", "verdict"), [(1.0, 90, "met"), (1.0, 91, "MISSED"), (3.0, 9, "MISSED")])
+def test_a_target_may_also_bound_the_memory(time, mib, verdict):
+    result = {"row": "loss", "pass": "fwd", "target": 1.0, "in_no_more_memory": True, "neighbour": None}
+    result["contenders"] = {OURS: asdict(Measurement(time, mib)), "peer": asdict(Measurement(2.0, 90))}
+    (line,) = report.summary([result])
+    assert line.endswith(f"target 1.00x within 90 MiB {verdict}")
 
 
 def test_a_sample_is_checked_in_float64_and_the_rest_for_finite_values():
