@@ -15,8 +15,9 @@ import console
 import torch
 import training
 from model import BDH
-from reference import Reference
+from reference import FastReference
 from typer import Option
+from weights import Weights
 
 # The first steps compile kernels and fill the allocator's pools.
 _WARM_UP = 3
@@ -72,9 +73,12 @@ def _stepper(
     contender: Contender, preset: training.Preset, device: torch.device, int8: bool, tune: bool
 ) -> Callable[[int], float]:
     torch.manual_seed(0)
-    model = (BDH(preset.config, int8, tune=tune) if contender is Contender.dragonc else Reference(preset.config)).to(
-        device
-    )
+    model: Weights
+    if contender is Contender.dragonc:
+        model = BDH(preset.config, int8, tune=tune).to(device)
+    else:
+        with training.mixed_precision(device):
+            model = FastReference(Weights(preset.config).to(device), preset.length)
     forward = model if contender is Contender.dragonc else torch.compile(model)
     optimizer, text = training.make_optimizer(model, preset.rate), training.read_text(None)
 

@@ -14,7 +14,7 @@ from examples.benchmarks.rows import OURS, TRAINING
 
 NAME = "bdh"
 _SCRIPT = Path(__file__).parents[1] / "bdh" / "benchmark.py"
-_TARGET = 1.6
+_TARGET = 1.45
 # The two models draw different dropout masks, so their losses only agree on average.
 _LOSS_TOLERANCE = 0.05
 

@@ -16,7 +16,7 @@ sys.path.insert(0, str(DIRECTORY))
 import checkpoint  # noqa: E402
 from generate import generate, sample  # noqa: E402
 from model import BDH, OPS  # noqa: E402
-from reference import Reference  # noqa: E402
+from reference import FastReference, Reference  # noqa: E402
 from train import train  # noqa: E402
 from weights import Config  # noqa: E402
 
@@ -46,6 +46,32 @@ def relative_errors(model, reference):
 @pytest.mark.parametrize("target", ["interp", "triton"])
 def test_logits_and_gradients_match_pytorch(target):
     assert all(error < 1e-4 for error in relative_errors(*models(target=target)))
+
+
+def test_the_fast_reference_only_renumbers_the_neurons():
+    _, reference = models()
+    fast = FastReference(reference, length=TOKENS.shape[1] + 3)
+
+    def by_name(model):
+        return dict(zip(["logits", *dict(model.named_parameters())], logits_and_gradients(model), strict=True))
+
+    def interleaved(x, axis):
+        return torch.stack(x.chunk(2, axis), axis + 1).flatten(axis, axis + 1)
+
+    found = by_name(fast)
+    found |= {name: interleaved(found[name], 2) for name in ("encoder", "encoder_v")}
+    found["decoder"] = interleaved(found["decoder"].unflatten(0, (TINY.heads, -1)), 1).flatten(0, 1)
+    assert_close(found, by_name(reference), rtol=1e-10, atol=1e-12)
+
+
+def test_under_autocast_the_fast_reference_rounds_its_table_but_not_its_angles():
+    model, reference = models()
+    exact = FastReference(reference, length=512)
+    with torch.autocast("cpu", torch.bfloat16):
+        fast = FastReference(model, length=512)
+        assert fast.turned(fast.embedded(TOKENS) @ fast.encoder).dtype == torch.bfloat16
+    assert fast.encoder.dtype == torch.float32
+    assert_close((fast.cos.double(), fast.sin.double()), (exact.cos, exact.sin), rtol=0, atol=2**-8)
 
 
 def test_int8_follows_the_same_gradients():
