@@ -21,14 +21,12 @@ from dragonc.ir.traverse import rebuild
 from dragonc.ir.types import Kind
 from dragonc.kernel_ir.kernel import Load, Relabel, Statement, SwapPairs, TileValue
 from dragonc.schedule.graph import Place
+from dragonc.schedule.lower.grid import band_height, grid_order, in_bands
 from dragonc.schedule.lower.guides import Guides
 from dragonc.schedule.nest.gathers import unguarded
 from dragonc.schedule.nest.masks import inequalities, limits_on
 from dragonc.schedule.nest.nodes import Fetch, Fold, Renamed, RunningMax, ScanState, Swapped
 from dragonc.schedule.tiling.search import Tiling
-
-# Operands above this size do not stay in the cache while the whole grid passes.
-_CACHED_BYTES = 24 * 2**20
 
 
 @dataclass(eq=False)
@@ -68,7 +66,7 @@ class ExpressionLowering(ABC):
         self.labels: dict[Expr, str] = {}
         self.names = {value: tensor.label for (tensor, _), value in reversed(self.nest.elements.items())}
         self.uneven = self.uneven_variables()
-        self.coordinates = {v: self.counter(v) for v in self.grid_order() if self.trip_count(v) != 1}
+        self.grid, self.coordinates = self.lay_out_grid()
         unlooped = [v for v in self.summary.variables if self.trip_count(v) == 1]
         starts = {v: as_expr(0) for v in unlooped} | {v: self.position(v) * self.block(v) for v in self.coordinates}
         self.top = LoopScope(None, None, starts)
@@ -118,16 +116,25 @@ class ExpressionLowering(ABC):
             return within(Load(self.place(order).buffer, (coordinate,), TRUE), variable.size)
         return as_expr(self.trip_count(variable) - 1) - coordinate if self.uneven.get(variable) else coordinate
 
-    def grid_order(self) -> list[Axis]:
-        """Programs that share a large operand run at the same time, so that it is read from memory once."""
-        setting = self.summary.setting
-
-        def shared_bytes(variable: Axis) -> int:
-            tensors = [fetch.tensor for fetch in self.summary.fetches if variable not in fetch.free]
-            sizes = [setting.sizes.elements(t.shape) * setting.buffer(t).dtype.bits // 8 for t in tensors]
-            return sum(size for size in sizes if size > _CACHED_BYTES) - (variable in self.uneven)
-
-        return sorted(self.nest.grid, key=lambda variable: (variable is not self.nest.segment, shared_bytes(variable)))
+    def lay_out_grid(self) -> tuple[list[tuple[TileValue, Dim]], dict[Axis, Expr]]:
+        """Return the kernel's grid, and the number of each variable's tile at a point of it."""
+        order = [variable for variable in grid_order(self.summary, self.uneven) if self.trip_count(variable) != 1]
+        grid = [(self.counter(variable), self.trip_count(variable)) for variable in order]
+        coordinates: dict[Axis, Expr] = {variable: at for variable, (at, _) in zip(order, grid, strict=True)}
+        # Programs of different lengths keep their order, in which the longest start first.
+        pair = [
+            variable for variable in order[-2:] if variable not in self.uneven and variable is not self.nest.segment
+        ]
+        if len(pair) == 2 and (height := band_height(self.summary, self.tiling.blocks, *pair)) > 1:
+            rows, columns = map(self.trip_count, pair)
+            program = TileValue("tile", next(self.serials), Kind.INT, (), Bounds(0, rows * columns - 1))
+            for variable, (at, _), number in zip(
+                pair, grid[-2:], in_bands(program, rows, columns, height), strict=True
+            ):
+                coordinates[variable] = within(number, self.trip_count(variable))
+                self.labels[coordinates[variable]] = at.name
+            grid[-2:] = [(program, rows * columns)]
+        return grid, coordinates
 
     def real_lanes(self, variables: Sequence[Axis], scope: LoopScope) -> Expr:
         return all_of(self.is_real(v, self.lower(v, scope)) for v in variables if v in self.lanes)

@@ -88,13 +88,12 @@ class _KernelLowering(ScanLowering):
         parts = subexpressions(*(expr for statement in statements for expr in expressions_of(statement)))
         reads = tuple(dict.fromkeys(part.buffer for part in parts if isinstance(part, Load)))
         writes = tuple(dict.fromkeys(statement.buffer for statement in statements if isinstance(statement, Store)))
-        grid = tuple((at, self.trip_count(variable)) for variable, at in self.coordinates.items())
-        dims = [*(size for _, size in grid), *(part.dim for part in parts if isinstance(part, Size))]
+        dims = [*(size for _, size in self.grid), *(part.dim for part in parts if isinstance(part, Size))]
         sizes = symbols(*dims, *(stride for buffer in reads + writes for stride in buffer.strides))
         lanes, body = tuple(self.lanes.values()), tuple(self.top.statements)
         return Kernel(
             name,
-            grid=grid,
+            grid=tuple(self.grid),
             lanes=lanes,
             body=body,
             reads=reads,
