@@ -3,7 +3,7 @@
 from dragonc.backends.triton import TARGETS
 from dragonc.ir.types import DType, Kind
 from dragonc.kernel_ir.kernel import MatMul
-from tests.differential.compare import chunks_of, prices_shaken
+from tests.differential.compare import chunks_of, data_followed, prices_shaken
 from tests.support.offline import compile_plans, hazards
 from tests.support.plans import definition_of, forward_plan, gradient_plan, statements
 
@@ -13,7 +13,7 @@ def _plans(case, card):
     floats = [p.name for p in signature.parameters if p.dtype.kind is Kind.FLOAT and p.name in case.arguments]
     differentiable = floats and any(result.dtype.kind is Kind.FLOAT for result in signature.results)
     sizes = case.sizes if case.knowledge == "fixed" else {}
-    with chunks_of(case.chunk), prices_shaken(case.shake):
+    with chunks_of(case.chunk), data_followed(case.follows_data), prices_shaken(case.shake):
         makers = [forward_plan, gradient_plan] if differentiable else [forward_plan]
         return [make(case.source, sizes, card, precision=DType(case.precision)) for make in makers]
 
