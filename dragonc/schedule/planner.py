@@ -155,7 +155,7 @@ class Planner:
 
     def region(self, jobs: Sequence[Job], graph: Graph) -> list[PlanStep]:
         region = self.first_partition(jobs, graph)
-        improve(region.partition, self.stands_apart)
+        improve(region.partition, self.stands_apart, self.options.rewrite)
         places = graph.given | region.sinks
 
         def place(tensor: Tensor) -> Place:

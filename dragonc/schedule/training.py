@@ -53,7 +53,7 @@ def split_for_training(
             late.add(tensor)
     region = planner.first_partition(planner.jobs, graph)
     partition = region.partition
-    improve(partition, is_late)
+    improve(partition, is_late, options.rewrite)
     early = set(graph.computed(forward.roots))
     at_hand = early | {root.tensor for t in early if t in partition.group_of for root in partition.group_of[t].roots}
     needed = set(all_tensors(backward.roots))

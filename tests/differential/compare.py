@@ -16,9 +16,9 @@ from dragonc.ir.program import SizeFacts
 from dragonc.runtime import sizes
 from dragonc.runtime.triton import launch as triton_launch
 from dragonc.runtime.wgsl.memory import Pool
-from dragonc.schedule.fusion import alongside
+from dragonc.schedule.fusion import alongside, search
 from dragonc.schedule.fusion.group import Group
-from dragonc.schedule.lower import tile_lists
+from dragonc.schedule.lower import expressions, tile_lists
 from dragonc.schedule.nest import masks
 from dragonc.schedule.prepare import outline, relayout
 from tests.support.rewriting import always_grouped, chunks_of
@@ -62,6 +62,8 @@ def prices_shaken(seed):
             patches.enter_context(patch.object(Group, "seconds", property(lambda g: seconds(g) * factor_of_group(g))))
             patches.enter_context(patch.object(cards, "_DESCRIPTOR_SECONDS", 0))
             patches.enter_context(patch.multiple(alongside, _FEWEST_TERMS=0, _CHUNK_LENGTHS=(2, 3, 16)))
+            patches.enter_context(patch.multiple(search, _MOST_CACHED_TERMS=0, _PIVOT_PART_LENGTHS=(3, 16)))
+            patches.enter_context(patch.object(expressions, "band_height", lambda *kernel: 3))
             patches.enter_context(patch.object(relayout, "MATRIX_SIDE", 4))
             for target in (cards.Card, WebGpuTarget):
                 patches.enter_context(patch.object(target, "prices", shaken(target.prices)))

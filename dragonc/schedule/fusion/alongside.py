@@ -67,7 +67,7 @@ def _variables_in(partition: Partition, tensor: Reduce, host: Group, may_merge: 
     own = [root for root in host.roots if not root.chunks]
     if max(sizes.elements(root.tensor.shape) for root in own) < sizes.elements(terms.shape):
         return None
-    makers = [partition.group_of[tensor]] if tensor in partition.stored else partition.users(tensor)
+    makers = partition.computing(tensor)
     if not makers or not {host, *partition.upstream([host])}.isdisjoint(makers):
         return None
     alone = partition.evaluate(lone_root(terms))

@@ -103,6 +103,10 @@ class Partition:
         """Return the kernels that load or inline it."""
         return list(self._users[tensor])
 
+    def computing(self, tensor: Tensor) -> list[Group]:
+        """Return the kernel that stores it, or those that inline it."""
+        return [self.group_of[tensor]] if tensor in self.stored else self.users(tensor)
+
     def is_optional(self, tensor: Tensor) -> bool:
         return tensor in self.stored and tensor not in self.required
 
@@ -195,7 +199,7 @@ class Partition:
 
     def redefine(self, tensor: Tensor, definition: Tensor, host: Group, root: Root) -> None:
         """The definition reads `root`, which the host now stores too. What only the old one read is dropped."""
-        old = [self.group_of[tensor]] if tensor in self.stored else self.users(tensor)
+        old = self.computing(tensor)
         self.graph.definitions[tensor] = definition
         dead = self.stored.difference(self.tensors())
         self.stored = self.stored - dead | {root.tensor}

@@ -13,6 +13,7 @@ from dragonc.ir.tensors import shape_of
 from dragonc.schedule.fusion.alongside import reduce_alongside
 from dragonc.schedule.fusion.group import Group, lone_root, merged_roots
 from dragonc.schedule.fusion.partition import Partition, Snapshot
+from dragonc.schedule.fusion.pivots import CentredSum, about_pivots, centred_sum
 from dragonc.schedule.fusion.splitting import ends_at_length, split_reduction
 from dragonc.schedule.nest.roots import Root
 
@@ -38,11 +39,17 @@ _REPLAY_DETOUR = 3
 _LONG_CACHE = 8192
 # This many results for each processor leave the device short of programs.
 _FEW_RESULTS = 128
+# A part with a pivot of its own is one tile of a product, or a row that fits a program's registers.
+_PIVOT_PART_LENGTHS = (256, 4096)
+# A second pass over this many values finds them in the cache.
+_MOST_CACHED_TERMS = 2**24
 
 
-def improve(partition: Partition, phase: Callable[[Tensor], object] = lambda tensor: None) -> None:
-    """Kernels merge only within one `phase`."""
-    _FusionSearch(partition, phase).run()
+def improve(
+    partition: Partition, phase: Callable[[Tensor], object] = lambda tensor: None, rewrite: bool = True
+) -> None:
+    """Kernels merge only within one `phase`. Without `rewrite`, sums are reordered but keep their terms."""
+    _FusionSearch(partition, phase).run(rewrite)
 
 
 def _wait_for_each_other(groups: Sequence[Group]) -> bool:
@@ -58,8 +65,10 @@ class _FusionSearch:
         settled = [partition.group_of[t].seconds for t in partition.required if not isinstance(t, Reduce)]
         self.negligible = _NEGLIGIBLE * max(settled, default=0)
         self.fixed: set[Tensor] = set()
+        # These stay stored, since a pivot that was computed twice might not round alike.
+        self.pinned: set[Tensor] = set()
 
-    def run(self) -> None:
+    def run(self, rewrite: bool) -> None:
         partition, start = self.partition, self.partition.snapshot()
         self.settle()
         # The other classic plans: operands in memory with element-wise work after each product, and plain products.
@@ -72,6 +81,8 @@ class _FusionSearch:
         # Reductions that share a loop gain nothing from being split one at a time.
         if sweeps := [tensor for tensor in partition.tensors() if self.sweeps_long_cache(tensor)]:
             self.restart(start, sweeps)
+        if rewrite and not (self.graph.fused or partition.has_updates):
+            self.try_pivots(start)
         for tensor in self.weighty(partition.tensors()):
             if tensor not in partition.stored and tensor not in self.graph.fused:
                 self.try_as_side_result(tensor)
@@ -173,7 +184,7 @@ class _FusionSearch:
 
     def toggle(self, *tensors: Tensor, margin: float = 1) -> bool:
         partition = self.partition
-        if not self.fixed.isdisjoint(tensors):
+        if not (self.fixed.isdisjoint(tensors) and self.pinned.isdisjoint(tensors)):
             return False
         added = [tensor for tensor in tensors if tensor not in partition.stored]
         if not self.graph.fused.isdisjoint(added) or not partition.formulas.isdisjoint(added):
@@ -192,7 +203,7 @@ class _FusionSearch:
     def split(self, tensor: Tensor, margin: float) -> bool:
         """Share out a reduction among programs, where the results alone are too few to fill the device."""
         partition, definitions, definition = self.partition, self.graph.definitions, self.graph.definition(tensor)
-        old = [partition.group_of[tensor]] if tensor in partition.stored else partition.users(tensor)
+        old = partition.computing(tensor)
         if not isinstance(definition, Reduce) or sum(group.seconds for group in old) < 3 * self.target.launch_seconds:
             return False
         best: tuple[float, list[Group], Tensor] | None = None
@@ -266,18 +277,49 @@ class _FusionSearch:
         operands = dict.fromkeys(factor.tensor for factor in factors if isinstance(factor, Read))
         return [tensor for tensor in operands if isinstance(tensor, Compute)]
 
-    def restart(self, start: Snapshot, stored: Sequence[Tensor]) -> None:
-        """Settle again with these tensors held in memory."""
+    def restart(self, start: Snapshot, stored: Sequence[Tensor], merge_first: bool = False) -> None:
+        """Settle again with these tensors held in memory. With `merge_first`, their kernels merge before any other."""
         partition, best = self.partition, self.partition.snapshot()
         partition.restore(start)
-        held = set(stored).intersection(partition.tensors())
-        partition.stored |= held
+        live = partition.tensors()
+        held = set(stored).intersection(live)
+        partition.stored = partition.stored.intersection(live) | held
         partition.separate()
+        for pair in combinations(stored, 2) if merge_first else ():
+            a, b = (partition.group_of[tensor] for tensor in pair)
+            if a is not b and not {*a.loads}.isdisjoint(b.loads) and self.may_merge(a, b):
+                self.replace_if_cheaper([a, b], [merged_roots(a, b, self.sizes)])
         self.fixed = held
         self.settle()
         self.fixed = set()
         self.drop_stores(partition.tensors())
         self.keep_if_better_than(best)
+
+    def try_pivots(self, start: Snapshot) -> None:
+        """Split sums together with the maxima and means that they wait for, where that would save a pass."""
+        partition = self.partition
+        sums = [t for t in partition.tensors() if isinstance(t, Reduce) and self.terms_of(t) > _MOST_CACHED_TERMS]
+        centred = [found for tensor in sums if (found := centred_sum(tensor)) and self.takes_two_passes(found)]
+        for length in _PIVOT_PART_LENGTHS if centred else ():
+            partials, definitions = about_pivots(centred, length, partition.storage)
+            self.pinned.update(partials)
+            if definitions:
+                self.restart(start._replace(definitions=start.definitions | definitions), partials, merge_first=True)
+
+    def terms_of(self, tensor: Reduce) -> int:
+        shape = shape_of((*tensor.axes, *tensor.over))
+        return self.sizes.elements(shape) if self.sizes.knows(*shape) else 0
+
+    def takes_two_passes(self, found: CentredSum) -> bool:
+        """Return whether the values are read from memory again for the sum, or stored only to be read."""
+        partition, leader = self.partition, found.leader
+        kernels, terms = partition.computing(found.tensor), self.terms_of(leader)
+        is_split = self.graph.definition(leader) is not leader
+        if is_split or not set(kernels) <= set(partition.computing(leader)):
+            return True
+        stored = (load for group in kernels for load in group.loads if partition.is_optional(load))
+        reloads = any(group.tiling and group.tiling.work.reloaded for group in kernels)
+        return reloads or any(self.sizes.elements(load.shape) >= terms for load in stored)
 
     def keep_if_better_than(self, before: Snapshot) -> bool:
         if self.partition.cost(self.partition.groups()) < 0.99 * self.partition.cost(before.groups):

@@ -20,16 +20,15 @@ def made_online(fold: Fold) -> Fold:
         for part in subexpressions(fold.body):
             match part:
                 case Apply("exp", (Apply("sub", (value, Fold("max", fold.over) as running_max)),)):
-                    is_maximum = _is_maximum_of(running_max, value, support(fold.body))
-                    if is_maximum and _is_proportional(fold.body, part, running_max):
+                    is_maximum = is_maximum_of(running_max.body, value, support(fold.body))
+                    if is_maximum and is_proportional(fold.body, part, running_max):
                         body = substitute(fold.body, {running_max: RunningMax(running_max)})
                         return Fold("sum", fold.over, body, fold.rounding, running_max)
     return fold
 
 
-def _is_maximum_of(running_max: Fold, value: Expr, counts: list[Expr]) -> bool:
-    """Return whether the running maximum is never below a value for which `counts` hold, and exp cannot overflow."""
-    body = running_max.body
+def is_maximum_of(body: Expr, value: Expr, counts: list[Expr]) -> bool:
+    """Return whether the maximum of `body` is never below a value for which `counts` hold, so exp cannot overflow."""
     while body is not value and isinstance(body, Apply) and body.op == "where":
         condition, body, other = body.args
         if is_const(body, -inf):
@@ -39,13 +38,13 @@ def _is_maximum_of(running_max: Fold, value: Expr, counts: list[Expr]) -> bool:
     return body is value
 
 
-def _is_proportional(body: Expr, weight: Expr, running_max: Fold) -> bool:
-    """Return whether `body` is `weight` times something that does not depend on `running_max`."""
+def is_proportional(body: Expr, weight: Expr, maximum: Expr) -> bool:
+    """Return whether `body` is `weight` times something that does not depend on `maximum`."""
 
     @cache
     @any_depth
     def degree(expr: Expr) -> int | None:
-        if expr is weight or expr is running_max:
+        if expr is weight or expr is maximum:
             return 1 if expr is weight else None
         degrees = [degree(operand) for operand in expr.operands]
         if all(entry == 0 for entry in degrees):

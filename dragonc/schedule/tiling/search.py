@@ -265,7 +265,8 @@ class TileSearch:
         yield dict(zip(leading, (64, 16), strict=False))
         # A row that is reduced and then used again is loaded once if one tile spans it each time.
         alike = [variable for variable in leading if variable.size == leading[0].size]
-        if len(alike) > 1 and self.summary.folds:
+        sweeps = [loop for loop in self.summary.shares if leading and leading[0] in loop.over]
+        if len(sweeps) > 1 or (len(alike) > 1 and self.summary.folds):
             rows = [variable for variable in leading if variable not in alike][:1]
             width = self.most[alike[0]]
             yield dict.fromkeys(alike, width) | dict.fromkeys(rows, max(1024 // width, 1))
