@@ -4,7 +4,7 @@ import torch
 
 from dragonc.backends.triton import H100
 from dragonc.kernel_ir.kernel import For, Load, MatMul
-from tests.support.plans import forward_plan, statements
+from tests.support.plans import forward_plan, gradient_plan, statements
 from tests.support.small_tiles import check
 
 BATCH_LAST = """op main(a: float[I, K, C], b: float[J, K, C]) -> (y: float[I, J, C]) {
@@ -33,6 +33,24 @@ def test_a_convolution_gets_its_channels_last():
         "benchmarks/common:convolution", sizes, typical=typical, card=H100, precision=torch.float16, gradients=True
     )
     assert {"x_transposed", "w_transposed"} <= copies(*plans)
+
+
+def test_the_gradient_of_a_filter_reads_the_shifted_input_with_its_channels_last():
+    plan = gradient_plan("benchmarks/common:convolution", {"B": 32, "C": 128, "O": 128, "H": 56, "W": 56}, wrt=("w",))
+    (product,) = statements(plan, MatMul)
+    assert {operand.buffer.name for operand in (product.left, product.right)} == {"d_y", "x_transposed"}
+    assert {buffer.shape for buffer in plan.launches[0].kernel.writes} == {(32, 56, 56, 128)}
+
+
+def test_the_padding_of_a_shifted_operand_is_left_out_by_its_load():
+    op = """op main(a: float[M, 21], b: float[24, N]) -> (y: float[M, N]) {
+        y[m, n] = sum[k < 21](a[m, k] * b[k + 1, n])
+    }"""
+    b = torch.ones(24, 17, dtype=torch.float16)
+    b[0], b[22:] = torch.nan, torch.nan
+    (plan,) = check(op, {"M": 19, "N": 17}, precision=torch.float16, b=b)
+    (product,) = statements(plan, MatMul)
+    assert isinstance(product.left, Load) and isinstance(product.right, Load)
 
 
 def test_unaligned_rows_are_padded_only_if_they_are_read_often():

@@ -290,7 +290,7 @@ class ReductionLowering(ExpressionLowering):
     def multiply(self, fold: Fold, term: Contraction, total: Expr, real: Expr, scope: LoopScope) -> Expr:
         nothing = zero(fold.kind)
         left, right = (
-            self.spread(_masked(self.operand(side, scope), real, nothing), (own, term.k))
+            self.spread(_masked_operand(self.operand(side, scope), real), (own, term.k))
             for side, own in ((term.left, term.m), (term.right, term.n))
         )
         scale, condition = self.lower(term.scale, scope), self.lower(term.condition, scope)
@@ -304,6 +304,14 @@ class ReductionLowering(ExpressionLowering):
 def _masked(tile: Expr, condition: Expr, otherwise: Expr) -> Expr:
     needed = [part for part in conjuncts(condition) if not (is_const(otherwise, 0) and vanishes(tile, part))]
     return where(all_of(needed), tile, otherwise)
+
+
+def _masked_operand(tile: Expr, condition: Expr) -> Expr:
+    """A load takes the mask itself, so that it still goes straight from memory to the matrix instruction."""
+    masked = _masked(tile, condition, zero(tile.kind))
+    if isinstance(tile, Load) and isinstance(masked, Apply) and condition.free <= tile.free:
+        return tile.with_mask(condition)
+    return masked
 
 
 def _has_span(term: Expr) -> bool:

@@ -59,8 +59,9 @@ class _MatrixProduct:
         choices = [self.summed] if is_int else [self.summed, self.own]
         if any(self.best_position(read.indices[-1:], axes) is not None for axes in choices):
             return self.copy(read, len(read.indices) - 1, "padded") if self.has_unaligned_rows(read.tensor) else None
-        positions = (self.best_position(read.indices, axes) for axes in choices)
-        return next((self.copy(read, last, "transposed") for last in positions if last is not None), None)
+        positions = [last for axes in choices if (last := self.best_position(read.indices, axes)) is not None]
+        last = max(positions, key=lambda at: self.storage.sizes.estimate(read.tensor.shape[at]), default=None)
+        return None if last is None else self.copy(read, last, "transposed")
 
     def copy(self, read: Read, last: int, suffix: str) -> Read:
         source, axes = read.tensor, axes_of(read.tensor)
