@@ -83,6 +83,13 @@ def test_moments_over_two_axes_have_their_gradients(backend, pivoted):
     assert len(pivoted) == 4
 
 
+def test_a_sum_of_squares_may_centre_another(pivoted):
+    body = """centre[t] = mean[u](x[t, u])
+    y[t] = mean[v](((x[t, v] - centre[t]) ** 2 - mean[u]((x[t, u] - centre[t]) ** 2)) ** 2)"""
+    assert_sound("triton", ROWS, body, x=normal(3, 75))
+    assert len(pivoted) == 2
+
+
 def test_parts_may_lie_far_below_the_maximum(backend, pivoted):
     x = normal(4, 75) + np.float32([[0], [1e4], [-1e30], [0]])
     x[0, 20:40] += 200

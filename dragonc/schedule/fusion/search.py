@@ -285,7 +285,7 @@ class _FusionSearch:
         held = set(stored).intersection(live)
         partition.stored = partition.stored.intersection(live) | held
         partition.separate()
-        for pair in combinations(stored, 2) if merge_first else ():
+        for pair in combinations([t for t in live if t in held], 2) if merge_first else ():
             a, b = (partition.group_of[tensor] for tensor in pair)
             if a is not b and not {*a.loads}.isdisjoint(b.loads) and self.may_merge(a, b):
                 self.replace_if_cheaper([a, b], [merged_roots(a, b, self.sizes)])

@@ -122,18 +122,14 @@ class ExpressionLowering(ABC):
         grid = [(self.counter(variable), self.trip_count(variable)) for variable in order]
         coordinates: dict[Axis, Expr] = {variable: at for variable, (at, _) in zip(order, grid, strict=True)}
         # Programs of different lengths keep their order, in which the longest start first.
-        pair = [
-            variable for variable in order[-2:] if variable not in self.uneven and variable is not self.nest.segment
-        ]
+        pair = [v for v in order[-2:] if v not in self.uneven and v is not self.nest.segment]
         if len(pair) == 2 and (height := band_height(self.summary, self.tiling.blocks, *pair)) > 1:
-            rows, columns = map(self.trip_count, pair)
+            *grid, (row, rows), (column, columns) = grid
             program = TileValue("tile", next(self.serials), Kind.INT, (), Bounds(0, rows * columns - 1))
-            for variable, (at, _), number in zip(
-                pair, grid[-2:], in_bands(program, rows, columns, height), strict=True
-            ):
-                coordinates[variable] = within(number, self.trip_count(variable))
-                self.labels[coordinates[variable]] = at.name
-            grid[-2:] = [(program, rows * columns)]
+            grid.append((program, rows * columns))
+            numbers = tuple(map(within, in_bands(program, rows, columns, height), (rows, columns)))
+            coordinates.update(zip(pair, numbers, strict=True))
+            self.labels.update(zip(numbers, (row.name, column.name), strict=True))
         return grid, coordinates
 
     def real_lanes(self, variables: Sequence[Axis], scope: LoopScope) -> Expr:
