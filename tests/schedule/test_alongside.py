@@ -42,6 +42,25 @@ def test_a_sum_that_the_rows_need_stays_apart():
     assert not steps_in_chunks(forward_plan(op, {"T": 32768, "E": 768}))
 
 
+def test_terms_that_need_a_result_of_their_own_kernel_stay_in_it(monkeypatch):
+    """The rows' kernel would wait for `top`, whose kernel would wait for the partial sums."""
+    op = """op main(x: float[T, E]) -> (y: float[T, E], top: f32[E], total: f32[E]) {
+        y[t, e] = x[t, e] - mean[f](x[t, f])
+        top[e] = max[t](x[t, e])
+        total[e] = sum[t](exp(x[t, e] - top[e]))
+    }"""
+    seconds, hosts = Group.seconds.fget, alongside._hosts
+
+    def favouring_chunks(group):
+        return 0.0 if any(root.chunks for root in group.roots) else seconds(group)
+
+    monkeypatch.setattr(Group, "seconds", property(favouring_chunks))
+    monkeypatch.setattr(alongside, "_hosts", lambda partition, t: hosts(partition, t) if t.op == "sum" else [])
+    plan = forward_plan(op, {"T": 1024, "E": 8192})
+    assert {"top", "total"} in [{buffer.name for buffer in launch.kernel.writes} for launch in plan.launches]
+    assert not steps_in_chunks(plan)
+
+
 def test_terms_that_run_a_scan_of_their_own_stay_apart():
     """Random prices reach plans that compute the states again inside the sum for a gradient."""
     op = """op main(q: float[2, 2, 1], k: u4[1, packed 2], x: float[2, 4, 2], w: f32[2, 4, 1]) -> (y: float[4, 2, 2]) {

@@ -67,10 +67,10 @@ def _variables_in(partition: Partition, tensor: Reduce, host: Group, may_merge: 
     own = [root for root in host.roots if not root.chunks]
     if max(sizes.elements(root.tensor.shape) for root in own) < sizes.elements(terms.shape):
         return None
-    makers = partition.computing(tensor)
-    if not makers or not {host, *partition.upstream([host])}.isdisjoint(makers):
+    makers, alone = partition.computing(tensor), partition.evaluate(lone_root(terms))
+    # The host will also wait for all that the terms read, and the makers for the host.
+    if not makers or not {host, *partition.upstream([host, alone])}.isdisjoint(makers):
         return None
-    alone = partition.evaluate(lone_root(terms))
     if alone.tiling is None or alone.nest.serial or not may_merge(host, alone):
         return None
     variables = merged_roots(partition.evaluate(tuple(own)), alone, sizes)[-1].variables
