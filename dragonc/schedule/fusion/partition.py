@@ -168,7 +168,7 @@ class Partition:
         return self.evaluated[roots, loads]
 
     def bytes_of(self, tensor: Tensor) -> int:
-        return self.setting.elements(tensor) * self.setting.buffer(tensor).dtype.bits // 8
+        return int(self.setting.bytes_of(tensor))
 
     def cost(self, groups: Iterable[Group]) -> float:
         return sum(group.seconds + self._rent(group) for group in groups)

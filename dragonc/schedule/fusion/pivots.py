@@ -14,7 +14,7 @@ squares have none. No term of theirs exceeds the total, and the residue keeps th
 """
 
 from collections.abc import Callable, Sequence
-from math import ceil, inf, log2
+from math import inf
 from typing import NamedTuple
 
 from dragonc.ir.analysis.zeros import support
@@ -26,6 +26,7 @@ from dragonc.ir.types import Kind
 from dragonc.schedule.fusion.splitting import Parts, ends_at_length
 from dragonc.schedule.nest.online import is_maximum_of, is_proportional
 from dragonc.schedule.prepare.storage import StorageFormats
+from dragonc.schedule.tiling.search import power_of_two_above
 
 # A weight, a deviation or a mean is followed through this many tensors.
 _DEEPEST = 3
@@ -101,7 +102,7 @@ def about_pivots(
         terms = storage.sizes.elements(shape_of(found.tensor.over))
         if terms <= length:
             continue
-        count = 2 ** ceil(log2(terms / length))
+        count = power_of_two_above(-(-terms // length))
         leading, definitions[found.leader] = Parts(found.leader, count, storage.sizes, length).split()
         storage.adopt(leading, found.leader)
         parts = Parts(found.tensor, count, storage.sizes, length)

@@ -13,7 +13,7 @@ from dragonc.ir.scalars import apply, as_expr
 from dragonc.schedule.tiling.pattern import NestSummary
 
 # Operands above this size do not stay in the cache while the whole grid passes.
-CACHED_BYTES = 24 * 2**20
+_CACHED_BYTES = 24 * 2**20
 # Bands must leave at most this share of what a wave reads.
 _WORTHWHILE = 0.75
 
@@ -22,10 +22,9 @@ def grid_order(summary: NestSummary, uneven: Container[Axis]) -> list[Axis]:
     """Programs that share a large operand run at the same time, so that it is read from memory once."""
     setting, nest = summary.setting, summary.nest
 
-    def shared_bytes(variable: Axis) -> int:
-        tensors = [fetch.tensor for fetch in summary.fetches if variable not in fetch.free]
-        sizes = [setting.sizes.elements(t.shape) * setting.buffer(t).dtype.bits // 8 for t in tensors]
-        return sum(size for size in sizes if size > CACHED_BYTES) - (variable in uneven)
+    def shared_bytes(variable: Axis) -> float:
+        sizes = [setting.bytes_of(fetch.tensor) for fetch in summary.fetches if variable not in fetch.free]
+        return sum(size for size in sizes if size > _CACHED_BYTES) - (variable in uneven)
 
     return sorted(nest.grid, key=lambda variable: (variable is not nest.segment, shared_bytes(variable)))
 
@@ -41,11 +40,11 @@ def band_height(summary: NestSummary, blocks: Mapping[Axis, int], row: Axis, col
             for fetch in summary.fetches
             if own in fetch.free and other not in fetch.free
         }
-        return sum(min(n, setting.elements(t)) * setting.buffer(t).dtype.bits / 8 for t, n in reached.items())
+        return sum(setting.bytes_of(tensor, count) for tensor, count in reached.items())
 
     rows, columns = (-(-extent[variable] // blocks.get(variable, 1)) for variable in (row, column))
     row_bytes, column_bytes, wave = bytes_along(row, column), bytes_along(column, row), setting.target.processors
-    if not (summary.knows_sizes and row_bytes and column_bytes * columns > CACHED_BYTES):
+    if not (summary.knows_sizes and row_bytes and column_bytes * columns > _CACHED_BYTES):
         return 1
 
     def read_by_wave(height: int) -> float:

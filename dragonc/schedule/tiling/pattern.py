@@ -49,6 +49,10 @@ class Setting:
             self._elements[tensor] = self.sizes.elements(tensor.shape)
         return self._elements[tensor]
 
+    def bytes_of(self, tensor: Tensor, reached: float = inf) -> float:
+        """Return the bytes of the stored tensor, or of as many elements as are `reached` if that is fewer."""
+        return min(reached, self.elements(tensor)) * self.buffer(tensor).dtype.bits / 8
+
 
 class NestSummary:
     """The facts about a nest that no tiling changes."""
@@ -143,10 +147,7 @@ class NestSummary:
             write.tensor: prod([self.extent[v] for v in write.spans]) if isinstance(write.tensor, Update) else inf
             for write in self.nest.writes
         }
-        return sum(
-            min(count, setting.elements(tensor)) * setting.buffer(tensor).dtype.bits / 8
-            for tensor, count in (*reached.items(), *written.items())
-        )
+        return sum(setting.bytes_of(tensor, count) for tensor, count in (*reached.items(), *written.items()))
 
     def product_shapes(self, fold: Fold) -> tuple[tuple[Axis, Axis, Axis], ...]:
         return _product_shapes(fold, self.ordered(fold.free))
