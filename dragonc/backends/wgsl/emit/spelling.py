@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from dragonc.backends.wgsl.emit.library import functions, vector_name
 from dragonc.ir.bounds import at_most
-from dragonc.ir.nodes import Const, Expr
+from dragonc.ir.nodes import Apply, Const, Expr
 from dragonc.ir.primitives import CASTS
 from dragonc.ir.types import I32_MIN, Kind
 
@@ -118,6 +118,9 @@ class Speller:
             args = [*args[:-1], self.library(f"at_run_time_{_SCALAR_TYPES[kinds[-1]]}", args[-1:], args[-1].width)]
         if op in ("floordiv", "mod") and kinds[0] is Kind.INT and (cheap := self._cheap_division(op, operands, args)):
             return cheap
+        if op == "div" and any(isinstance(x, Apply) and x.op in ("mul", "div") for x in operands[1]):
+            # A driver would turn `1 / (x / 8)` into `(1 / x) * 8`, where `1 / x` may be flushed to 0.
+            args = [args[0], _opaque(args[1])]
         if op in _ARITHMETIC:
             sign, binds = _ARITHMETIC[op]
             return _infix(args[0], sign, args[1], binds, (binds, Precedence(binds - 1)))
