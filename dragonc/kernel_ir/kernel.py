@@ -214,6 +214,8 @@ class Kernel:
     stages: int
     uses_tma: bool = False  # Asks that a copy engine move the tiles that it can.
     most_registers: int = 0  # For each thread, if there is a limit.
+    specialises_warps: bool = False  # Asks that one warp load for the others, which share out the rows.
+    holds_operands: bool = False  # Asks that those keep in registers the left operands that no loop changes.
     labels: Mapping[Expr, str] = field(default_factory=dict, compare=False)  # The user's names for some tiles.
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from dragonc.ir.scan_forms import ScanRates
 from dragonc.ir.types import DType
+from dragonc.kernel_ir.kernel import Kernel
 
 # The loops around some work, outermost first, each under a number of its own.
 Loops = tuple[int, ...]
@@ -114,6 +115,8 @@ class Price(NamedTuple):
     unroll: int = 1  # Steps of a scan in each iteration of its loop, whose loads then go first.
     uses_tma: bool = False
     most_registers: int = 0
+    specialises_warps: bool = False
+    holds_operands: bool = False
 
 
 class Target(ABC):
@@ -132,6 +135,8 @@ class Target(ABC):
     narrow_scratch: bool = True
     # Long rows of scratch start at multiples of this many bytes.
     row_alignment: int = 1
+    # Whether it has `specialised_prices`.
+    specialises_warps: bool = False
 
     @property
     def bulk_rent(self) -> float:
@@ -150,6 +155,14 @@ class Target(ABC):
     def prices(self, work: Work, every: bool = False) -> list[Price]:
         """Return the ways to run this tiling, cheapest first. `every` adds those that are seldom the cheapest."""
         return [price] if (price := self.price(work)) else []
+
+    def specialised_prices(self, work: Work) -> list[Price]:
+        """Return the ways to run it with warps in separate roles, given that all its products have the same rows."""
+        return []
+
+    def accepts(self, kernel: Kernel) -> bool:
+        """Return whether a kernel with such a price, now that it is lowered, can really run that way."""
+        return True
 
 
 @dataclass(frozen=True)

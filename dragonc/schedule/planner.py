@@ -178,7 +178,7 @@ class Planner:
     def launches(self, group: Group, place: Callable[[Tensor], Place]) -> list[PlanStep]:
         """Return the launches of one kernel, after those of the tables that guide it."""
         name = self.kernel_names.fresh(f"{self.name}_{group.roots[-1].tensor.label}")
-        tilings, sources = choose_tilings(group, self.alternatives), Sources(place)
+        tilings, sources = choose_tilings(group, self.alternatives, place), Sources(place)
         passes, steps = guides_of(tilings[0], sources), []
         if tables := passes[-1].tables:
             graph, largest = Graph(sources.given, {}), max(self.sizes.elements(table.shape) for table in tables)

@@ -53,7 +53,7 @@ def work(options, worker, pipe, is_over):
     torch.set_num_threads(1)
     draw = memory_cases if options.memories else batch_cases if options.batches else cases
     programs = hard_cases(options.sizes) if options.hard else draw(options.precision, sizes=options.sizes)
-    programs = programs.map(partial(replace, shake=options.shake))
+    programs = programs.map(partial(replace, shake=options.shake, specialises_warps=options.specialised))
 
     def save(case):
         if options.save:
@@ -130,6 +130,7 @@ def main():
     parser.add_argument("--batches", action="store_true", help="draw segments, documents and weights that rows pick")
     parser.add_argument("--sizes", type=int, nargs="+", default=SIZES, help="what the dimensions are drawn from")
     parser.add_argument("--shake", type=int, metavar="SEED", help="schedule by random prices, to reach unusual plans")
+    parser.add_argument("--specialised", action="store_true", help="specialise warps wherever they can be, in 16 bits")
     parser.add_argument("--share", type=_share, default=(1, 1), metavar="I/N", help="run only the Ith of N parts")
     parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=math.inf, help="stop after this long, and count what is done")

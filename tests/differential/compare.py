@@ -1,7 +1,7 @@
 """Runs one program on a target, through the public API, and compares values and gradients with the interpreter's."""
 
 import random
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache
 from unittest.mock import patch
@@ -21,6 +21,7 @@ from dragonc.schedule.fusion.group import Group
 from dragonc.schedule.lower import expressions, tile_lists
 from dragonc.schedule.nest import masks
 from dragonc.schedule.prepare import outline, relayout
+from tests.support.gluon import warps_specialised
 from tests.support.rewriting import always_grouped, chunks_of
 from tests.support.single_precision import allowed_errors, largest_error
 
@@ -171,7 +172,7 @@ def check(case, targets):
     with poisoned(), chunks_of(case.chunk), sizes_known(case.knowledge), data_followed(case.follows_data):
         for target in ["interp"] * case.is_hard + list(targets):
             # Each target starts its prices afresh, so that it fails alike without the others, or on another card.
-            with prices_shaken(case.shake):
+            with prices_shaken(case.shake), warps_specialised(0) if case.specialises_warps else nullcontext():
                 results = run(case, target)
             for name, found in results.items():
                 assert_close(f"on {target}, {name}", name, found)

@@ -1,9 +1,13 @@
 """Compiles a program and its gradient for a GPU that is not there, to show faults that the CPU interpreter hides."""
 
+from contextlib import nullcontext
+
 from dragonc.backends.triton import TARGETS
+from dragonc.backends.triton.cost.cards import with_gluon
 from dragonc.ir.types import DType, Kind
 from dragonc.kernel_ir.kernel import MatMul
 from tests.differential.compare import chunks_of, data_followed, prices_shaken
+from tests.support.gluon import warps_specialised
 from tests.support.offline import compile_plans, hazards
 from tests.support.plans import definition_of, forward_plan, gradient_plan, statements
 
@@ -13,7 +17,8 @@ def _plans(case, card):
     floats = [p.name for p in signature.parameters if p.dtype.kind is Kind.FLOAT and p.name in case.arguments]
     differentiable = floats and any(result.dtype.kind is Kind.FLOAT for result in signature.results)
     sizes = case.sizes if case.knowledge == "fixed" else {}
-    with chunks_of(case.chunk), data_followed(case.follows_data), prices_shaken(case.shake):
+    card, warps = (with_gluon(card), warps_specialised(0)) if case.specialises_warps else (card, nullcontext())
+    with chunks_of(case.chunk), data_followed(case.follows_data), prices_shaken(case.shake), warps:
         makers = [forward_plan, gradient_plan] if differentiable else [forward_plan]
         return [make(case.source, sizes, card, precision=DType(case.precision)) for make in makers]
 

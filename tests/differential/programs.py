@@ -36,6 +36,7 @@ class Case:
     shake: int | None = None
     is_hard: bool = False
     follows_data: bool = False
+    specialises_warps: bool = False
 
     def __str__(self):
         settings = f"{self.precision}, chunk={self.chunk}, through_autograd={self.through_autograd}, shake={self.shake}"

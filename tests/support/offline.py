@@ -11,6 +11,8 @@ from unittest.mock import patch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
+from triton.experimental.gluon._runtime import GluonASTSource
+from triton.experimental.gluon.language import NVMMASharedLayout
 from triton.runtime.jit import create_function_from_signature
 
 from dragonc.backends.triton import H100, emit_module
@@ -54,30 +56,33 @@ def compile_launch(plan, launch, card, size=3):
     plan = replace(plan, steps=(launch,))
     function, kernel = _kernel_of(plan, card), launch.kernel
     parameters = kernel_parameters(plan, kernel)
-    types = [_type_of(parameter, size) for parameter in parameters]
+    types = [_type_of(parameter, size, kernel) for parameter in parameters]
     sizes = [n for n, parameter in enumerate(parameters) if isinstance(parameter, str)]
     constants = {(n,): 1 for n in sizes if size == 1} | {(n,): kernel.stages for n in function.constexprs}
     types += ["constexpr"] * len(function.constexprs)
     aligned = [n for n, name in enumerate(types) if name.startswith("*") or (n in sizes and size % 16 == 0)]
     aligned += [n for n, parameter in enumerate(parameters) if isinstance(parameter, Poly)]
-    source = ASTSource(
+    source = (GluonASTSource if kernel.specialises_warps else ASTSource)(
         function,
         dict(zip(function.arg_names, types, strict=True)),
         constexprs=constants,
         attrs={(n,): [["tt.divisibility", 16]] for n in aligned},
     )
-    options = {"num_warps": kernel.threads // card.warp, "num_stages": kernel.stages, "enable_fp_fusion": True}
+    options = {"num_warps": card.launched_warps(kernel), "num_stages": kernel.stages, "enable_fp_fusion": True}
     options |= {"maxnreg": kernel.most_registers} if kernel.most_registers else {}
     return triton.compile(source, target=_gpu_of(card), options=options)
 
 
-def _type_of(parameter, size):
+def _type_of(parameter, size, kernel):
     if isinstance(parameter, str):
         return "constexpr" if size == 1 else "i32"
     if isinstance(parameter, Poly):
         return "i32"
     if isinstance(parameter, Descriptor):
-        return f"tensordesc<{POINTERS[parameter.buffer.dtype.value][1:]}{list(parameter.block)}>"
+        (*_, columns), bits = parameter.block, parameter.buffer.dtype.bits
+        layout = f",{NVMMASharedLayout(min(columns * bits // 8, 128), bits, len(parameter.block))!r}"
+        block = f"{POINTERS[parameter.buffer.dtype.value][1:]}{list(parameter.block)}"
+        return f"tensordesc<{block}{layout * kernel.specialises_warps}>"
     if parameter.role is Role.NUMBER:
         return "fp32" if parameter.dtype.kind is Kind.FLOAT else "i32"
     return POINTERS[parameter.dtype.value]

@@ -58,7 +58,7 @@ class KernelLauncher:
 
         @cache
         def load(price: Price) -> Any:
-            options = {"num_warps": price.threads // self._card.warp, "num_stages": price.stages}
+            options = {"num_warps": self._card.launched_warps(price), "num_stages": price.stages}
             options |= {"maxnreg": price.most_registers} if price.most_registers else {}
             compiled = self._kernel.warmup(*arguments, grid=(1,), enable_fp_fusion=True, **options)
             compiled[1, 1, 1]  # Loads it.

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 import torch
 import triton
+from torch.torch_version import TorchVersion
 
 from dragonc.backends.triton import INTERPRETER, TARGETS, Card, emit_module
-from dragonc.backends.triton.cost.cards import nearest_card
+from dragonc.backends.triton.cost.cards import nearest_card, with_gluon
 from dragonc.backends.triton.emit.module import launch_sizes
-from dragonc.backends.triton.emit.operations import FUNCTIONS
 from dragonc.driver.cache import cached
 from dragonc.ir.types import STORAGE_NAMES
 from dragonc.kernel_ir.plan import Plan
@@ -27,6 +27,8 @@ from dragonc.runtime.triton.kernel import KernelLauncher
 Launcher = Callable[..., tuple[torch.Tensor, ...]]
 
 _SHAPES_KEPT = 4096
+# Gluon is experimental, and each release of Triton has renamed parts of it.
+_FIRST_UNTRIED_GLUON = (3, 10)
 
 
 @cache
@@ -38,9 +40,10 @@ def target_for(device: torch.device) -> Card:
     nearest = TARGETS["gfx942"] if torch.version.hip else nearest_card(found.name, (found.major, found.minor))
     index = torch.cuda.current_device() if device.index is None else device.index
     limits = triton.runtime.driver.active.utils.get_device_properties(index)
-    return replace(
+    own = replace(
         nearest, processors=found.multi_processor_count, shared_bytes=limits["max_shared_mem"], warp=found.warp_size
     )
+    return with_gluon(own) if TorchVersion(triton.__version__) < _FIRST_UNTRIED_GLUON else own
 
 
 def import_source(source: str) -> ModuleType:
@@ -73,7 +76,7 @@ _QUICK_TORCH = SimpleNamespace(empty=_empty, **{name: getattr(torch, name) for n
 def kernels_in(module: ModuleType) -> dict[str, Any]:
     """Return the kernels by name, in the order of the plan's launches."""
     functions = {name: value for name, value in vars(module).items() if isinstance(value, triton.JITFunction)}
-    return {name: function for name, function in functions.items() if name not in FUNCTIONS}
+    return {name: function for name, function in functions.items() if name.rstrip("_0123456789").endswith("_kernel")}
 
 
 def module_source(plan: Plan, card: Card) -> str:

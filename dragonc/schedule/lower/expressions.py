@@ -19,7 +19,7 @@ from dragonc.ir.scalars import FALSE, TRUE, all_of, apply, as_expr, zero
 from dragonc.ir.tensors import in_bounds
 from dragonc.ir.traverse import rebuild
 from dragonc.ir.types import Kind
-from dragonc.kernel_ir.kernel import Load, Relabel, Statement, SwapPairs, TileValue
+from dragonc.kernel_ir.kernel import For, Load, Relabel, Statement, SwapPairs, TileValue
 from dragonc.schedule.graph import Place
 from dragonc.schedule.lower.grid import band_height, grid_order, in_bands
 from dragonc.schedule.lower.guides import Guides
@@ -67,6 +67,7 @@ class ExpressionLowering(ABC):
         self.names = {value: tensor.label for (tensor, _), value in reversed(self.nest.elements.items())}
         self.uneven = self.uneven_variables()
         self.grid, self.coordinates = self.lay_out_grid()
+        self.sweep_loop = self.start_sweep()
         unlooped = [v for v in self.summary.variables if self.trip_count(v) == 1]
         starts = {v: as_expr(0) for v in unlooped} | {v: self.position(v) * self.block(v) for v in self.coordinates}
         self.top = LoopScope(None, None, starts)
@@ -116,14 +117,32 @@ class ExpressionLowering(ABC):
             return within(Load(self.place(order).buffer, (coordinate,), TRUE), variable.size)
         return as_expr(self.trip_count(variable) - 1) - coordinate if self.uneven.get(variable) else coordinate
 
+    def programs_along(self, variable: Axis) -> Dim:
+        return ceil_div(self.trip_count(variable), self.tiling.spans.get(variable, 1) // self.block(variable))
+
+    def coordinate(self, variable: Axis) -> TileValue:
+        if self.programs_along(variable) == self.trip_count(variable):
+            return self.counter(variable)
+        bounds = Bounds(0, self.programs_along(variable) - 1)
+        return TileValue(f"{variable.name}_sweep", next(self.serials), Kind.INT, (), bounds)
+
+    def start_sweep(self) -> For | None:
+        """Return the loop of a program's sweep, still empty. Its counter becomes the coordinate of that variable."""
+        if not self.tiling.sweep:
+            return None
+        variable, length = self.tiling.sweep
+        start = self.coordinates.get(variable, as_expr(0)) * length
+        self.coordinates[variable] = counter = self.counter(variable)
+        return For(counter, start, apply("minimum", start + length, self.trip_count(variable)), (), ())
+
     def lay_out_grid(self) -> tuple[list[tuple[TileValue, Dim]], dict[Axis, Expr]]:
         """Return the kernel's grid, and the number of each variable's tile at a point of it."""
-        order = [variable for variable in grid_order(self.summary, self.uneven) if self.trip_count(variable) != 1]
-        grid = [(self.counter(variable), self.trip_count(variable)) for variable in order]
+        order = [variable for variable in grid_order(self.summary, self.uneven) if self.programs_along(variable) != 1]
+        grid = [(self.coordinate(variable), self.programs_along(variable)) for variable in order]
         coordinates: dict[Axis, Expr] = {variable: at for variable, (at, _) in zip(order, grid, strict=True)}
         # Programs of different lengths keep their order, in which the longest start first.
         pair = [v for v in order[-2:] if v not in self.uneven and v is not self.nest.segment]
-        if len(pair) == 2 and (height := band_height(self.summary, self.tiling.blocks, *pair)) > 1:
+        if len(pair) == 2 and (height := band_height(self.summary, self.tiling.spans, *pair)) > 1:
             *grid, (row, rows), (column, columns) = grid
             program = TileValue("tile", next(self.serials), Kind.INT, (), Bounds(0, rows * columns - 1))
             grid.append((program, rows * columns))

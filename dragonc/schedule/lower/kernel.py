@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import cast
 
 from dragonc.ir.bounds import Bounds
@@ -78,23 +79,29 @@ class _KernelLowering(ScanLowering):
         outer.statements.append(For(once, Const(0), count, (), tuple(self.top.statements), is_rare=True))
         self.top = outer
 
+    def swept(self, body: Sequence[Statement]) -> tuple[Statement, ...]:
+        """A back end computes each expression outside the loops that do not change it, so common operands stay."""
+        if not self.sweep_loop:
+            return tuple(body)
+        return (replace(self.sweep_loop, body=tuple(body)),)
+
     def kernel(self, name: str) -> Kernel:
         price = self.tiling.price
         if self.guides.only_where is TRUE:
             self.run()
         else:
             self.run_only_where(self.guides.only_where)
-        statements = list(all_statements(self.top.statements))
+        body = self.swept(self.top.statements)
+        statements = list(all_statements(body))
         parts = subexpressions(*(expr for statement in statements for expr in expressions_of(statement)))
         reads = tuple(dict.fromkeys(part.buffer for part in parts if isinstance(part, Load)))
         writes = tuple(dict.fromkeys(statement.buffer for statement in statements if isinstance(statement, Store)))
         dims = [*(size for _, size in self.grid), *(part.dim for part in parts if isinstance(part, Size))]
         sizes = symbols(*dims, *(stride for buffer in reads + writes for stride in buffer.strides))
-        lanes, body = tuple(self.lanes.values()), tuple(self.top.statements)
         return Kernel(
             name,
             grid=tuple(self.grid),
-            lanes=lanes,
+            lanes=tuple(self.lanes.values()),
             body=body,
             reads=reads,
             writes=writes,
@@ -103,5 +110,7 @@ class _KernelLowering(ScanLowering):
             stages=price.stages,
             uses_tma=price.uses_tma,
             most_registers=price.most_registers,
+            specialises_warps=price.specialises_warps,
+            holds_operands=price.holds_operands,
             labels=self.labels,
         )

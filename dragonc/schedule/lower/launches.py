@@ -1,7 +1,8 @@
 """Finishes each kernel of a plan, and gives scratch buffers their lifetimes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 
 from dragonc.ir.dims import product
 from dragonc.ir.nodes import Tensor
@@ -13,16 +14,22 @@ from dragonc.kernel_ir.plan import Allocate, Launch, LaunchReport, Plan, PlanSte
 from dragonc.kernel_ir.target import ArgumentLayouts
 from dragonc.schedule.fusion.group import Group
 from dragonc.schedule.graph import Place
-from dragonc.schedule.lower.guides import Guides
+from dragonc.schedule.lower.guides import Guides, guides_of
 from dragonc.schedule.lower.kernel import lower_kernel
+from dragonc.schedule.lower.sources import Sources
 from dragonc.schedule.tiling.search import Tiling
+from dragonc.schedule.tiling.specialised import specialised_tilings
 
 _HANDICAP = 1.05
 # This many of the cheapest tilings are priced in every way, where the search priced only the likeliest.
 _FINALISTS = 8
+# Only a lowered kernel shows whether its warps can be specialised, and what rules out one tiling rules out most.
+_MOST_LOWERED = 12
+# Tuning times such kernels unless they are priced at this many times the best other one.
+_WORTH_TIMING = 1.3
 
 
-def choose_tilings(group: Group, alternatives: int) -> list[Tiling]:
+def choose_tilings(group: Group, alternatives: int, place: Callable[[Tensor], Place]) -> list[Tiling]:
     """Return the best, and after it others for tuning to time."""
     for search in group.searches:
         search.best(thorough=True)
@@ -30,10 +37,20 @@ def choose_tilings(group: Group, alternatives: int) -> list[Tiling]:
     tilings.sort(key=lambda tiling: tiling.price.seconds)
     best = _in_every_way(tilings[:_FINALISTS])[0]
     others = _in_every_way(tilings[: _FINALISTS + alternatives]) if alternatives else []
-    return [
-        best,
-        *[other for other in others if other.work is not best.work or other.price != best.price][:alternatives],
-    ]
+    limit = best.price.seconds * (_WORTH_TIMING if alternatives else 1)
+    specialised = list(islice(_specialised(group, limit, place), 1 + alternatives // 3))
+    best, others = min([best, *specialised], key=lambda tiling: tiling.price.seconds), [best, *specialised, *others]
+    distinct = {(id(tiling.work), tiling.price): tiling for tiling in (best, *others)}
+    return list(distinct.values())[: 1 + alternatives]
+
+
+def _specialised(group: Group, limit: float, place: Callable[[Tensor], Place]) -> Iterator[Tiling]:
+    """Yield the tilings with warps in separate roles that take under `limit` seconds, the cheapest first."""
+    tilings = [t for search in group.searches for t in specialised_tilings(search) if t.price.seconds < limit]
+    for tiling in sorted(tilings, key=lambda tiling: tiling.price.seconds)[:_MOST_LOWERED]:
+        kernel = lower_kernel("", tiling, place, guides_of(tiling, Sources(place))[-1])
+        if tiling.pattern.summary.setting.target.accepts(kernel):
+            yield tiling
 
 
 def build_launch(

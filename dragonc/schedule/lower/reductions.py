@@ -45,10 +45,10 @@ from dragonc.schedule.nest.masks import (
 )
 from dragonc.schedule.nest.nodes import Fetch, Fold, RunningMax
 from dragonc.schedule.nest.products import Contraction
+from dragonc.schedule.tiling.pattern import SHORT_LOOP
 
 # A loop with fewer iterations than this is not worth a second copy without masks.
 _FEWEST_ITERATIONS_TO_PEEL = 8
-_SHORT_LOOP = 16
 
 Totals = dict[Fold, Expr]
 
@@ -127,13 +127,13 @@ class ReductionLowering(ExpressionLowering):
         if (
             len(looped) < 2
             or len(counts) < len(trip_count)
-            or not 0 < counts[-1] <= _SHORT_LOOP
+            or not 0 < counts[-1] <= SHORT_LOOP
             or prod(counts) > I32_MAX
         ):
             return False
         limits = inequalities(loop.conditions, lambda term: not _has_fold(term))
         skips = any(
-            limits_on(variable, limits) for variable, count in zip(looped, counts, strict=True) if count > _SHORT_LOOP
+            limits_on(variable, limits) for variable, count in zip(looped, counts, strict=True) if count > SHORT_LOOP
         )
         flat = all(isinstance(operand, Fetch) and looped[-1] in operand.free for operand in loop.operands)
         skips |= loop in self.guides.tile_lists

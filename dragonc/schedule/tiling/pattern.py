@@ -32,6 +32,8 @@ from dragonc.schedule.nest.products import Contraction, contractions, product_sh
 
 # How many iterations a loop that is a rare path is expected to run.
 RARE_ITERATIONS = 0.25
+# A loop of at most this many iterations spends much of its time filling a pipeline.
+SHORT_LOOP = 16
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,17 @@ class NestSummary:
 
     @cached_property
     def loop_of(self) -> dict[Fold, SharedLoop]:
-        return share_loops(self.nest)
+        loop_of = share_loops(self.nest)
+        for loop in dict.fromkeys(loop_of.values()):
+            loop.over = self._short_loops_outside(loop)
+        return loop_of
+
+    def _short_loops_outside(self, loop: SharedLoop) -> tuple[Axis, ...]:
+        """Only an innermost loop has a pipeline, and one that a mask trims cannot be joined with a short one."""
+        masked = {variable for condition in loop.conditions for variable in condition.free}
+        if not any(v in masked and self.extent[v] > SHORT_LOOP for v in loop.over):
+            return loop.over
+        return tuple(sorted(loop.over, key=lambda v: v in masked or self.extent[v] > SHORT_LOOP))
 
     @cached_property
     def shares(self) -> dict[SharedLoop, tuple[tuple[Axis, float], ...]]:

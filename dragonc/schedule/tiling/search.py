@@ -16,7 +16,7 @@ from dragonc.ir.scalars import linear_form
 from dragonc.kernel_ir.target import Price, Work
 from dragonc.schedule.tiling.pattern import NestSummary, Pattern
 from dragonc.schedule.tiling.structure import structure_of
-from dragonc.schedule.tiling.workload import Workload
+from dragonc.schedule.tiling.workload import Sweep, Workload
 
 _LONGEST_PRODUCT_SIDE = 256
 _LONGEST_SIDE = 8192
@@ -38,14 +38,15 @@ _IDLE = Work(
 Blocks = dict[Axis, int]
 
 
-class _Workloads(dict[tuple[frozenset[Axis], bool], Workload]):
-    """Those of one nest, by the tiled variables and `flipped`. Each is made when it is first asked for."""
+class _Workloads(dict[tuple[frozenset[Axis], bool, Axis | None], Workload]):
+    """Those of one nest, by the tiled variables, `flipped` and the swept variable. Each is made when it is first asked for."""
 
     def __init__(self, summary: NestSummary) -> None:
         self.summary = summary
 
-    def __missing__(self, key: tuple[frozenset[Axis], bool]) -> Workload:
-        self[key] = Workload(Pattern(self.summary, *key))
+    def __missing__(self, key: tuple[frozenset[Axis], bool, Axis | None]) -> Workload:
+        tiled, flipped, swept = key
+        self[key] = Workload(Pattern(self.summary, tiled, flipped), swept)
         return self[key]
 
 
@@ -57,14 +58,25 @@ class Tiling:
     blocks: Blocks
     flipped: bool
     price: Price
+    sweep: Sweep | None = None
+
+    @property
+    def workload(self) -> Workload:
+        return self.workloads[frozenset(self.blocks), self.flipped, self.sweep.variable if self.sweep else None]
 
     @property
     def pattern(self) -> Pattern:
-        return self.workloads[frozenset(self.blocks), self.flipped].pattern
+        return self.workload.pattern
 
     @property
     def work(self) -> Work:
-        return self.workloads[frozenset(self.blocks), self.flipped].kept_work(self.blocks)
+        return self.workload.kept_work(self.blocks, self.sweep)
+
+    @property
+    def spans(self) -> Blocks:
+        """As `blocks`, but a swept variable has the positions of a whole sweep."""
+        swept = [self.sweep] if self.sweep else []
+        return self.blocks | {variable: self.blocks[variable] * length for variable, length in swept}
 
 
 class _RankedTiling(NamedTuple):
@@ -92,7 +104,7 @@ class TileSearch:
     def __init__(self, summary: NestSummary) -> None:
         self.summary = summary
         self.tried: dict[tuple[frozenset[tuple[Axis, int]], bool], Tiling | None] = {}
-        self._workloads = _Workloads(summary)
+        self.workloads = _Workloads(summary)
         nest, sizes = summary.nest, summary.setting.sizes
         self.least: Blocks = dict.fromkeys(summary.swapped, 2)
         self.most: Blocks = {v: min(power_of_two_above(summary.extent[v]), _LONGEST_SIDE) for v in summary.variables}
@@ -138,7 +150,7 @@ class TileSearch:
         best, variables = None, {rank: variable for variable, rank in self.summary.rank.items()}
         for by_rank, flipped, price, is_best in findings:
             blocks = {variables[rank]: block for rank, block in by_rank}
-            tiling = self.tried[frozenset(blocks.items()), flipped] = Tiling(self._workloads, blocks, flipped, price)
+            tiling = self.tried[frozenset(blocks.items()), flipped] = Tiling(self.workloads, blocks, flipped, price)
             best = tiling if is_best else best
         return best
 
@@ -163,7 +175,7 @@ class TileSearch:
         if least:
             blocks = {v: max(block, least.get(v, 1)) for v, block in (least | blocks).items()}
         blocks = {variable: block for variable, block in blocks.items() if block > 1}
-        workload = self._workloads[frozenset(blocks), flipped]
+        workload = self.workloads[frozenset(blocks), flipped, None]
         for variable, shortest in workload.shortest_sides.items():
             if not shortest <= blocks[variable] <= _LONGEST_PRODUCT_SIDE:
                 longest = max(_LONGEST_PRODUCT_SIDE, least.get(variable, 1))
@@ -177,7 +189,7 @@ class TileSearch:
             price = self.summary.setting.target.price(work := workload.work(blocks))
             if price and self.summary.grid_under_lengths:
                 price = price._replace(seconds=price.seconds + work.programs * _IDLE_PROGRAM_SECONDS)
-            self.tried[key] = price and Tiling(self._workloads, blocks, flipped, price)
+            self.tried[key] = price and Tiling(self.workloads, blocks, flipped, price)
         return self.tried[key]
 
     def _match_renamed(self, blocks: Blocks) -> None:
@@ -243,6 +255,17 @@ class TileSearch:
                     blocks[variable] = 64
             yield blocks, False
             yield blocks, True
+            yield from self._resident_seeds(blocks, len(shapes))
+
+    def _resident_seeds(self, blocks: Blocks, products: int) -> Iterator[tuple[Blocks, bool]]:
+        """A second product can take each tile of the first at once if their outer widths need no loop.
+
+        A descent gets there from short sides, but every step towards the longest ones costs more than it gains.
+        """
+        widths = {v: self.most[v] for v in blocks if self.most[v] == _LONGEST_PRODUCT_SIDE}
+        if products > 1 and widths and self.summary.knows_sizes and not self.summary.nest.serial:
+            rest = {v: 128 if v in self.summary.nest.grid else 32 for v in blocks}
+            yield from ((rest | widths, flipped) for flipped in (False, True))
 
     def _step_seeds(self) -> Iterator[tuple[Blocks, bool]]:
         serial = self.summary.nest.serial

@@ -48,6 +48,13 @@ _LONGEST_OVER_MEAN = 8
 Chain = tuple[tuple[Axis, float], ...]
 
 
+class Sweep(NamedTuple):
+    """Each program loops over `length` tiles of this variable of the grid."""
+
+    variable: Axis
+    length: int
+
+
 @dataclass(eq=False, slots=True)
 class _LoopContext:
     """Work on the variables `free`, of which `lanes` are tiled, inside the loops `chain`. Each is made once."""
@@ -83,7 +90,7 @@ class _Multiplication(NamedTuple):
 class Workload:
     """Walks the nest once for a pattern. `work` then prices any sizes of its tiles quickly."""
 
-    def __init__(self, pattern: Pattern) -> None:
+    def __init__(self, pattern: Pattern, swept: Axis | None) -> None:
         self.pattern, self.summary = pattern, pattern.summary
         self.operations: dict[_LoopContext, float] = defaultdict(float)
         self.transfers: list[_Transfer] = []
@@ -98,10 +105,10 @@ class Workload:
         self._regions: dict[Hashable, int] = {}
         self._mirrored: set[Tensor] = set()
         self._distinct: dict[frozenset[Axis], list[_Transfer]] = {}
-        self._kept: dict[frozenset[tuple[Axis, int]], Work] = {}
+        self._kept: dict[Hashable, Work] = {}
         self._seen: set[tuple[Expr, Chain, bool]] = set()
         nest = self.summary.nest
-        top: Chain = ((nest.serial, 1.0),) if nest.serial else ()
+        top: Chain = tuple([(variable, 1.0) for variable in (swept, nest.serial) if variable])
         for write in nest.writes:
             free = write.value.free.union(*[index.free for index in write.indices])
             place = self._place(top, free.difference(write.summed))
@@ -130,7 +137,9 @@ class Workload:
         self.shortest_sides: dict[Axis, int] = {}
         for _, term, dtype, *_ in self.multiplications:
             side, depth = self.summary.setting.target.least_product[dtype]
-            for variable, least in ((term.m, side), (term.n, side), (term.k, depth)):
+            # The steps of a scan wait for each other, so more programs gain even where they half fill an instruction.
+            columns = side // 2 if nest.serial and len(self.multiplications) == 1 and term.n in nest.grid else side
+            for variable, least in ((term.m, side), (term.n, columns), (term.k, depth)):
                 self.shortest_sides[variable] = max(least, self.shortest_sides.get(variable, 1))
         self.states = [self._place((), frozenset(entry.state.variables)) for entry in nest.recurrences]
         along = {t.addressing.contiguous[0][0] for t in self.transfers if t.addressing.contiguous}
@@ -303,19 +312,23 @@ class Workload:
             replays=sum([bool(entry.period) for entry in self.summary.nest.recurrences]),
         )
 
-    def kept_work(self, blocks: Mapping[Axis, int]) -> Work:
-        """Return the same object whenever the blocks are equal."""
-        key = frozenset(blocks.items())
+    def kept_work(self, blocks: Mapping[Axis, int], sweep: Sweep | None) -> Work:
+        """Return the same object whenever the arguments are equal."""
+        key = frozenset(blocks.items()), sweep
         if key not in self._kept:
-            self._kept[key] = self.work(blocks)
+            self._kept[key] = self.work(blocks, sweep)
         return self._kept[key]
 
-    def work(self, blocks: Mapping[Axis, int]) -> Work:
+    def work(self, blocks: Mapping[Axis, int], sweep: Sweep | None = None) -> Work:
         """This is the innermost loop of planning, so whatever `blocks` do not change belongs in the walk."""
         nest, extent, rank = self.summary.nest, self.summary.extent, self.summary.rank
         trip_counts = extent.copy()
         for variable, block in blocks.items():
             trip_counts[variable] = -(-extent[variable] // block)
+        programs = self._active(prod(map(trip_counts.__getitem__, nest.grid)), trip_counts)
+        if sweep:
+            programs = programs // trip_counts[sweep.variable] * -(-trip_counts[sweep.variable] // sweep.length)
+            trip_counts[sweep.variable] = sweep.length
         segments = extent[nest.segment] if nest.segment else 1
         if nest.serial and nest.segment:
             trip_counts[nest.serial] = max(-(-trip_counts[nest.serial] // segments), 2)
@@ -415,7 +428,7 @@ class Workload:
                 largest_tile = size
         steps = trip_counts[nest.serial] if nest.serial else 0
         return Work(
-            programs=self._active(prod(map(trip_counts.__getitem__, nest.grid)), trip_counts),
+            programs=programs,
             memory_bytes=self.summary.memory_bytes,
             products=products,
             accesses=accesses,

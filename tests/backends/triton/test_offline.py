@@ -124,11 +124,11 @@ def test_no_product_is_read_early_after_a_loop_that_may_be_empty(op, sizes, offl
     assert [read for kernel in kernels for read in early_uses(kernel.sass)] == []
 
 
-def test_a_tma_tile_with_an_axis_between_its_sides_outlives_its_product(offline):
+def test_a_tma_tile_with_an_axis_between_its_sides_stays_in_shared_memory(offline):
     make_plan = partial(forward_plan, PER_HEAD_PROJECTION, {"T": 8192, "H": 8, "E": 1024, "N": 1024})
     (kernel,) = offline(compile_plans, make_plan, H100, listing=True)
     assert "HGMMA" in kernel.sass and hazards(kernel) == {}
-    assert "finished(tl.dot(" in emit_module(make_plan(), card=H100)
+    assert "local_load" not in kernel.ttgir
 
 
 TWO_PRODUCTS = """op main(a: float[T, N], b: float[T, N], u: float[E, N], w: float[E, N]) -> (y: float[T, E]) {

@@ -112,6 +112,7 @@ class CostsWithProducts(KernelCosts):
     crosswise_in_loop: float
     short_run_by_tma: float
     unaligned_operand: float
+    sustained_cache: float  # The share of the cache's rate that a long launch gets.
     # Seconds of waiting.
     product_wait: Mapping[int, float]  # At each product, by how many of its operands are computed.
     restart: float  # At each start of an inner loop.
@@ -159,12 +160,33 @@ class ScanCosts:
 
 
 @dataclass(frozen=True)
+class SpecialisedCosts:
+    """Of a kernel whose warps have separate roles."""
+
+    peak_rate: float  # The share of the card's rate that matrix instructions reach.
+    columns_loaded: float  # What a left operand in shared memory adds to the width of a product.
+    arithmetic: float  # The share of it that the other consumer's products do not hide.
+    exposed: float  # The cost of a byte that moves outside all loops.
+    memory: float  # The cost of a byte that crosses the memory bus.
+    # Seconds of waiting: at the start of a program, at each product, and for a tile.
+    start: float
+    product_wait: float
+    latency: float
+    # Of the soft maximum of work and loads, and of that and memory traffic.
+    sharpness: float
+    memory_sharpness: float
+    base_registers: float
+    worst_excess: float  # The share by which the registers wanted may exceed those at hand.
+
+
+@dataclass(frozen=True)
 class Calibration:
     registers: RegisterCosts
     any_kernel: CommonCosts
     without_products: CostsWithoutProducts
     with_products: CostsWithProducts
     scans: ScanCosts
+    specialised: SpecialisedCosts
 
     @staticmethod
     def of(values: Mapping[str, float]) -> "Calibration":

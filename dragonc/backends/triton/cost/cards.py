@@ -8,10 +8,13 @@ from types import MappingProxyType
 from dragonc.backends.triton.cost import calibration
 from dragonc.backends.triton.cost.resources import SharedMemory, registers, tensor_columns, uses_warp_groups
 from dragonc.backends.triton.cost.scans import ScanDemand
+from dragonc.backends.triton.cost.specialised import LAUNCHED_WARPS, specialised_prices
 from dragonc.backends.triton.cost.timing import UNROLLS, Demand, Hardware, Traffic
+from dragonc.backends.triton.gluon.protocol import Protocol
 from dragonc.errors import TargetError
 from dragonc.ir.scan_forms import TYPICAL_RATES, ScanRates
 from dragonc.ir.types import DType
+from dragonc.kernel_ir.kernel import Kernel
 from dragonc.kernel_ir.plan import Launch
 from dragonc.kernel_ir.target import Access, Price, StepTile, Work
 from dragonc.kernel_ir.tma import ALIGNMENT_BYTES
@@ -85,6 +88,16 @@ class Card(Hardware):
             prices += self._prices_for(work, self._warp_counts(work), False)
         return sorted(prices)
 
+    def specialised_prices(self, work: Work) -> list[Price]:
+        return sorted(specialised_prices(self, work))
+
+    def accepts(self, kernel: Kernel) -> bool:
+        protocol = Protocol(kernel)
+        return not any(protocol.obstacles()) and protocol.shared_bytes <= self.shared_bytes
+
+    def launched_warps(self, setting: Price | Kernel) -> int:
+        return LAUNCHED_WARPS if setting.specialises_warps else setting.threads // self.warp
+
     def _scan_prices(self, work: Work, tile: StepTile) -> Iterator[Price]:
         """Each stage after the first holds one more iteration's loads in shared memory."""
         loaded = sum([a.elements * a.element_bytes for a in work.accesses if a.in_loop and not a.is_store])
@@ -122,13 +135,13 @@ class Card(Hardware):
     def settings_for(self, launch: Launch) -> list[Price]:
         """Return the planned one, and then the other depths and limits on registers that its source is right with."""
         work, planned = launch.report.work, launch.report.price
-        if launch.is_alternative or not work.products:
+        if launch.is_alternative or planned.specialises_warps or not work.products:
             return [planned]
         prices = self.prices_with(work, planned.threads // self.warp, planned.uses_tma)
         return [planned, *sorted(price for price in prices if price._replace(seconds=planned.seconds) != planned)]
 
     def seconds_as_compiled(self, work: Work, price: Price, registers: int, spills: int, shared_bytes: int) -> float:
-        if work.step_tile:  # It has one setting.
+        if work.step_tile or price.specialises_warps:  # It has one setting.
             return price.seconds
         resident = max(min(self.room_for(price.threads, shared_bytes), most_resident(price.threads, registers)), 1)
         demand = Demand(Traffic(self, work if price.uses_tma else by_pointers(work)), price.threads // self.warp)
@@ -300,6 +313,11 @@ TARGETS = {
         ),
     )
 }  # fmt: skip
+
+
+def with_gluon(card: Card) -> Card:
+    """Return the card as a call sees it. Gluon's kernels run on Hopper alone, so a stand-alone module has none."""
+    return replace(card, specialises_warps=card.name == H100.name)
 
 
 def nearest_card(name: str, capability: tuple[int, int]) -> Card:

@@ -11,6 +11,8 @@ from dragonc.kernel_ir.target import Access, Product, Target, Work
 _SECTOR_BYTES, _VECTOR = 32, 8
 # Elements that lie at most this far apart share their sectors.
 _SHORT_STEP = 4
+# With this long a time of products, a launch was measured to go no faster than the cache's sustained rate.
+_LONG_LAUNCH_SECONDS = 1e-3
 # The steps in each iteration of a scan without products.
 UNROLLS = (1, 4, 8, 16, 32)
 
@@ -31,6 +33,7 @@ class Hardware(Target):
     warp: int = 32
     # Of the tensor memory in which such instructions accumulate, if they do not in registers.
     tensor_columns: int = 0
+    specialises_warps: bool = False
 
     launch_seconds = 3.5e-6
 
@@ -58,6 +61,10 @@ class Traffic:
                 self.late_bytes += a.elements * a.element_bytes
             if not a.feeds_product and a.elements > 1024 and (a.is_store or not a.in_loop):
                 self.tile_wait += (matrix.store_wait if a.is_store else matrix.load_wait) * a.times
+        self.sustained_seconds = 0.0
+        if work.matrix_operations > _LONG_LAUNCH_SECONDS * card.matrix_rate * card.processors:
+            rate = card.cache_rate * card.processors * matrix.sustained_cache
+            self.sustained_seconds = self.streamed_bytes * work.programs / rate
 
     def _access_seconds(self, access: Access) -> float:
         costs, matrix = self.costs, self.matrix
@@ -150,9 +157,10 @@ class Demand:
         if self.streams and stages == 1 and not work.products:
             warps = self.warps * min(work.programs / card.processors, resident)
             memory *= hypot(1, self.plain.saturating_warps / warps)
-        overlapped = _soft_maximum(per_processor * self.busy, max(waves * alone, longest), sharpness)
-        on_chip = _soft_maximum(overlapped, self.in_turn, sharpness) if self.in_turn else overlapped
-        return card.launch_seconds + _soft_maximum(on_chip, memory, costs.memory_sharpness)
+        overlapped = soft_maximum(per_processor * self.busy, max(waves * alone, longest), sharpness)
+        overlapped = max(overlapped, self.traffic.sustained_seconds)
+        on_chip = soft_maximum(overlapped, self.in_turn, sharpness) if self.in_turn else overlapped
+        return card.launch_seconds + soft_maximum(on_chip, memory, costs.memory_sharpness)
 
     def _waiting(self) -> float:
         work, costs, matrix = self.work, self.costs, self.matrix
@@ -192,7 +200,7 @@ class Demand:
         return (2 * m * n * k / rate + staged / card.scalar_rate) * product.times
 
 
-def _soft_maximum(a: float, b: float, sharpness: float) -> float:
+def soft_maximum(a: float, b: float, sharpness: float) -> float:
     """The maximum is soft, so that the search still sees the limit that is not the tightest."""
     less, more = (a, b) if a < b else (b, a)
     return float(more * (1 + (less / more) ** sharpness) ** (1 / sharpness))

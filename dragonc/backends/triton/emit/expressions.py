@@ -11,6 +11,7 @@ from dragonc.backends.triton.emit.hints import NameHints
 from dragonc.backends.triton.emit.operations import KIND_TYPES
 from dragonc.backends.triton.emit.sizes import SizeHints, SizeWriter, floor_operator
 from dragonc.backends.triton.passes.descriptors import TmaTile, find_tma_tiles
+from dragonc.backends.triton.passes.pairs import pairs_of
 from dragonc.backends.triton.passes.peephole import Intrinsic
 from dragonc.backends.triton.workarounds.alignment import Alignments
 from dragonc.ir.dims import Dim, Poly, Quotient, is_multiple, never_negative
@@ -108,6 +109,23 @@ class ExpressionWriter:
             known[text] = self.assign(text, name_hint, depth, Placement.ONLY_IF_SHARED)
         return known[text]
 
+    # --- Shapes, which Gluon spells in its own way
+
+    def shape(self, order: Sequence[Axis]) -> tuple[object, ...]:
+        return shape_of(order)
+
+    def lane_numbers(self, lane: Axis) -> str:
+        return f"tl.arange(0, {lane.size})"
+
+    def filled(self, value: str, kind_type: str, order: Order) -> str:
+        return f"tl.full({shape_of(order)}, {value}, {kind_type})"
+
+    def expanded(self, code: Code, lanes: frozenset[Axis], order: Order) -> Code:
+        return Code(f"{code.inside(ATOM)}[{', '.join(':' if lane in lanes else 'None' for lane in order)}]")
+
+    def repeated_pointer(self, text: str, order: Order) -> str:
+        return self.call("repeat_pointer", text, shape_of(order)).text
+
     # --- Tiles
 
     def order(self, *exprs: Expr) -> Order:
@@ -143,7 +161,7 @@ class ExpressionWriter:
             return code
         if not self.alignments.is_sound(expr):
             code = self.call("unaligned", code.text)
-        return Code(f"{code.inside(ATOM)}[{', '.join(':' if lane in expr.free else 'None' for lane in order)}]")
+        return self.expanded(code, expr.free, order)
 
     def broadcast(self, expr: Expr, order: Order) -> Code:
         """Return the tile, ready to combine with tiles over all of `order`."""
@@ -155,8 +173,8 @@ class ExpressionWriter:
         """Return the tile as a Triton tensor of exactly the shape of `order`."""
         code = self.condition(expr, order)
         if not expr.free and (order or (isinstance(expr, Const | Size) and code.may_be_number)):
-            return f"tl.full({shape_of(order)}, {code.text}, {KIND_TYPES[expr.kind]})"
-        return code.text if len(expr.free) == len(order) else f"tl.broadcast_to({code.text}, {shape_of(order)})"
+            return self.filled(code.text, KIND_TYPES[expr.kind], order)
+        return code.text if len(expr.free) == len(order) else f"tl.broadcast_to({code.text}, {self.shape(order)})"
 
     @any_depth
     def spell(self, expr: Expr, order: Order) -> Code:
@@ -165,8 +183,8 @@ class ExpressionWriter:
                 return Code(text := operations.literal(value), UNARY if text.startswith("-") else ATOM, True)
             case Size(dim):
                 return self.sizes.spell(dim)
-            case Axis(_, size):
-                return self.assign(f"tl.arange(0, {size})", self.hints.of(expr), 0)
+            case Axis():
+                return self.assign(self.lane_numbers(expr), self.hints.of(expr), 0)
             case TileValue(lanes=lanes):
                 return self.values[expr]._replace(text=permuted(self.values[expr].text, lanes, order))
             case Load(buffer) if buffer.role is Role.NUMBER:
@@ -175,7 +193,8 @@ class ExpressionWriter:
                     return Code(f"{name} != 0", COMPARISON, True)
                 return self.converted(f"tl.cast({name}, {KIND_TYPES[expr.kind]})", _widened(name, expr.kind), 0)
             case Load(buffer):
-                name = self.repeated_load(expr, order) or self.turned_load(expr, order) or self.load(expr, order)
+                name = self.repeated_load(expr, order) or self.paired_load(expr, order)
+                name = name or self.turned_load(expr, order) or self.load(expr, order)
                 self.blocks[self.depth(expr)].elementwise_loads.add(_load_key(expr, order))
                 if buffer.dtype.bits >= 32 or expr.kind is Kind.BOOL:
                     return Code(name)
@@ -283,6 +302,17 @@ class ExpressionWriter:
             text = permuted(self.call("repeat_columns", self.load(once, (row, column)), run).text, (row, lane), order)
         return self.assign(text, f"{self.hints.of(load)}_repeated", self.depth(load)).text
 
+    def paired_load(self, load: Load, order: Order) -> str | None:
+        if not (pairs := pairs_of(load)) or load.buffer.dtype is DType.BOOL or load.buffer in self.kernel.writes:
+            return None
+        others = tuple(lane for lane in order if lane is not pairs.lane)
+        both, shape = self.load(pairs.both, (*others, pairs.doubled)), (*shape_of(others), pairs.lane.size, 2)
+        picked = self.call("member_of_pairs", both, shape, self.full(pairs.member, ())).text
+        text = permuted(picked, (*others, pairs.lane), order)
+        if pairs.mask is not TRUE:
+            text = f"tl.where({self.condition(pairs.mask, order).text}, {text}, 0)"
+        return self.assign(text, self.hints.of(load), self.depth(load)).text
+
     def turned_load(self, load: Load, order: Order) -> str | None:
         """Return the transpose of a tile that has been loaded the other way round. A second load takes a buffer too."""
         block, key, turned = self.blocks[self.depth(load)], _load_key(load, order), _load_key(load, order[::-1])
@@ -311,7 +341,7 @@ class ExpressionWriter:
                 terms.append(" * ".join(factor.inside(PRODUCT) for factor in factors if factor.text != "1"))
         text = " + ".join(terms)
         if not all(any(lane in index.free for index, _ in used) for lane in order):
-            text = self.call("repeat_pointer", text, shape_of(order)).text
+            text = self.repeated_pointer(text, order)
         return self.assign(text, f"{buffer.name}_at", depth).text if len(text) > _LONGEST_INLINE else text
 
     def wide_stride(self, buffer: Buffer, stride: Dim) -> str:

@@ -57,11 +57,15 @@ KernelParameter = Buffer | str | Descriptor | Poly
 
 @dataclass(frozen=True)
 class KernelSource:
-    """`parameters` are those that `body` uses, with their names. With `takes_stages`, `num_stages` follows them."""
+    """`parameters` are those that `body` uses, with their names. With `takes_stages`, `num_stages` follows them.
+
+    `roles` defines the functions that a kernel with specialised warps starts.
+    """
 
     parameters: dict[KernelParameter, str]
     takes_stages: bool
     body: str
+    roles: str = ""
 
 
 def write_kernel(kernel: Kernel, context: ModuleContext, names: Names) -> KernelSource:
@@ -82,14 +86,20 @@ class KernelWriter(ExpressionWriter):
         sizes = {size: self.names.of(size, size) for size in kernel.sizes}
         parameters: dict[KernelParameter, str] = {b: self.parameter(b) for b in kernel.reads + kernel.writes}
         parameters.update(sizes.items())
-        for descriptor in (tma_tile.descriptor for tma_tile in self.tma_tiles.values()):
+        for descriptor in self.descriptors():
             parameters[descriptor] = self.names.of(descriptor, f"{descriptor.buffer.name}_desc")
         self.write_coordinates()
-        self.write(kernel.body)
+        self.write_body()
         body = block_text(without_needless_names([*self.sizes.definitions, *self.blocks[0].lines]))
         parameters.update(self.stride_parameters.items())
         used = set(variables_in(body))
         return KernelSource({key: name for key, name in parameters.items() if name in used}, self.takes_stages, body)
+
+    def descriptors(self) -> list[Descriptor]:
+        return [tma_tile.descriptor for tma_tile in self.tma_tiles.values()]
+
+    def write_body(self) -> None:
+        self.write(self.kernel.body)
 
     def write_coordinates(self) -> None:
         grid = self.kernel.grid
@@ -130,20 +140,8 @@ class KernelWriter(ExpressionWriter):
                 total = None if is_const(addend, 0) else self.full(addend, result.lanes)
                 text = str(self.macros.product(*operands, total, dtype.value))
                 self.define(result, self.call("finished", text).text if result in self.awaited else text)
-            case LaneReduce(result, op, operand):
-                order = self.order(operand)
-                code = self.tile(operand, order)
-                if self.lookalikes.is_mistaken(statement, order, in_loop=self.innermost > 0):
-                    code = self.call("disguised", code.text)
-                function = f"reduce_{op}" if op != "sum" and operand.kind is Kind.FLOAT else f"tl.{op}"
-                shape = [lane.size for lane in order if isinstance(lane.size, int)]
-                for axis in reversed([position for position, lane in enumerate(order) if lane not in result.lanes]):
-                    if op == "sum" and axis == len(order) - 1 and sums_by_halves(self.kernel, shape):
-                        halves = (*shape[:-1], *[2] * (shape[-1].bit_length() - 1))
-                        code = self.call("sum_by_halves", code.text, halves, axis)
-                    else:
-                        code = self.call(function, code.text, f"axis={axis}")
-                self.define(result, code.text)
+            case LaneReduce(result):
+                self.define(result, self.reduction(statement))
             case LaneScan(result):
                 self.define(result, self.scan(statement))
             case Barrier():
@@ -159,6 +157,22 @@ class KernelWriter(ExpressionWriter):
                 self.perform(self.store(statement))
             case For():
                 self.perform(self.loop(statement))
+
+    def reduction(self, reduction: LaneReduce) -> str:
+        result, op, operand = reduction.result, reduction.op, reduction.operand
+        order = self.order(operand)
+        code = self.tile(operand, order)
+        if self.lookalikes.is_mistaken(reduction, order, in_loop=self.innermost > 0):
+            code = self.call("disguised", code.text)
+        function = f"reduce_{op}" if op != "sum" and operand.kind is Kind.FLOAT else f"tl.{op}"
+        shape = [lane.size for lane in order if isinstance(lane.size, int)]
+        for axis in reversed([position for position, lane in enumerate(order) if lane not in result.lanes]):
+            if op == "sum" and axis == len(order) - 1 and sums_by_halves(self.kernel, shape):
+                halves = (*shape[:-1], *[2] * (shape[-1].bit_length() - 1))
+                code = self.call("sum_by_halves", code.text, halves, axis)
+            else:
+                code = self.call(function, code.text, f"axis={axis}")
+        return code.text
 
     def scan(self, scan: LaneScan) -> str:
         """Triton's own reverse scan passes every element between threads, so a reverse one flips its tiles."""
@@ -189,7 +203,6 @@ class KernelWriter(ExpressionWriter):
     def loop(self, loop: For) -> str:
         start, stop = map(self.bound, (loop.start, loop.stop))
         variables = [self.start_carrying(entry) for entry in loop.carried]
-        self.awaited |= awaited_results(loop, self.tma_tiles)
         self.blocks.append(Block())
         counter = self.variable(self.hints.of(loop.counter), self.innermost)
         self.bind(loop.counter, Code(counter, may_be_number=True))
@@ -197,13 +210,20 @@ class KernelWriter(ExpressionWriter):
             self.bind(loop.counter, self.assign(f"tl.cast({counter}, tl.int64)", f"{counter}_i64", self.innermost))
         for entry in loop.carried:
             self.bind(entry.inside, self.values[entry.final])
+        self.iteration(loop)
+        updated = [self.full(entry.updated, entry.inside.lanes) for entry in loop.carried]
+        body = block_text(loop_body(self.leave_block(), list(map(Line, updated, variables))))
+        return self.loop_text(loop, counter, start, stop, body)
+
+    def iteration(self, loop: For) -> None:
+        self.awaited |= awaited_results(loop)
         if loop.loads_first:
             used = [expr for statement in loop.body for expr in expressions_of(statement)]
             self.load_ahead([*used, *(entry.updated for entry in loop.carried)])
         self.load_ahead([entry.updated for entry in loop.carried if isinstance(entry.updated, Load)])
         self.write(loop.body)
-        updated = [self.full(entry.updated, entry.inside.lanes) for entry in loop.carried]
-        body = block_text(loop_body(self.leave_block(), list(map(Line, updated, variables))))
+
+    def loop_text(self, loop: For, counter: str, start: str, stop: str, body: str) -> str:
         is_staged = pipelines_all_loads(loop, self.kernel)
         self.takes_stages |= is_staged
         text = str(self.macros.loop(counter, start, stop, body, is_staged, shares_an_accumulator(loop), loop.is_rare))

@@ -12,10 +12,11 @@ from dragonc.backends.triton.emit.citations import Citations
 from dragonc.backends.triton.emit.code import PRODUCT, Code, Line, block_text, without_needless_names
 from dragonc.backends.triton.emit.entry import describe_entry
 from dragonc.backends.triton.emit.expressions import ModuleContext
-from dragonc.backends.triton.emit.kernel import KernelParameter, write_kernel
+from dragonc.backends.triton.emit.kernel import KernelParameter, KernelSource, write_kernel
 from dragonc.backends.triton.emit.operations import FUNCTIONS
 from dragonc.backends.triton.emit.sizes import SizeHints, SizeWriter, floor_operator
 from dragonc.backends.triton.emit.wrapping import wrap_lines
+from dragonc.backends.triton.gluon.writers import ROLE_NAMES, write_roles
 from dragonc.backends.triton.passes.descriptors import Descriptor
 from dragonc.backends.triton.workarounds.accumulators import stores_by_tma_in_a_loop
 from dragonc.ir.dims import Dim, Poly, Quotient, never_negative, product, symbols
@@ -31,6 +32,7 @@ _RESERVED = (
     "range", "max", "min", "float", "int", "bool", "len", "list", "isinstance", "next", "ValueError", "TypeError",
     "quotient", "size_from", "first", "broadcast_size", "checked", "devices", "anywhere",
     "TmaDescriptor", "TensorDescriptor", "DragonError", "TargetError", "check_capability", "has_tensor_memory",
+    "RingDescriptor", "shared_layout",
 )  # fmt: skip
 # Triton binds a kernel's arguments in generated code that has names of its own, and beside the launch's options.
 _RESERVED_IN_KERNELS = (
@@ -98,7 +100,13 @@ def launch_sizes(plan: Plan) -> list[str]:
 
 def kernel_parameters(plan: Plan, kernel: Kernel) -> list[KernelParameter]:
     """Return what the function of one of the plan's kernels takes, in order, before any `num_stages`."""
-    return list(write_kernel(kernel, _context(plan), Names(_RESERVED_IN_KERNELS)).parameters)
+    return list(_write(kernel, _context(plan), "").parameters)
+
+
+def _write(kernel: Kernel, context: ModuleContext, function: str) -> KernelSource:
+    if kernel.specialises_warps:
+        return write_roles(kernel, context, partial(Names, (*_RESERVED_IN_KERNELS, *ROLE_NAMES)), function)
+    return write_kernel(kernel, context, Names(_RESERVED_IN_KERNELS))
 
 
 def _context(plan: Plan) -> ModuleContext:
@@ -117,7 +125,7 @@ class _OpWriter:
         context = _context(plan)
         self.macros, self.functions = context.macros, context.functions
         self.kernel_names = {id(step): shared.fresh(f"{step.kernel.name}_kernel") for step in plan.launches}
-        self.kernels = {id(s): write_kernel(s.kernel, context, Names(_RESERVED_IN_KERNELS)) for s in plan.launches}
+        self.kernels = {id(s): _write(s.kernel, context, self.kernel_names[id(s)]) for s in plan.launches}
         self.names = Names((*_RESERVED, launch, *self.kernel_names.values()))
         self.counters = context.counters
         self.sizes = SizeWriter(self.names, self.divide_sizes, context.size_hints, self.counters)
@@ -167,7 +175,7 @@ class _OpWriter:
         # Triton would compile again for each value of these that is 1 or a multiple of 16.
         changing = [name for parameter, name in source.parameters.items() if self.changes(parameter)]
         name, parameters = self.kernel_names[id(launch)], list(source.parameters.values())
-        return str(self.macros.kernel(heading, name, parameters, changing, source.takes_stages, source.body))
+        return str(self.macros.kernel(heading, name, parameters, changing, source.takes_stages, source.body, source.roles))
 
     def changes(self, parameter: KernelParameter) -> bool:
         if isinstance(parameter, Poly):
@@ -182,10 +190,11 @@ class _OpWriter:
         shape = list(map(self.dim, allocated_shape(buffer)))
         return str(self.macros.allocate(self.name(buffer), shape, torch_type(buffer.dtype)))
 
-    def argument(self, parameter: KernelParameter) -> str:
+    def argument(self, kernel: Kernel, parameter: KernelParameter) -> str:
         if isinstance(parameter, Descriptor):
             shape, strides = (list(map(self.dim, dims)) for dims in (parameter.shape, parameter.strides))
-            return str(self.macros.descriptor(self.name(parameter.buffer), shape, strides, parameter.block))
+            bits = parameter.buffer.dtype.bits if kernel.specialises_warps else None
+            return str(self.macros.descriptor(self.name(parameter.buffer), shape, strides, parameter.block, bits))
         if isinstance(parameter, Poly):
             return self.dim(parameter)
         return self.name(parameter) if isinstance(parameter, Buffer) else self.names.of(parameter, parameter)
@@ -201,12 +210,12 @@ class _OpWriter:
                 return str(self.macros.loop(name, "0", self.dim(count), body or "pass"))
         assert isinstance(step, Launch)
         kernel = step.kernel
-        arguments = list(map(self.argument, self.kernels[id(step)].parameters))
+        arguments = [self.argument(kernel, parameter) for parameter in self.kernels[id(step)].parameters]
         counts = tuple(count for _, count in kernel.grid)
         factors = [self.dim(count) for count in counts if not never_negative(count)]
         if (rest := product(tuple(filter(never_negative, counts)))) != 1 or not factors:
             factors.append(self.sizes.spell(rest).inside(PRODUCT) if factors else self.dim(rest))
-        warps = kernel.threads // self.card.warp
+        warps = self.card.launched_warps(kernel)
         name, stages = self.kernel_names[id(step)], str(kernel.stages)
         if self.is_standalone and kernel.stages > 1 and stores_by_tma_in_a_loop(kernel):
             self.functions.add("has_tensor_memory")

@@ -48,7 +48,7 @@ FUNCTIONS = (
     "sigmoid", "softplus", "power", "floordiv", "mod", "float_floordiv", "float_mod", "saturate", "float_to_i32",
     "round_to_bf16", "shift_right", "mix", "reduce_max", "reduce_min", "swap_pairs", "small_to_float",
     "times_sign", "finished", "unaligned", "exp_minus_one", "log_of_sigmoid", "spreadable", "disguised",
-    "repeat_pointer", "repeat_columns",
+    "repeat_pointer", "repeat_columns", "member_of_pairs",
 )  # fmt: skip
 # An op that takes one of the names above is exported under another, so these leave the language's own names free.
 _RENAMED = {
@@ -101,7 +101,7 @@ def literal(value: float) -> str:
         return f'float("{single}")'
     shortest = next(text for digits in range(1, 18) if _same_f32(text := f"{single:.{digits}g}", single))
     text = repr(float(shortest))
-    return text if single == 0 or 1e-37 < abs(single) < 1e38 else f"tl.full((), {text}, tl.float32)"
+    return text if single == 0 or 1e-37 < abs(single) < 1e38 else f"tl.cast({text}, tl.float32)"
 
 
 def _same_f32(text: str, single: float) -> bool:

@@ -10,7 +10,7 @@ second added axis steps forward to the tile's end, and the first steps back by t
 
 from collections.abc import Sequence
 from functools import partial, reduce
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from dragonc.ir.dims import Shape
 from dragonc.ir.nodes import Axis, Const, Expr
@@ -20,31 +20,37 @@ from dragonc.ir.types import I32_MAX
 from dragonc.kernel_ir.kernel import Buffer, Kernel, Load, Store, all_statements, expressions_of
 from dragonc.kernel_ir.tma import rows_left, suits_tma, tma_axes
 
+T = TypeVar("T")
+
 _LONG_AXIS, _LONGEST_AXIS = 2**30, 2**31 - 2**16
 # This many elements, times the long axis, are a multiple of 2**64 bytes.
 _WRAPPING_STRIDE = 2**34
 
 
 class Descriptor(NamedTuple):
-    """`cut_axis` is the buffer's axis along which data cuts tiles short."""
+    """`row_axis` is the buffer's axis of a tile's rows, and with `is_cut` data cuts them short.
+
+    The descriptor lists that axis next to last. With another between, Triton would reshape the tile in registers.
+    """
 
     buffer: Buffer
     block: tuple[int, ...]
-    cut_axis: int | None = None
+    row_axis: int
+    is_cut: bool = False
 
     @property
     def shape(self) -> Shape:
-        if self.cut_axis is None:
-            return self.buffer.shape
-        own = (_LONG_AXIS if axis == self.cut_axis else size for axis, size in enumerate(self.buffer.shape))
-        return (_LONGEST_AXIS, _LONGEST_AXIS, *own)
+        *others, rows, columns = _in_order(self.buffer.shape, self.row_axis)
+        return (_LONGEST_AXIS, _LONGEST_AXIS, *others, _LONG_AXIS, columns) if self.is_cut else (*others, rows, columns)
 
     @property
     def strides(self) -> Shape:
-        strides = self.buffer.strides
-        if self.cut_axis is None:
-            return strides
-        return (_WRAPPING_STRIDE - strides[self.cut_axis], strides[self.cut_axis], *strides)
+        strides = _in_order(self.buffer.strides, self.row_axis)
+        return (_WRAPPING_STRIDE - strides[-2], strides[-2], *strides) if self.is_cut else strides
+
+
+def _in_order(by_axis: Sequence[T], row_axis: int) -> tuple[T, ...]:
+    return (*by_axis[:row_axis], *by_axis[row_axis + 1 : -1], by_axis[row_axis], by_axis[-1])
 
 
 class TmaTile(NamedTuple):
@@ -70,27 +76,27 @@ def _tma_tile_of(access: Load | Store, kernel: Kernel) -> TmaTile | None:
     lanes = tma_axes(buffer, indices, set(kernel.lanes))
     if not lanes or any(isinstance(size, int) and size > I32_MAX for size in buffer.shape):
         return None
-    sides = {lane: lane.size for lane in lanes if isinstance(lane.size, int)}
-    block = tuple(next((side for lane, side in sides.items() if lane in index.free), 1) for index in indices)
-    corner = tuple(substitute(index, dict.fromkeys(lanes, Const(0))) for index in indices)
-    if not suits_tma(sides[lanes[0]], sides[lanes[1]], buffer.dtype.bits // 8):
+    rows, columns = (lane.size for lane in lanes if isinstance(lane.size, int))
+    row_axis = next(axis for axis, index in enumerate(indices) if lanes[0] in index.free)
+    block = (*[1] * (len(indices) - 2), rows, columns)
+    corner = _in_order([substitute(index, dict.fromkeys(lanes, Const(0))) for index in indices], row_axis)
+    if not suits_tma(rows, columns, buffer.dtype.bits // 8):
         return None
     # The engine skips what lies outside the buffer, and knows no other mask.
     inside = conjuncts(all_of(in_range(index, size) for index, size in zip(indices, buffer.shape, strict=True)))
     others = [condition for condition in conjuncts(access.mask) if condition not in inside]
     if not set(inside) <= set(conjuncts(access.mask)):
         return None
-    whole = TmaTile(Descriptor(buffer, block), lanes, corner)
-    return _cut_short(whole, indices, others, set(kernel.lanes)) if others else whole
+    whole = TmaTile(Descriptor(buffer, block, row_axis), lanes, corner)
+    return _cut_short(whole, others, set(kernel.lanes)) if others else whole
 
 
-def _cut_short(whole: TmaTile, indices: Sequence[Expr], conditions: Sequence[Expr], tiled: set[Axis]) -> TmaTile | None:
-    (buffer, block, _), (row, _), corner = whole
-    axis = next(place for place, index in enumerate(indices) if row in index.free)
-    first, counts = corner[axis], rows_left(buffer, conditions, row, tiled)
+def _cut_short(whole: TmaTile, conditions: Sequence[Expr], tiled: set[Axis]) -> TmaTile | None:
+    (buffer, block, axis, _), (row, _), (*others, first, column) = whole
+    counts = rows_left(buffer, conditions, row, tiled)
     if counts is None or not any(isinstance(part, Load) for part in subexpressions(first)):
         return None
     least = reduce(partial(apply, "minimum"), counts, as_expr(buffer.shape[axis]) - first)
-    count = apply("clamp", least, 0, block[axis])
-    at = (Const(_LONG_AXIS), first + count, *corner[:axis], _LONG_AXIS - count, *corner[axis + 1 :])
-    return TmaTile(Descriptor(buffer, (1, 1, *block), axis), whole.lanes, at)
+    count = apply("clamp", least, 0, block[-2])
+    at = (Const(_LONG_AXIS), first + count, *others, _LONG_AXIS - count, column)
+    return TmaTile(Descriptor(buffer, (1, 1, *block), axis, is_cut=True), whole.lanes, at)

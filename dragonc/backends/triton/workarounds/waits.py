@@ -1,34 +1,30 @@
 """Finds the products that a loop must wait for, which Triton would leave running while their operands change."""
 
-from collections.abc import Mapping
 from itertools import takewhile
 
-from dragonc.backends.triton.passes.descriptors import TmaTile
 from dragonc.ir.nodes import Expr
 from dragonc.ir.scalars import is_const
 from dragonc.ir.traverse import subexpressions
 from dragonc.ir.types import DType
-from dragonc.kernel_ir.kernel import For, Load, MatMul, Store, TileValue, expressions_of
+from dragonc.kernel_ir.kernel import For, Load, MatMul, TileValue, expressions_of
 
 # A product with fewer rows reads both operands into registers first.
 _ROWS_OF_A_WARP_GROUP = 64
 
-TmaTiles = Mapping[Load | Store, TmaTile]
 
-
-def awaited_results(loop: For, tma_tiles: TmaTiles) -> set[TileValue]:
+def awaited_results(loop: For) -> set[TileValue]:
     products = [s for s in loop.body if isinstance(s, MatMul) and s.operand_type is not DType.F32]
     # ptxas before 13.3 reuses the registers of a left operand too soon, unless another product's wait protects them.
     only_accumulates = not any(isinstance(s, MatMul) and is_const(s.addend, 0) for s in loop.body)
     # Triton gives a tile that is also read into registers one buffer too few, and the next load overwrites it.
-    in_registers = {load.buffer for load in _register_loads(loop, tma_tiles)}
-    awaited = {p.result for p in products if only_accumulates and not _has_direct_left(p, tma_tiles)}
+    in_registers = {load.buffer for load in _register_loads(loop)}
+    awaited = {p.result for p in products if only_accumulates and not _is_direct(p.left, p)}
     # Whether an operand in TF32 goes through registers depends on how it lies, so either fault may apply.
     awaited |= {product.result for product in products if product.operand_type is DType.TF32}
     return awaited | {
         product.result
         for product in _left_running(products, loop)
-        if any(_streams(side, loop) and side.buffer in in_registers for side in _direct_sides(product, tma_tiles))
+        if any(_streams(side, loop) and side.buffer in in_registers for side in _direct_sides(product))
     }
 
 
@@ -39,11 +35,11 @@ def _left_running(products: list[MatMul], loop: For) -> list[MatMul]:
     return list(takewhile(lambda product: product.result not in needed, reversed(products)))
 
 
-def _register_loads(loop: For, tma_tiles: TmaTiles) -> list[Load]:
+def _register_loads(loop: For) -> list[Load]:
     roots = [entry.updated for entry in loop.carried]
     for statement in loop.body:
         grouped = isinstance(statement, MatMul) and _has_rows_of_a_warp_group(statement)
-        direct = _direct_sides(statement, tma_tiles) if isinstance(statement, MatMul) and grouped else []
+        direct = _direct_sides(statement) if isinstance(statement, MatMul) and grouped else []
         roots += [expr for expr in expressions_of(statement) if expr not in direct]
     return [part for part in subexpressions(*roots) if isinstance(part, Load) and _streams(part, loop)]
 
@@ -53,16 +49,9 @@ def _has_rows_of_a_warp_group(product: MatMul) -> bool:
     return product.operand_type is not DType.F32 and isinstance(rows, int) and rows >= _ROWS_OF_A_WARP_GROUP
 
 
-def _direct_sides(product: MatMul, tma_tiles: TmaTiles) -> list[Load]:
+def _direct_sides(product: MatMul) -> list[Load]:
     """Return the operands that the product reads straight from shared memory."""
-    sides = (product.left, product.right) if _has_direct_left(product, tma_tiles) else (product.right,)
-    return [side for side in sides if isinstance(side, Load) and _is_direct(side, product)]
-
-
-def _has_direct_left(product: MatMul, tma_tiles: TmaTiles) -> bool:
-    # Triton reshapes a TMA tile in registers if another axis lies between its rows and its columns.
-    tma_tile = tma_tiles.get(product.left) if isinstance(product.left, Load) else None
-    return _is_direct(product.left, product) and not (tma_tile and tma_tile.descriptor.block[-2] == 1)
+    return [side for side in (product.left, product.right) if isinstance(side, Load) and _is_direct(side, product)]
 
 
 def _is_direct(side: Expr, product: MatMul) -> bool:

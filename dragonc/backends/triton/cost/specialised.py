@@ -1,0 +1,76 @@
+"""Prices a kernel with specialised warps: one loads, and two warp groups take turns at products and arithmetic.
+
+Such a program has a processor to itself.
+"""
+
+from collections.abc import Iterator
+from math import ceil
+
+from dragonc.backends.triton.cost import calibration
+from dragonc.backends.triton.cost.timing import Hardware, soft_maximum
+from dragonc.kernel_ir.target import Access, Price, Product, Work
+
+# Those of the launch. Triton adds a second consumer's and the producer's.
+LAUNCHED_WARPS = 4
+_THREADS, _CONSUMER_THREADS = 384, 256
+# Each thread starts with this many, and a consumer's then takes over most of the producer's.
+_REGISTERS, _CONSUMER_REGISTERS = 168, 240
+# A barrier takes a few bytes, but the buffers after it are aligned.
+_BARRIER_BYTES = 1024
+_DEPTHS = (2, 3, 4)
+# Other tiles than those of the copy engine must be vectors.
+_LONGEST_VECTOR = 256
+
+
+def specialised_prices(card: Hardware, work: Work) -> Iterator[Price]:
+    if not all(product.loaded[1] and product.dtype.bits == 16 and not product.is_rare for product in work.products):
+        return
+    if any(access.elements > _LONGEST_VECTOR and not access.is_tma for access in work.accesses):
+        return
+    lasting = [p for p in work.products if p.loaded[0] and p.times > 1 and not p.streams[0]]
+    for held in ([], lasting) if lasting else ([],):
+        excess = _registers(work, held) / _CONSUMER_REGISTERS - 1
+        if excess > calibration.CONSTANTS.specialised.worst_excess:
+            continue
+        for depth in _DEPTHS:
+            if _shared_bytes(work, depth) - sum([2 * p.m * p.k for p in held]) <= card.shared_bytes:
+                seconds = _seconds(card, work, held, depth) * (1 + max(excess, 0))
+                yield Price(seconds, _THREADS, depth, 1, True, _REGISTERS, True, bool(held))
+
+
+def _registers(work: Work, held: list[Product]) -> float:
+    costs = calibration.CONSTANTS.specialised
+    operands = sum([p.m * p.k / 2 for p in work.products if p in held or not p.loaded[0]])
+    loaded = sum([a.elements * a.element_bytes / 4 for a in work.accesses if not (a.is_store or a.feeds_product)])
+    tiles = work.held + work.temporaries + operands + loaded
+    return costs.base_registers + tiles / _CONSUMER_THREADS
+
+
+def _streamed(work: Work) -> list[Access]:
+    """Return the tiles that an innermost loop loads."""
+    outer = {access.loops[:depth] for access in work.accesses for depth in range(len(access.loops))}
+    return [a for a in work.accesses if a.is_tma and a.in_loop and not a.is_store and a.loops not in outer]
+
+
+def _shared_bytes(work: Work, depth: int) -> int:
+    """A store outside all loops goes straight from registers."""
+    tiles = [a for a in work.accesses if a.is_tma and (a.in_loop or not a.is_store)] + _streamed(work) * (depth - 1)
+    return _BARRIER_BYTES + sum([access.elements * access.element_bytes for access in tiles])
+
+
+def _seconds(card: Hardware, work: Work, held: list[Product], depth: int) -> float:
+    costs = calibration.CONSTANTS.specialised
+    busy = costs.arithmetic * work.operations / card.scalar_rate
+    for p in work.products:
+        # A left operand in shared memory competes with the right one for its bandwidth.
+        columns = p.n + costs.columns_loaded * (p.loaded[0] and p not in held)
+        busy += (2 * p.m * columns * p.k / (card.matrix_rate * costs.peak_rate) + costs.product_wait) * p.times
+    rate = card.cache_rate * calibration.CONSTANTS.with_products.sustained_cache
+    moved = sum([a.elements * a.element_bytes * a.times for a in work.accesses])
+    refills = [(costs.latency + a.elements * a.element_bytes / rate) * a.times / (depth - 1) for a in _streamed(work)]
+    # Nothing overlaps what a program loads before its loops and stores after them.
+    exposed = costs.exposed * sum([a.elements * a.element_bytes for a in work.accesses if not a.in_loop]) / rate
+    program = costs.start + exposed + soft_maximum(busy, max([moved / rate, *refills]), costs.sharpness)
+    memory = costs.memory * work.memory_bytes / card.memory_rate
+    on_chip = ceil(work.programs / card.processors) * program
+    return card.launch_seconds + soft_maximum(on_chip, memory, costs.memory_sharpness)
