@@ -7,7 +7,7 @@ after:  the forward program also returns y, and the backward program takes it
 from dataclasses import replace as replace_fields
 
 from dragonc.driver.options import Options
-from dragonc.ir.nodes import Compute, Input, Reduce, Tensor
+from dragonc.ir.nodes import Compute, Final, Input, Reduce, Stack, Tensor
 from dragonc.ir.program import Output, Program, SizeFacts
 from dragonc.ir.traverse import all_tensors, postorder, reads, replace
 from dragonc.kernel_ir.target import ArgumentLayouts, Target
@@ -64,11 +64,21 @@ def split_for_training(
     free = [tensor for tensor in candidates if tensor in results and tensor in region.sinks]
     budget = sum(partition.bytes_of(tensor) for tensor in (*graph.given.keys() & set(forward.inputs), *forward.roots))
     late_groups = [group for group in partition.groups() if any(is_late(root.tensor) for root in group.roots)]
-    saved = _choose([tensor for tensor in candidates if tensor not in free], free, late_groups, partition, budget)
 
-    names = Names([*(tensor.name for tensor in inputs), *(output.name for output in planner.program.outputs)])
-    extra = [Output(names.fresh(f"saved_{t.label}"), t, partition.setting.buffer(t).dtype) for t in saved]
-    outputs = [*(results[tensor] for tensor in free), *extra]
+    def cut(saved: list[Tensor]) -> tuple[Program, Program]:
+        names = Names([*(tensor.name for tensor in inputs), *(output.name for output in planner.program.outputs)])
+        extra = [Output(names.fresh(f"saved_{t.label}"), t, partition.setting.buffer(t).dtype) for t in saved]
+        return _cut(forward, backward, [results[tensor] for tensor in free], extra)
+
+    def seconds(programs: tuple[Program, Program]) -> float:
+        return sum(_planned_seconds(program, target, sizes, options) for program in programs)
+
+    choices = _choices([tensor for tensor in candidates if tensor not in free], free, late_groups, partition, budget)
+    return min(map(cut, choices), key=seconds) if len(choices) > 1 else cut(choices[0])
+
+
+def _cut(forward: Program, backward: Program, free: list[Output], extra: list[Output]) -> tuple[Program, Program]:
+    outputs = [*free, *extra]
     stand_ins = {output.tensor: Input(output.name, output.tensor.shape, output.dtype, None) for output in outputs}
     backward = backward.with_roots(replace(backward.roots, stand_ins))
     still_read = set(all_tensors(backward.roots))
@@ -76,6 +86,31 @@ def split_for_training(
         replace_fields(forward, outputs=forward.outputs + tuple(o for o in extra if stand_ins[o.tensor] in still_read)),
         replace_fields(backward, inputs=backward.inputs + tuple(i for i in stand_ins.values() if i in still_read)),
     )
+
+
+def _planned_seconds(program: Program, target: Target, sizes: SizeFacts, options: Options) -> float:
+    planner = Planner(program, "", target, sizes, ArgumentLayouts(), options)
+    partition = planner.first_partition(planner.jobs, planner.graph).partition
+    improve(partition, planner.stands_apart, options.rewrite)
+    return partition.cost(partition.groups())
+
+
+def _choices(
+    candidates: list[Tensor], free: list[Tensor], late: list[Group], partition: Partition, budget: int
+) -> list[list[Tensor]]:
+    """Return what to save, and a second choice if the largest tensor crowds out another as large.
+
+    Each pass fuses anew around what is saved, so only planning both tells which is better. With scans that takes long.
+    """
+    saved = _choose(candidates, free, late, partition, budget)
+    largest = max(saved, key=partition.bytes_of, default=None)
+    if largest is None or partition.bytes_of(largest) <= budget or largest in _compared(candidates):
+        return [saved]
+    if any(isinstance(tensor, Final | Stack) for tensor in partition.tensors()):
+        return [saved]
+    other = _choose([tensor for tensor in candidates if tensor is not largest], free, late, partition, budget)
+    has_rival = any(partition.bytes_of(t) == partition.bytes_of(largest) and t not in saved for t in other)
+    return [saved, other] if has_rival else [saved]
 
 
 def _compared(candidates: list[Tensor]) -> list[Tensor]:

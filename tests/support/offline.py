@@ -120,6 +120,7 @@ def hazards(kernel):
     """By kind, the known faults of the toolchain that the listings of a kernel show."""
     found = {
         "early uses": early_uses(kernel.sass),
+        "clobbered operands": clobbered_operands(kernel.sass),
         "overwritten operands": overwritten_operands(kernel.ttgir, kernel.stages),
         "stale accumulators": stale_accumulators(kernel.ttgir),
         "overlaid descriptors": overlaid_descriptors(kernel.ptx),
@@ -194,6 +195,25 @@ def early_uses(sass):
             uses |= {("write", int(number)) for number in re.findall(r" R(\d+)$", written)}
             if uses & started.union(*groups):
                 found.append(text)
+    return found
+
+
+def clobbered_operands(sass):
+    """The instructions of a loop that write a left operand which the loop got from outside, and will read again."""
+    listing = [(int(address, 16), text) for address, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", sass)]
+    found = []
+    for end, closing in listing:
+        branch = re.search(r"BRA(?:\.U !?UP\d,)? (0x\w+)", closing)
+        body = [text for address, text in listing if branch and int(branch[1], 16) <= address <= end]
+        written, from_outside = set(), set()
+        # A wait for a barrier jumps back from the kernel's end, and each role returns to the start.
+        for text in [] if any(re.search(r"USETMAXREG|^EXIT", text) for text in body) else body:
+            if product := re.search(r"[HI]GMMA\S+ R\d+, R(\d+),", text):
+                from_outside |= {int(product[1]) + n for n in range(4)} - written
+            elif result := re.match(r"(?:@\S+ )?(\S+) (?:P\w, )?R(\d+),", text):
+                width = 4 if re.search(r"\.128|M?88\.4", result[1]) else 2 if re.search(r"\.64|WIDE|CS2R", result[1]) else 1
+                written |= (registers := {int(result[2]) + n for n in range(width)})
+                found += [text] * bool(registers & from_outside)
     return found
 
 

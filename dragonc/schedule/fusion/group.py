@@ -13,6 +13,7 @@ from dragonc.ir.tensors import shape_of
 from dragonc.schedule.nest.nodes import CutAxis, Nest
 from dragonc.schedule.nest.roots import Root, root_axes
 from dragonc.schedule.tiling.search import TileSearch, Tiling
+from dragonc.schedule.tiling.specialised import specialised_tilings
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,9 +35,14 @@ class Group:
     def least_seconds(self) -> float:
         return min([search.least_seconds() for search in self.searches], default=inf)
 
+    @cached_property
+    def _specialised_seconds(self) -> float:
+        tilings = (tiling for search in self.searches for tiling in specialised_tilings(search, thorough=False))
+        return min([tiling.price.seconds for tiling in tilings], default=inf)
+
     @property
     def seconds(self) -> float:
-        return self.tiling.price.seconds if self.tiling else inf
+        return min(self.tiling.price.seconds, self._specialised_seconds) if self.tiling else inf
 
     @property
     def nest(self) -> Nest:

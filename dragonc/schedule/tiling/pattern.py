@@ -115,6 +115,11 @@ class NestSummary:
         return {fetch: {v for v in fetch.free if constant_run(fetch, v) >= MATRIX_SIDE} for fetch in fetches}
 
     @cached_property
+    def lists_tiles(self) -> bool:
+        """Whether a mask on data chooses the tiles of some loop."""
+        return any(is_tied_by_data(v, loop.conditions, self.extent) for loop in self.shares for v in loop.over)
+
+    @cached_property
     def masked_grid(self) -> list[Expr]:
         """The grid variables of a mask on the first result, if every result has a mask."""
         masks = [inequalities(selection(write.value, 0), lambda term: False) for write in self.nest.writes]

@@ -20,50 +20,67 @@ from dragonc.schedule.tiling.workload import Sweep, Workload
 _SHORTEST_SECONDS = 60e-6
 _ROWS, _SIDES = (128, 256), (16, 32, 64, 128, 256)
 _MOST_LANES, _MOST_PATTERNS = 5, 2
+# The operands that all running sweeps come back to must stay in the cache.
+_CACHED_BYTES = 40e6
 _SHORTEST_SWEEP, _SWEEP_LENGTHS = 2, 3
 
 
-def specialised_tilings(search: TileSearch) -> Iterator[Tiling]:
+def specialised_tilings(search: TileSearch, thorough: bool = True) -> Iterator[Tiling]:
     """It tiles the same variables as the best tilings that `search` has found."""
-    summary, plain = search.summary, [tiling for tiling in search.ranked() if tiling.pattern.products]
-    target, nest = summary.setting.target, summary.nest
-    if not (target.specialises_warps and plain and plain[0].price.seconds > _SHORTEST_SECONDS):
+    summary, nest, target = search.summary, search.summary.nest, search.summary.setting.target
+    if not target.specialises_warps or nest.serial or nest.shared_targets or summary.swapped or summary.lists_tiles:
         return
-    if nest.serial or nest.shared_targets or summary.swapped:
+    if not (plain := search.ranked()) or plain[0].price.seconds <= _SHORTEST_SECONDS:
         return
-    for tiled in list(dict.fromkeys(frozenset(tiling.blocks) for tiling in plain))[:_MOST_PATTERNS]:
-        for flipped in (False, True) if len(tiled) <= _MOST_LANES else ():
-            workload = search.workloads[tiled, flipped, None]
-            for blocks in _all_blocks(search, workload):
-                for sweep in (None, *_sweeps(summary, blocks)):
-                    work = search.workloads[tiled, flipped, sweep and sweep.variable].work(blocks, sweep)
-                    for price in target.specialised_prices(work):
-                        yield Tiling(search.workloads, blocks, flipped, price, sweep)
+    patterns = dict.fromkeys(frozenset(tiling.blocks) for tiling in plain if len(tiling.blocks) <= _MOST_LANES)
+    for tiled, flipped in product(list(patterns)[: _MOST_PATTERNS if thorough else 1], (False, True)):
+        for blocks in _all_blocks(search, search.workloads[tiled, flipped, None], thorough):
+            for sweep in (None, *_sweeps(summary, blocks, _SWEEP_LENGTHS if thorough else 1)):
+                work = search.workloads[tiled, flipped, sweep and sweep.variable].work(blocks, sweep)
+                for price in target.specialised_prices(work):
+                    yield Tiling(search.workloads, blocks, flipped, price, sweep)
 
 
-def _all_blocks(search: TileSearch, workload: Workload) -> Iterator[Blocks]:
+def _all_blocks(search: TileSearch, workload: Workload, thorough: bool) -> Iterator[Blocks]:
     """The warps share out rows, so every product must have the same ones, and no reduction may run down them."""
     rows, lanes = {each.term.m for each in workload.multiplications}, workload.pattern.lanes
     if len(rows) != 1 or workload.pattern.transposes or any(rows & set(over) for over, _ in workload.lane_reductions):
         return
+    if not all(each.loaded[1] for each in workload.multiplications):
+        return
 
     def sides(variable: Axis) -> list[int]:
         least, most = search.least.get(variable, 1), search.most[variable]
-        return [side for side in (_ROWS if variable in rows else _SIDES) if max(least, min(most, 32)) <= side <= most]
+        options = _ROWS[: 1 + thorough] if variable in rows else _SIDES
+        return [side for side in options if max(least, min(most, 32)) <= side <= most]
 
     for chosen in product(*map(sides, lanes)):
         yield dict(zip(lanes, chosen, strict=True))
 
 
-def _sweeps(summary: NestSummary, blocks: Blocks) -> Iterator[Sweep]:
-    """Yield the longest sweeps that leave a program for most processors. Each of their tiles takes the same work."""
+def _sweeps(summary: NestSummary, blocks: Blocks, count: int) -> Iterator[Sweep]:
+    """Yield the longest sweeps that leave a program for most processors.
+
+    So few programs cannot even out the different lengths that a mask would give them.
+    """
+    if summary.masked_grid or any(share < 1 for chain in summary.shares.values() for _, share in chain):
+        return
     trips = {variable: -(-summary.extent[variable] // blocks.get(variable, 1)) for variable in summary.nest.grid}
-    masks = [*summary.shared_masks, *(condition for loop in summary.shares for condition in loop.conditions)]
     for variable in trips:
-        if variable not in blocks or any(variable in mask.free for mask in masks):
-            continue
-        if all(variable in fold.free for fold in summary.folds):
+        if variable in blocks and all(variable in fold.free for fold in summary.folds):
+            if _shared_bytes(summary, blocks, variable) * summary.setting.target.processors > _CACHED_BYTES:
+                continue
             others = prod(trips.values()) // trips[variable]
             parts = max(summary.setting.target.processors // others, 1)
-            lengths = dict.fromkeys(-(-trips[variable] // (parts << more)) for more in range(_SWEEP_LENGTHS))
+            lengths = dict.fromkeys(-(-trips[variable] // (parts << more)) for more in range(count))
             yield from (Sweep(variable, length) for length in lengths if length >= _SHORTEST_SWEEP)
+
+
+def _shared_bytes(summary: NestSummary, blocks: Blocks, swept: Axis) -> float:
+    """Return the size of what all the tiles of one sweep read."""
+    reached = {
+        fetch.tensor: prod(blocks.get(v, 1) if v in summary.nest.grid else summary.extent[v] for v in fetch.free)
+        for fetch in summary.fetches
+        if swept not in fetch.free
+    }
+    return sum(summary.setting.bytes_of(tensor, count) for tensor, count in reached.items())

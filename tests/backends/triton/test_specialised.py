@@ -52,7 +52,7 @@ def sweeps(kernel):
 
 @pytest.mark.parametrize(("swept", "holds"), [("t", False), ("n", False), ("n", True)])
 def test_the_last_sweep_may_be_short(swept, holds, check, monkeypatch):
-    def in_threes(summary, blocks):
+    def in_threes(summary, blocks, count):
         return [Sweep(variable, 3) for variable in summary.nest.grid if variable.name == swept]
 
     def one_kind(card, work):

@@ -165,16 +165,22 @@ class SpecialisedCosts:
 
     peak_rate: float  # The share of the card's rate that matrix instructions reach.
     columns_loaded: float  # What a left operand in shared memory adds to the width of a product.
-    arithmetic: float  # The share of it that the other consumer's products do not hide.
-    exposed: float  # The cost of a byte that moves outside all loops.
+    # What the products and the arithmetic of a program add to the time of one consumer.
+    in_turn: float
+    arithmetic: float
+    # The cost of a byte that moves outside all loops.
+    load: float
+    store: float
     memory: float  # The cost of a byte that crosses the memory bus.
-    # Seconds of waiting: at the start of a program, at each product, and for a tile.
+    # Seconds of waiting: at the start of a program, at each product, at the stores of an iteration, and for a tile.
     start: float
     product_wait: float
+    store_wait: float
     latency: float
     # Of the soft maximum of work and loads, and of that and memory traffic.
     sharpness: float
     memory_sharpness: float
+    chain: float  # The other model overrates the time of a chain of products by this factor, so this one must too.
     base_registers: float
     worst_excess: float  # The share by which the registers wanted may exceed those at hand.
 

@@ -123,6 +123,8 @@ class SharedMemory:
                     lasting[loops] -= size
             elif a.feeds_product or (is_piped and a.is_tma):
                 lasting[loops] += size
+            elif a.is_tma and a.is_store and a.element_bytes == 4 and not work.late_operations:
+                lasting[loops] += size  # An accumulator is staged as it is, before its loop's buffers are freed.
             elif is_amd and not a.is_store:  # A whole f32 result may change to this tile's layout.
                 passing[loops] = max(passing[loops], 4 * a.elements)
             elif size > passing[loops]:

@@ -18,6 +18,8 @@ _REGISTERS, _CONSUMER_REGISTERS = 168, 240
 # A barrier takes a few bytes, but the buffers after it are aligned.
 _BARRIER_BYTES = 1024
 _DEPTHS = (2, 3, 4)
+# This share of the wait for a tile always shows, since loads take uneven times.
+_SHALLOW = 0.03
 # Other tiles than those of the copy engine must be vectors.
 _LONGEST_VECTOR = 256
 
@@ -27,23 +29,31 @@ def specialised_prices(card: Hardware, work: Work) -> Iterator[Price]:
         return
     if any(access.elements > _LONGEST_VECTOR and not access.is_tma for access in work.accesses):
         return
+    costs, is_chain = calibration.CONSTANTS.specialised, any(product.from_products[0] for product in work.products)
+    # Between products, more arithmetic than they can hide wants the many warps that several programs bring.
+    if is_chain and work.operations / card.scalar_rate > work.matrix_operations / work.programs / card.matrix_rate:
+        return
     lasting = [p for p in work.products if p.loaded[0] and p.times > 1 and not p.streams[0]]
     for held in ([], lasting) if lasting else ([],):
         excess = _registers(work, held) / _CONSUMER_REGISTERS - 1
-        if excess > calibration.CONSTANTS.specialised.worst_excess:
+        if excess > costs.worst_excess:
             continue
         for depth in _DEPTHS:
             if _shared_bytes(work, depth) - sum([2 * p.m * p.k for p in held]) <= card.shared_bytes:
-                seconds = _seconds(card, work, held, depth) * (1 + max(excess, 0))
+                seconds = _seconds(card, work, held, depth) * (1 + max(excess, 0)) * (costs.chain if is_chain else 1)
                 yield Price(seconds, _THREADS, depth, 1, True, _REGISTERS, True, bool(held))
 
 
 def _registers(work: Work, held: list[Product]) -> float:
-    costs = calibration.CONSTANTS.specialised
+    """A loaded tile is soon widened, and tiles that are stored together are all made first."""
     operands = sum([p.m * p.k / 2 for p in work.products if p in held or not p.loaded[0]])
-    loaded = sum([a.elements * a.element_bytes / 4 for a in work.accesses if not (a.is_store or a.feeds_product)])
-    tiles = work.held + work.temporaries + operands + loaded
-    return costs.base_registers + tiles / _CONSUMER_THREADS
+    loads = [access for access in work.accesses if not (access.is_store or access.feeds_product)]
+    stored = sorted([a.elements * a.element_bytes / 4 for a in work.accesses if a.is_store and a.is_tma])
+    loaded = sum([a.elements * a.element_bytes / 2 for a in loads if a.is_tma])
+    tiles = work.held + work.temporaries + operands + loaded + sum(stored[:-1])
+    # Each thread has a quarter of a row.
+    vectors = sum([a.elements / 4 for a in loads if a.in_loop and not a.is_tma])
+    return calibration.CONSTANTS.specialised.base_registers + vectors + tiles / _CONSUMER_THREADS
 
 
 def _streamed(work: Work) -> list[Access]:
@@ -60,17 +70,23 @@ def _shared_bytes(work: Work, depth: int) -> int:
 
 def _seconds(card: Hardware, work: Work, held: list[Product], depth: int) -> float:
     costs = calibration.CONSTANTS.specialised
-    busy = costs.arithmetic * work.operations / card.scalar_rate
+    arithmetic, products = work.operations / card.scalar_rate, 0.0
+    waiting = costs.store_wait * max([a.times for a in work.accesses if a.is_store and a.in_loop], default=0)
     for p in work.products:
         # A left operand in shared memory competes with the right one for its bandwidth.
         columns = p.n + costs.columns_loaded * (p.loaded[0] and p not in held)
-        busy += (2 * p.m * columns * p.k / (card.matrix_rate * costs.peak_rate) + costs.product_wait) * p.times
+        products += 2 * p.m * columns * p.k * p.times / (card.matrix_rate * costs.peak_rate)
+        waiting += costs.product_wait * p.times
+    # The consumers share the matrix unit, and each does one thing at a time.
+    busy = soft_maximum(products, costs.in_turn * products + costs.arithmetic * arithmetic + waiting, costs.sharpness)
     rate = card.cache_rate * calibration.CONSTANTS.with_products.sustained_cache
     moved = sum([a.elements * a.element_bytes * a.times for a in work.accesses])
     refills = [(costs.latency + a.elements * a.element_bytes / rate) * a.times / (depth - 1) for a in _streamed(work)]
     # Nothing overlaps what a program loads before its loops and stores after them.
-    exposed = costs.exposed * sum([a.elements * a.element_bytes for a in work.accesses if not a.in_loop]) / rate
+    late = [a for a in work.accesses if not a.in_loop]
+    exposed = sum([a.elements * a.element_bytes * (costs.store if a.is_store else costs.load) for a in late]) / rate
     program = costs.start + exposed + soft_maximum(busy, max([moved / rate, *refills]), costs.sharpness)
+    program += _SHALLOW * max(refills, default=0)
     memory = costs.memory * work.memory_bytes / card.memory_rate
     on_chip = ceil(work.programs / card.processors) * program
     return card.launch_seconds + soft_maximum(on_chip, memory, costs.memory_sharpness)

@@ -25,7 +25,7 @@ from dragonc.naming import Names
 # What templates/triton/rings.py.j2 defines or imports for kernels.
 ROLE_NAMES = (
     "gl", "gluon", "hopper", "tma", "COLUMN", "matrix_layout", "row_layout", "as_column", "across", "as_left_operand",
-    "as_matrix", "allocate_tiles", "allocate_ring", "start_store", "send", "receive", "release",
+    "as_matrix", "allocate_tiles", "allocate_ring", "start_store", "send", "receive", "release", "still_needed",
 )  # fmt: skip
 
 
@@ -118,6 +118,8 @@ class _ConsumerWriter(_RoleWriter):
         self.received: dict[Load, str] = {}
         # For each running product: its name, and then that of a left operand whose registers it is still reading.
         self.running: dict[TileValue, list[str]] = {}
+        # By depth, the left operands that the loop which is being written there keeps in registers.
+        self.hoisted: dict[int, dict[str, str]] = {}
 
     def stage(self, store: Store) -> str:
         return self.names.of(store, f"{store.buffer.name}_stages")
@@ -155,6 +157,8 @@ class _ConsumerWriter(_RoleWriter):
             self.define(statement.result, f"as_column({self.reduction(statement)})")
         else:
             super().statement(statement)
+            for operand in self.hoisted.pop(self.innermost, {}).values():
+                self.perform(f"still_needed({operand})")
 
     # --- Layouts
 
@@ -238,7 +242,10 @@ class _ConsumerWriter(_RoleWriter):
         code = Code(self.load(left, order)) if isinstance(left, Load) else self.tile(left, order)
         narrow = f"{code.inside(ATOM)}.to(tl.{STORAGE_NAMES[product.operand_type]})"
         text = f"as_left_operand({narrow}, {product.result.lanes[1].size})"
-        return self.assign(text, f"{self.hints.of(left)}_operand", self.depth(left)).text
+        own = self.hoisted.setdefault(self.depth(left), {}) if self.depth(left) < self.innermost else {}
+        if text not in own:
+            own[text] = self.assign(text, f"{self.hints.of(left)}_operand", self.depth(left)).text
+        return own[text]
 
     def wait(self, step: Await) -> None:
         waited, names = [], []
