@@ -21,18 +21,23 @@ def tma_axes(buffer: Buffer, indices: Sequence[Expr], tiled: Set[Axis]) -> tuple
 
     `indices` may leave out leading axes.
     """
+    spanning = [index for index in indices if not index.free.isdisjoint(tiled)]
+    if len(spanning) != 2 or not (column := tma_column(buffer, indices, tiled)):
+        return None
+    row = _stepping_axis(spanning[0], tiled, 1)
+    return (row, column) if row and row is not column else None
+
+
+def tma_column(buffer: Buffer, indices: Sequence[Expr], tiled: Set[Axis]) -> Axis | None:
+    """Return the one of `tiled` that steps along the last axis, if the copy engine can move such runs."""
     per_unit = ALIGNMENT_BYTES * 8 // max(buffer.dtype.bits, 8)
-    if buffer.dtype is DType.BOOL or not 2 <= len(buffer.shape) <= _MOST_AXES or buffer.strides[-1] != 1:
+    if buffer.dtype is DType.BOOL or not 1 <= len(buffer.shape) <= _MOST_AXES or buffer.strides[-1] != 1:
         return None
     if not all(stride != 0 and is_multiple(stride, per_unit) for stride in buffer.strides[:-1]):
         return None
-    spanning = [index for index in indices if not index.free.isdisjoint(tiled)]
-    if len(spanning) != 2 or indices[-1].free.isdisjoint(tiled):
+    if indices[-1].free.isdisjoint(tiled) or not all(at_most(0, index.bounds.low) for index in indices):
         return None
-    if not all(at_most(0, index.bounds.low) for index in indices):
-        return None
-    row, column = _stepping_axis(spanning[0], tiled, 1), _stepping_axis(spanning[1], tiled, per_unit)
-    return (row, column) if row and column and row is not column else None
+    return _stepping_axis(indices[-1], tiled, per_unit)
 
 
 def _stepping_axis(index: Expr, tiled: Set[Axis], unit: int) -> Axis | None:

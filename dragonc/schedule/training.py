@@ -4,12 +4,15 @@ before: the backward program computes y = matmul(x, w) again
 after:  the forward program also returns y, and the backward program takes it
 """
 
+from collections.abc import Iterable
 from dataclasses import replace as replace_fields
+from functools import partial
 
 from dragonc.driver.options import Options
 from dragonc.ir.nodes import Compute, Final, Input, Reduce, Stack, Tensor
 from dragonc.ir.program import Output, Program, SizeFacts
 from dragonc.ir.traverse import all_tensors, postorder, reads, replace
+from dragonc.ir.types import DType
 from dragonc.kernel_ir.target import ArgumentLayouts, Target
 from dragonc.naming import Names
 from dragonc.schedule.collector import collector_paused
@@ -17,10 +20,14 @@ from dragonc.schedule.fusion.group import Group
 from dragonc.schedule.fusion.partition import Partition
 from dragonc.schedule.fusion.search import improve
 from dragonc.schedule.planner import Planner
+from dragonc.schedule.prepare.outline import outline_candidates
+from dragonc.schedule.prepare.softmax_weights import with_weights_for
 
 # A tensor this many times smaller than the op's arguments and results is always worth saving.
 _SMALL_SHARE = 8
 _LEAST_SECONDS_PER_BYTE = 0.3e-12
+# Fewer scores than this stay in the cache, and their memory is no concern.
+_HEAVY_ELEMENTS = 2**24
 
 
 @collector_paused()
@@ -31,6 +38,22 @@ def split_for_training(
 
     The backward program may also read the forward one's results, under their own names.
     """
+    halves = _split(forward, backward, target, sizes, options)
+    if not options.rewrite or forward.precision is not DType.BF16:
+        return halves
+    count, roots = len(forward.outputs), outline_candidates((*forward.roots, *backward.roots))
+    for saved in halves[0].outputs[count:]:
+        is_heavy = saved.dtype is DType.F32 and sizes.knows(*saved.tensor.shape)
+        is_heavy = is_heavy and sizes.elements(saved.tensor.shape) > _HEAVY_ELEMENTS
+        if is_heavy and (lighter := with_weights_for(saved.tensor, roots, sizes)):
+            programs = forward.with_roots(lighter[:count]), backward.with_roots(lighter[count:])
+            return min(halves, _split(*programs, target, sizes, options), key=partial(_seconds, target, sizes, options))
+    return halves
+
+
+def _split(
+    forward: Program, backward: Program, target: Target, sizes: SizeFacts, options: Options
+) -> tuple[Program, Program]:
     inputs = tuple(dict.fromkeys(forward.inputs + backward.inputs))
     planner = Planner(
         Program(inputs, forward.outputs + backward.outputs, forward.precision),
@@ -70,11 +93,8 @@ def split_for_training(
         extra = [Output(names.fresh(f"saved_{t.label}"), t, partition.setting.buffer(t).dtype) for t in saved]
         return _cut(forward, backward, [results[tensor] for tensor in free], extra)
 
-    def seconds(programs: tuple[Program, Program]) -> float:
-        return sum(_planned_seconds(program, target, sizes, options) for program in programs)
-
     choices = _choices([tensor for tensor in candidates if tensor not in free], free, late_groups, partition, budget)
-    return min(map(cut, choices), key=seconds) if len(choices) > 1 else cut(choices[0])
+    return min(map(cut, choices), key=partial(_seconds, target, sizes, options)) if len(choices) > 1 else cut(choices[0])
 
 
 def _cut(forward: Program, backward: Program, free: list[Output], extra: list[Output]) -> tuple[Program, Program]:
@@ -88,11 +108,13 @@ def _cut(forward: Program, backward: Program, free: list[Output], extra: list[Ou
     )
 
 
-def _planned_seconds(program: Program, target: Target, sizes: SizeFacts, options: Options) -> float:
-    planner = Planner(program, "", target, sizes, ArgumentLayouts(), options)
-    partition = planner.first_partition(planner.jobs, planner.graph).partition
-    improve(partition, planner.stands_apart, options.rewrite)
-    return partition.cost(partition.groups())
+def _seconds(target: Target, sizes: SizeFacts, options: Options, programs: Iterable[Program]) -> float:
+    total = 0.0
+    for planner in (Planner(program, "", target, sizes, ArgumentLayouts(), options) for program in programs):
+        partition = planner.first_partition(planner.jobs, planner.graph).partition
+        improve(partition, planner.stands_apart, options.rewrite)
+        total += partition.cost(partition.groups())
+    return total
 
 
 def _choices(

@@ -79,8 +79,7 @@ def _type_of(parameter, size, kernel):
     if isinstance(parameter, Poly):
         return "i32"
     if isinstance(parameter, Descriptor):
-        (*_, columns), bits = parameter.block, parameter.buffer.dtype.bits
-        layout = f",{NVMMASharedLayout(min(columns * bits // 8, 128), bits, len(parameter.block))!r}"
+        layout = f",{NVMMASharedLayout(parameter.swizzled_bytes, parameter.buffer.dtype.bits, len(parameter.block))!r}"
         block = f"{POINTERS[parameter.buffer.dtype.value][1:]}{list(parameter.block)}"
         return f"tensordesc<{block}{layout * kernel.specialises_warps}>"
     if parameter.role is Role.NUMBER:

@@ -25,6 +25,14 @@ OPS = {
         _op("x: float[T, H, E], w: float[H, E, N]", "y: float[T, H, N]", "y[t, h, n] = sum[e](x[t, h, e] * w[h, e, n])"),
         MATRICES | {"H": 2},
     ),
+    "scaled_operand": (
+        _op(
+            "x: float[E, T], w: float[E, N], scale: f32[E], pick: i32[E]",
+            "y: float[T, N]",
+            "y[t, n] = sum[e]((x[e, t] * scale[e] - where(pick[e] == t, 1.0, 0.0)) * w[e, n])",
+        ),
+        MATRICES | {"E": 328},
+    ),
     "swiglu": ("benchmarks/common:swiglu", MATRICES),
     "gqa": ("benchmarks/dense:gqa", HEADS),
     "row_l1": ("row_l1_attention", HEADS | {"H": 1, "D": 40}),

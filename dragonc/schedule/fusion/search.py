@@ -83,6 +83,9 @@ class _FusionSearch:
             self.restart(start, sweeps)
         if rewrite and not (self.graph.fused or partition.has_updates):
             self.try_pivots(start)
+            for readers in map(self.ranking_readers, self.weighty(products)):
+                if readers:
+                    self.restart(start, readers, merge_first=True)
         for tensor in self.weighty(partition.tensors()):
             if tensor not in partition.stored and tensor not in self.graph.fused:
                 self.try_as_side_result(tensor)
@@ -305,6 +308,17 @@ class _FusionSearch:
             self.pinned.update(partials)
             if definitions:
                 self.restart(start._replace(definitions=start.definitions | definitions), partials, merge_first=True)
+
+    def ranking_readers(self, scores: Tensor) -> list[Tensor]:
+        """If these are stored for a maximum over each part of a row, return all that reads every one of them.
+
+        One kernel for all of those would need no stored scores, but no single step towards it gains.
+        """
+        count = self.sizes.elements(scores.shape)
+        readers = [t for t in self.partition.tensors() if scores in self.graph.operands(t)]
+        readers = [t for t in readers if (self.terms_of(t) if isinstance(t, Reduce) else self.sizes.elements(t.shape)) >= count]
+        by_parts = any(isinstance(t, Reduce) and t.op == "max" and len(t.shape) == len(scores.shape) for t in readers)
+        return readers if by_parts and scores in self.partition.stored else []
 
     def terms_of(self, tensor: Reduce) -> int:
         shape = shape_of((*tensor.axes, *tensor.over))

@@ -293,7 +293,14 @@ class ReductionLowering(ExpressionLowering):
             self.spread(_masked_operand(self.operand(side, scope), real), (own, term.k))
             for side, own in ((term.left, term.m), (term.right, term.n))
         )
-        scale, condition = self.lower(term.scale, scope), self.lower(term.condition, scope)
+        scale = self.lower(term.scale, scope)
+        # Where an operand is padding, a mask on two positions changes only a NaN, which may spread within its tile.
+        masks = {part: self.lower(part, scope) for part in conjuncts(term.condition)}
+        condition = all_of(
+            mask
+            for part, mask in masks.items()
+            if not (_is_on_positions(part) and (vanishes(left, mask) or vanishes(right, mask)))
+        )
         direct = is_const(scale, 1) and condition is TRUE
         result = self.value(self.names.get(fold, "product"), fold.kind, frozenset((term.m, term.n)))
         dtype = self.summary.operand_type(fold, term)
@@ -312,6 +319,10 @@ def _masked_operand(tile: Expr, condition: Expr) -> Expr:
     if isinstance(tile, Load) and isinstance(masked, Apply) and condition.free <= tile.free:
         return tile.with_mask(condition)
     return masked
+
+
+def _is_on_positions(mask: Expr) -> bool:
+    return len(mask.free) > 1 and not any(isinstance(part, Fetch | Fold) for part in subexpressions(mask))
 
 
 def _has_span(term: Expr) -> bool:

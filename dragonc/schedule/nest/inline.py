@@ -71,7 +71,8 @@ def build_nests(roots: Sequence[Root], inlining: Inlining) -> list[Nest]:
     """Return the kernel as written and, where it reads a variable through // c or % c, with that variable split.
 
     Where it reads one through a table of slots, there is also a kernel that goes through those slots. Where it
-    computes one product twice over other variables, there is also one that renames the tile instead.
+    computes one product twice over other variables, there is also one that renames the tile instead. If that
+    tile cannot be renamed and one of those variables is the grid's, there is one whose sum runs over that variable.
     """
     nests = []
     replacements: Replacements | None = Replacements()
@@ -82,6 +83,9 @@ def build_nests(roots: Sequence[Root], inlining: Inlining) -> list[Nest]:
         if builder.could_rename:
             with suppress(DoesNotFuse):
                 built.append(_NestBuilder(inlining, replacements, renames=True).build(roots))
+        for lent in builder.could_lend:
+            with suppress(DoesNotFuse):
+                built.append(_NestBuilder(inlining, replacements, renames=False, lent=lent).build(roots))
         # Slots are there to be cut into tiles.
         if builder.slot_variables.isdisjoint(builder.divisors()):
             nests += built
@@ -90,9 +94,10 @@ def build_nests(roots: Sequence[Root], inlining: Inlining) -> list[Nest]:
 
 
 class _NestBuilder(NestScans):
-    def __init__(self, inlining: Inlining, replacements: Replacements, renames: bool) -> None:
-        super().__init__(inlining, replacements)
+    def __init__(self, inlining: Inlining, replacements: Replacements, renames: bool, lent: Axis | None = None) -> None:
+        super().__init__(inlining, replacements, lent)
         self.renames, self.could_rename = renames, False
+        self.could_lend: dict[Axis, None] = {}
         self.products: dict[Tensor, list[tuple[Expr, ...]]] = {}  # Where each has been computed.
         self.inlined = 0
 
@@ -192,11 +197,19 @@ class _NestBuilder(NestScans):
         for earlier in self.products.get(tensor, ()):
             if renamed := self.renamed(self.nest.elements[tensor, earlier], earlier, indices):
                 return renamed
+            self.note_lender(earlier, indices)
         value = self.computed(tensor, indices)
         if isinstance(tensor, Compute | Reduce) and _holds_product(value):
             self.nest.elements[tensor, indices] = value
             self.products.setdefault(tensor, []).append(indices)
         return value
+
+    def note_lender(self, earlier: tuple[Expr, ...], indices: tuple[Expr, ...]) -> None:
+        before, now = (frozenset[Axis]().union(*(index.free for index in at)) for at in (earlier, indices))
+        match [*(before - now), *(now - before)]:
+            case [old, new] if old in before and new in now and old.size == new.size and not self.could_rename:
+                if all(substitute(was, {old: new}) is index for was, index in zip(earlier, indices, strict=True)):
+                    self.could_lend.update({v: None for v in (old, new) if self.may_lend(v) and v not in self.lent})
 
     def renamed(self, value: Expr, earlier: tuple[Expr, ...], indices: tuple[Expr, ...]) -> Expr | None:
         """Return the tile under another name for one of its variables, if that is all that the indices differ in."""

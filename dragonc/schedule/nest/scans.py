@@ -37,8 +37,8 @@ from dragonc.schedule.nest.variables import Inlining, NestVariables, Replacement
 
 
 class NestScans(NestVariables):
-    def __init__(self, inlining: Inlining, replacements: Replacements) -> None:
-        super().__init__(inlining, replacements)
+    def __init__(self, inlining: Inlining, replacements: Replacements, lent: Axis | None) -> None:
+        super().__init__(inlining, replacements, lent)
         self.scans: dict[Loop, Scan] = {}
         self.states: dict[Carry, ScanState] = {}
         self.finished: set[Loop] = set()

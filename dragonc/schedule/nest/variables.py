@@ -67,8 +67,9 @@ class Replacements:
 
 
 class NestVariables(ABC):
-    def __init__(self, inlining: Inlining, replacements: Replacements) -> None:
-        self.inlining = inlining
+    def __init__(self, inlining: Inlining, replacements: Replacements, lent: Axis | None) -> None:
+        """Every sum of the same length as `lent`, a variable of the grid, runs over it."""
+        self.inlining, self.lent_to_all = inlining, lent
         self.replacements, self.splits = replacements, replacements.splits
         self.slot_variables: set[Axis] = set()
         self.slot_counts: set[Dim] = set()
@@ -83,7 +84,7 @@ class NestVariables(ABC):
         self.divided: dict[Axis, int] = {}
         # The variables that a length bounds stay whole, so that one loop can stop there, as over a cache in pages.
         self.bounded: set[Expr] = set()
-        self.lent: list[Axis] = []
+        self.lent: list[Axis] = [lent] if lent else []
         self.updates = False
 
     @abstractmethod
@@ -147,10 +148,11 @@ class NestVariables(ABC):
                         raise DoesNotFuse
         self.updates = any(isinstance(root.tensor, Update) for root in roots)
         if self.inlining.graph.fused or self.updates or any(as_checkpoints(root.tensor) for root in roots):
-            for variable in self.nest.grid:
-                most = self.nest.limits.get(variable, (0, _LONGEST_BORROWED))[1]
-                if (size := self.inlining.sizes.upper_bound(variable.size)) is not None and size <= most:
-                    self.lent.append(variable)
+            self.lent += filter(self.may_lend, self.nest.grid)
+
+    def may_lend(self, variable: Axis) -> bool:
+        size, most = self.inlining.sizes.upper_bound(variable.size), self.nest.limits.get(variable, (0, _LONGEST_BORROWED))[1]
+        return variable in self.nest.grid and size is not None and size <= most
 
     def divisors(self) -> dict[Axis, int]:
         return {v: divisor for v, divisor in self.divided.items() if v not in self.splits and v not in self.bounded}
@@ -173,7 +175,7 @@ class NestVariables(ABC):
     def reduced_variable(self, axis: Axis, busy: set[Axis]) -> Axis:
         """Reductions of one length get one variable where they can, so that they share loops and operands."""
         for lent in self.lent:
-            is_alike = lent.size == axis.size and (lent.name == axis.name or self.updates)
+            is_alike = lent.size == axis.size and (lent.name == axis.name or self.updates or lent is self.lent_to_all)
             if is_alike and lent not in busy and lent is not self.nest.serial:
                 self.nest.whole[lent] = None
                 busy.add(lent)

@@ -175,6 +175,7 @@ class SpecialisedCosts:
     # Seconds of waiting: at the start of a program, at each product, at the stores of an iteration, and for a tile.
     start: float
     product_wait: float
+    load_wait: float  # For each tile that is read into registers.
     store_wait: float
     latency: float
     # Of the soft maximum of work and loads, and of that and memory traffic.

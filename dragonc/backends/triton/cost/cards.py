@@ -206,7 +206,8 @@ class Card(Hardware):
             least = max(least, wanted * _WORST_SHORTAGE)
         prices, doubt = [], calibration.CONSTANTS.registers.doubt
         for stages, shared in pipelines:
-            ahead = 0 if work.products else loads * (stages - 1) / threads
+            # Steps that each wait for a reduction run interleaved, and keep their loads widened meanwhile.
+            ahead = 0 if work.products else loads * (stages - 1) * (1 + bool(work.lane_reductions)) / threads
             if ahead and wanted + ahead > most:
                 continue
             depth, unroll = (stages, 1) if work.products else (1, stages)

@@ -51,8 +51,8 @@ def _registers(work: Work, held: list[Product]) -> float:
     stored = sorted([a.elements * a.element_bytes / 4 for a in work.accesses if a.is_store and a.is_tma])
     loaded = sum([a.elements * a.element_bytes / 2 for a in loads if a.is_tma])
     tiles = work.held + work.temporaries + operands + loaded + sum(stored[:-1])
-    # Each thread has a quarter of a row.
-    vectors = sum([a.elements / 4 for a in loads if a.in_loop and not a.is_tma])
+    # Each thread has a quarter of a row, for about half of an iteration.
+    vectors = sum([a.elements / 8 for a in loads if a.in_loop and not a.is_tma])
     return calibration.CONSTANTS.specialised.base_registers + vectors + tiles / _CONSUMER_THREADS
 
 
@@ -72,6 +72,7 @@ def _seconds(card: Hardware, work: Work, held: list[Product], depth: int) -> flo
     costs = calibration.CONSTANTS.specialised
     arithmetic, products = work.operations / card.scalar_rate, 0.0
     waiting = costs.store_wait * max([a.times for a in work.accesses if a.is_store and a.in_loop], default=0)
+    waiting += costs.load_wait * sum([a.times for a in work.accesses if a.in_loop and not (a.is_store or a.feeds_product)])
     for p in work.products:
         # A left operand in shared memory competes with the right one for its bandwidth.
         columns = p.n + costs.columns_loaded * (p.loaded[0] and p not in held)

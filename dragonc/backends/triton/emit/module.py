@@ -193,8 +193,8 @@ class _OpWriter:
     def argument(self, kernel: Kernel, parameter: KernelParameter) -> str:
         if isinstance(parameter, Descriptor):
             shape, strides = (list(map(self.dim, dims)) for dims in (parameter.shape, parameter.strides))
-            bits = parameter.buffer.dtype.bits if kernel.specialises_warps else None
-            return str(self.macros.descriptor(self.name(parameter.buffer), shape, strides, parameter.block, bits))
+            layout = kernel.specialises_warps and (parameter.swizzled_bytes, parameter.buffer.dtype.bits, len(shape))
+            return str(self.macros.descriptor(self.name(parameter.buffer), shape, strides, parameter.block, layout))
         if isinstance(parameter, Poly):
             return self.dim(parameter)
         return self.name(parameter) if isinstance(parameter, Buffer) else self.names.of(parameter, parameter)

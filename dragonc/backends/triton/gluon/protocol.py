@@ -14,7 +14,7 @@ from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
-from dragonc.backends.triton.passes.descriptors import Descriptor, TmaTile, find_tma_tiles
+from dragonc.backends.triton.passes.descriptors import Descriptor, TmaTile, find_tma_tiles, vector_tile
 from dragonc.backends.triton.passes.peephole import with_cheaper_arithmetic
 from dragonc.ir.nodes import Axis, Expr
 from dragonc.ir.traverse import postorder, subexpressions
@@ -34,6 +34,7 @@ from dragonc.kernel_ir.kernel import (
 CONSUMERS = 2
 # Each buffer starts at a multiple of this, and so do a ring's barriers.
 _ALIGNMENT_BYTES = 1024
+_SMALLEST_BUFFER = 128
 
 
 class SharedTile(NamedTuple):
@@ -92,6 +93,7 @@ class Protocol:
         self.aligned_tiles = find_tma_tiles(kernel)
         by_pointers = {statement for statement in kernel.body if isinstance(statement, Store)} | self._held_operands()
         self.tma_tiles = {access: tile for access, tile in self.aligned_tiles.items() if access not in by_pointers}
+        self.tma_tiles.update(dict(self._moving_vectors()))
         self.shared = {access: self._shared_tile(tile) for access, tile in self.tma_tiles.items()}
         self.steps: dict[TileValue | None, list[Step]] = {}
         self.rings: dict[Ring, None] = {}
@@ -117,10 +119,24 @@ class Protocol:
         lefts = [p.left for p in self.products if self.kernel.holds_operands and p not in self.kernel.body]
         return {left for left in lefts if isinstance(left, Load) and counters.isdisjoint(subexpressions(left))}
 
+    def _moving_vectors(self) -> Iterator[tuple[Load, TmaTile]]:
+        """Yield the vectors that loops move on. A consumer that loaded one itself would wait in each iteration."""
+        counters = {loop.counter for loop in self.loops}
+        for load in subexpressions(*(expr for statement in self.statements for expr in expressions_of(statement))):
+            if isinstance(load, Load) and (tile := vector_tile(load)):
+                values = {part for part in subexpressions(*tile.corner) if isinstance(part, TileValue)}
+                size = prod(self._shared_tile(tile).descriptor.block) * load.buffer.dtype.bits // 8
+                if values & counters and values <= self._known_to_all and size % _SMALLEST_BUFFER == 0:
+                    yield load, tile
+
+    @property
+    def _known_to_all(self) -> set[TileValue]:
+        return {*(loop.counter for loop in self.loops), *(coordinate for coordinate, _ in self.kernel.grid)}
+
     def _shared_tile(self, tile: TmaTile) -> SharedTile:
         if self.row not in tile.lanes:
             return SharedTile(tile.descriptor, tile.corner, None)
-        block, axis = list(tile.descriptor.block), tile.lanes.index(self.row) - 2
+        block, axis = list(tile.descriptor.block), tile.lanes.index(self.row) - len(tile.lanes)
         block[axis] //= CONSUMERS
         return SharedTile(tile.descriptor._replace(block=tuple(block)), tile.corner, axis)
 
@@ -228,8 +244,7 @@ class Protocol:
             yield "rows that data cuts short"
         places = [*(at for tile in self.shared.values() for at in tile.corner)]
         places += [end for loop in self.loops for end in (loop.start, loop.stop)]
-        counters = {*(loop.counter for loop in self.loops), *(coordinate for coordinate, _ in kernel.grid)}
-        if any(isinstance(part, TileValue) and part not in counters for part in subexpressions(*places)):
+        if not {part for part in subexpressions(*places) if isinstance(part, TileValue)} <= self._known_to_all:
             yield "a place or a bound that only the consumers know"
 
     @staticmethod

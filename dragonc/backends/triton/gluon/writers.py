@@ -18,6 +18,7 @@ from dragonc.backends.triton.gluon.protocol import CONSUMERS, Await, Protocol, R
 from dragonc.backends.triton.passes.descriptors import Descriptor
 from dragonc.ir.nodes import Axis, Expr
 from dragonc.ir.scalars import is_const
+from dragonc.ir.traverse import subexpressions
 from dragonc.ir.types import STORAGE_NAMES
 from dragonc.kernel_ir.kernel import For, Kernel, LaneReduce, Load, MatMul, Statement, Store, TileValue
 from dragonc.naming import Names
@@ -25,7 +26,7 @@ from dragonc.naming import Names
 # What templates/triton/rings.py.j2 defines or imports for kernels.
 ROLE_NAMES = (
     "gl", "gluon", "hopper", "tma", "COLUMN", "matrix_layout", "row_layout", "as_column", "across", "as_left_operand",
-    "as_matrix", "allocate_tiles", "allocate_ring", "start_store", "send", "receive", "release", "still_needed",
+    "as_matrix", "as_vector", "allocate_tiles", "allocate_ring", "start_store", "send", "receive", "release", "still_needed",
 )  # fmt: skip
 
 
@@ -130,9 +131,10 @@ class _ConsumerWriter(_RoleWriter):
             self.perform("tma.store_wait(0)")
 
     def iteration(self, loop: For) -> None:
-        # No wait lets a load pass, so the vectors start first.
+        # No wait lets a load pass, so those that the consumer makes itself start first.
         parts = [part for s in loop.body if not isinstance(s, For) for part in self.protocol.in_registers(s)]
-        self.load_ahead([part for part in parts if isinstance(part, Load) and len(part.free) < 2])
+        own = [part for part in parts if isinstance(part, Load) and len(part.free) < 2]
+        self.load_ahead([load for load in own if self.protocol.shared.keys().isdisjoint(subexpressions(load))])
         super().iteration(loop)
 
     def write_steps(self, steps: Sequence[Step]) -> None:
@@ -196,7 +198,8 @@ class _ConsumerWriter(_RoleWriter):
     def receive(self, step: Receive) -> None:
         half = self.half if step.tile.parts > 1 else "0"
         name = self.variable(f"{step.ring.descriptor.buffer.name}_shared", self.innermost)
-        self.perform(f"{name} = receive({self.ring(step.ring)}, {self.count(step.ring)}, {half})")
+        view = "as_vector" if step.ring.descriptor.row_axis is None else "as_matrix"
+        self.perform(f"{name} = {view}(receive({self.ring(step.ring)}, {self.count(step.ring)}, {half}))")
         self.buffers[step.tile] = name
         for load in step.loads:
             order = self.order(load)
