@@ -19,6 +19,7 @@ import triton
 
 from dragonc.backends.triton import TARGETS
 from tests.differential.batches import batch_cases
+from tests.differential.chains import chain_cases
 from tests.differential.compare import PRECISIONS, check
 from tests.differential.hard import hard_cases
 from tests.differential.memories import memory_cases
@@ -51,9 +52,10 @@ def check_in_time(case, options):
 def work(options, worker, pipe, is_over):
     """Sends (source, None) as each program starts, and then (source, whether it is clean)."""
     torch.set_num_threads(1)
-    draw = memory_cases if options.memories else batch_cases if options.batches else cases
+    draws = {memory_cases: options.memories, batch_cases: options.batches, chain_cases: options.chains, cases: True}
+    draw = next(each for each, is_chosen in draws.items() if is_chosen)
     programs = hard_cases(options.sizes) if options.hard else draw(options.precision, sizes=options.sizes)
-    programs = programs.map(partial(replace, shake=options.shake, specialises_warps=options.specialised))
+    programs = programs.map(partial(replace, shake=options.shake))
 
     def save(case):
         if options.save:
@@ -130,7 +132,7 @@ def main():
     parser.add_argument("--batches", action="store_true", help="draw segments, documents and weights that rows pick")
     parser.add_argument("--sizes", type=int, nargs="+", default=SIZES, help="what the dimensions are drawn from")
     parser.add_argument("--shake", type=int, metavar="SEED", help="schedule by random prices, to reach unusual plans")
-    parser.add_argument("--specialised", action="store_true", help="specialise warps wherever they can be, in 16 bits")
+    parser.add_argument("--chains", action="store_true", help="draw products, for specialised warps in f16 or bf16")
     parser.add_argument("--share", type=_share, default=(1, 1), metavar="I/N", help="run only the Ith of N parts")
     parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=math.inf, help="stop after this long, and count what is done")

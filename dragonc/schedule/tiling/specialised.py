@@ -46,7 +46,7 @@ def _all_blocks(search: TileSearch, workload: Workload, thorough: bool) -> Itera
     rows, lanes = {each.term.m for each in workload.multiplications}, workload.pattern.lanes
     if len(rows) != 1 or workload.pattern.transposes or any(rows & set(over) for over, _ in workload.lane_reductions):
         return
-    if not all(each.loaded[1] for each in workload.multiplications):
+    if not all(each.loaded[1] for each in workload.multiplications) or any(t.repeats for t in workload.transfers):
         return
 
     def sides(variable: Axis) -> list[int]:
