@@ -39,7 +39,7 @@ def split_for_training(
     The backward program may also read the forward one's results, under their own names.
     """
     halves = _split(forward, backward, target, sizes, options)
-    if not options.rewrite or forward.precision is not DType.BF16:
+    if not (options.rewrite and target.narrow_scratch and forward.precision is DType.BF16):
         return halves
     count, roots = len(forward.outputs), outline_candidates((*forward.roots, *backward.roots))
     for saved in halves[0].outputs[count:]:
@@ -94,7 +94,9 @@ def _split(
         return _cut(forward, backward, [results[tensor] for tensor in free], extra)
 
     choices = _choices([tensor for tensor in candidates if tensor not in free], free, late_groups, partition, budget)
-    return min(map(cut, choices), key=partial(_seconds, target, sizes, options)) if len(choices) > 1 else cut(choices[0])
+    return (
+        min(map(cut, choices), key=partial(_seconds, target, sizes, options)) if len(choices) > 1 else cut(choices[0])
+    )
 
 
 def _cut(forward: Program, backward: Program, free: list[Output], extra: list[Output]) -> tuple[Program, Program]:

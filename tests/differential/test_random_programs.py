@@ -5,6 +5,7 @@ import torch
 
 from dragonc.frontend import parse_definitions
 from tests.differential.batches import batch_cases
+from tests.differential.chains import chain_cases
 from tests.differential.compare import assert_same, check, poisoned, prices_shaken
 from tests.differential.hard import hard_cases
 from tests.differential.memories import memory_cases
@@ -40,6 +41,13 @@ def test_segments_documents_and_experts_agree_with_the_interpreter():
     search = Search(batch_cases().filter(lambda case: case.source.count("\n") <= 7), partial(check, targets=["wgsl"]))
     search.run(0, is_over=lambda: search.clean >= 15)
     assert_all_clean(search, 15)
+
+
+def test_chains_of_products_agree_with_specialised_warps():
+    small = chain_cases().filter(lambda case: max(case.sizes.values()) <= 200 and case.sizes["H"] == 1)
+    search = Search(small, partial(check, targets=["triton"]))
+    search.run(0, is_over=lambda: search.clean >= 5)
+    assert_all_clean(search, 5)
 
 
 def program_and_sizes(case):

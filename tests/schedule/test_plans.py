@@ -3,11 +3,15 @@
 from math import isqrt, prod
 
 import pytest
+import torch
 
-from dragonc.kernel_ir.kernel import MatMul
+from dragonc.backends.triton import H100
+from dragonc.kernel_ir.kernel import For, MatMul
 from dragonc.kernel_ir.plan import Allocate, all_steps
 from dragonc.schedule.fusion.partition import Partition
+from tests.support.gluon import HOPPER
 from tests.support.plans import forward_plan, gradient_plan, statements, training_plans
+from tests.support.small_tiles import check
 
 GIB = 2**30
 ATTENTION = {"B": 4, "H": 8, "T": 16384, "N": 64, "D": 64}
@@ -88,3 +92,30 @@ def test_rows_and_columns_of_one_matrix_are_two_operands():
     }"""
     (launch,) = forward_plan(op, {"M": 64, "N": 256}).launches
     assert sum(access.feeds_product for access in launch.report.work.accesses) == 4
+
+
+def test_a_tile_is_normalised_by_its_own_maximum_without_a_second_product():
+    op = """op main(x: float[T, E], w: float[E, N]) -> (y: float[T, N]) {
+        z[t, n] = sum[e](x[t, e] * w[e, n])
+        top[t, part < N // 256] = max[n < 256](z[t, part * 256 + n])
+        y[t, n] = exp(z[t, n] - top[t, n // 256])
+    }"""
+    (launch,) = forward_plan(op, {"T": 8192, "E": 2048, "N": 8192}).launches
+    assert launch.report.matrix_operations == 2 * 8192 * 2048 * 8192
+    (plan,) = check(
+        op, {"T": 20, "E": 24, "N": 512}, typical={"T": 8192, "E": 2048}, card=H100, precision=torch.float16
+    )
+    assert len(statements(plan, MatMul)) == 1
+
+
+def test_the_loop_over_a_group_of_heads_stands_outside_the_masked_one():
+    _, plan = training_plans("benchmarks/dense:gqa", {"B": 2, "H": 32, "G": 8, "T": 8192, "N": 128}, ["k"])
+    (outer,) = (loop for loop in statements(plan, For) if any(isinstance(inner, For) for inner in loop.body))
+    assert outer.counter.name == "member"
+
+
+def test_bdh_saves_what_lets_its_gate_run_straight_into_the_decoder():
+    sizes = {"B": 32, "H": 4, "T": 512, "E": 256, "N": 8192}
+    plan, _ = training_plans("bdh/bdh:layer", sizes, ["x", "encoder", "encoder_v", "decoder"], HOPPER)
+    (decoding,) = (step for step in plan.launches if "decoder" in {buffer.name for buffer in step.kernel.reads})
+    assert len(decoding.report.work.products) == 2

@@ -68,3 +68,9 @@ def test_short_loops_of_products_run_as_one_on_plain_loads():
     (product,) = statements(plan, MatMul)
     assert len(statements(plan, For)) == 1
     assert isinstance(product.left, Load) and isinstance(product.right, Load)
+
+
+def test_the_gradient_of_a_convolution_adds_its_products_without_a_mask():
+    sizes = {"B": 32, "C": 128, "O": 128, "H": 56, "W": 56}
+    (product,) = statements(gradient_plan("benchmarks/common:convolution", sizes, wrt=["x"]), MatMul)
+    assert product.addend.free == product.result.free

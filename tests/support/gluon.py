@@ -19,10 +19,11 @@ import triton
 import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 
-from dragonc.backends.triton.cost.cards import Card, with_gluon
+from dragonc.backends.triton.cost.cards import H100, Card, with_gluon
 from dragonc.runtime.triton import launch
 from dragonc.schedule.tiling import specialised
 
+HOPPER = with_gluon(H100)
 # Each takes the interpreter some milliseconds.
 _MOST_ITERATIONS = 100
 _TYPES = {"float16": tl.float16, "float32": tl.float32, "int32": tl.int32, "int8": tl.int8, "uint8": tl.uint8}

@@ -210,7 +210,9 @@ def clobbered_operands(sass):
             if product := re.search(r"[HI]GMMA\S+ R\d+, R(\d+),", text):
                 from_outside |= {int(product[1]) + n for n in range(4)} - written
             elif result := re.match(r"(?:@\S+ )?(\S+) (?:P\w, )?R(\d+),", text):
-                width = 4 if re.search(r"\.128|M?88\.4", result[1]) else 2 if re.search(r"\.64|WIDE|CS2R", result[1]) else 1
+                width = (
+                    4 if re.search(r"\.128|M?88\.4", result[1]) else 2 if re.search(r"\.64|WIDE|CS2R", result[1]) else 1
+                )
                 written |= (registers := {int(result[2]) + n for n in range(width)})
                 found += [text] * bool(registers & from_outside)
     return found

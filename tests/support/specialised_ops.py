@@ -10,7 +10,10 @@ def _op(parameters, results, body):
 
 _GATE = "where(random(3, t, n) < 0.8, relu(sum[e](x[t, e] * w[e, n])) * a[t, n], 0.0)"
 OPS = {
-    "product": (_op("x: float[T, E], w: float[E, N]", "y: float[T, N]", "y[t, n] = sum[e](x[t, e] * w[e, n])"), MATRICES),
+    "product": (
+        _op("x: float[T, E], w: float[E, N]", "y: float[T, N]", "y[t, n] = sum[e](x[t, e] * w[e, n])"),
+        MATRICES,
+    ),
     "gate": (_op("x: float[T, E], w: float[E, N], a: float[T, N]", "y: float[T, N]", f"y[t, n] = {_GATE}"), MATRICES),
     "turned": (
         _op(
@@ -22,7 +25,9 @@ OPS = {
         MATRICES,
     ),
     "heads_inside": (
-        _op("x: float[T, H, E], w: float[H, E, N]", "y: float[T, H, N]", "y[t, h, n] = sum[e](x[t, h, e] * w[h, e, n])"),
+        _op(
+            "x: float[T, H, E], w: float[H, E, N]", "y: float[T, H, N]", "y[t, h, n] = sum[e](x[t, h, e] * w[h, e, n])"
+        ),
         MATRICES | {"H": 2},
     ),
     "scaled_operand": (

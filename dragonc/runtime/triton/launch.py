@@ -28,7 +28,7 @@ Launcher = Callable[..., tuple[torch.Tensor, ...]]
 
 _SHAPES_KEPT = 4096
 # Gluon is experimental, and each release of Triton has renamed parts of it.
-_FIRST_UNTRIED_GLUON = (3, 10)
+_FIRST_UNTRIED_GLUON = "3.10.0a0"
 
 
 @cache

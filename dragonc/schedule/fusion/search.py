@@ -316,7 +316,9 @@ class _FusionSearch:
         """
         count = self.sizes.elements(scores.shape)
         readers = [t for t in self.partition.tensors() if scores in self.graph.operands(t)]
-        readers = [t for t in readers if (self.terms_of(t) if isinstance(t, Reduce) else self.sizes.elements(t.shape)) >= count]
+        readers = [
+            t for t in readers if (self.terms_of(t) if isinstance(t, Reduce) else self.sizes.elements(t.shape)) >= count
+        ]
         by_parts = any(isinstance(t, Reduce) and t.op == "max" and len(t.shape) == len(scores.shape) for t in readers)
         return readers if by_parts and scores in self.partition.stored else []
 

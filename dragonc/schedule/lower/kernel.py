@@ -18,6 +18,7 @@ from dragonc.kernel_ir.kernel import (
     Kernel,
     Load,
     Relabel,
+    Statement,
     Store,
     TileValue,
     all_statements,

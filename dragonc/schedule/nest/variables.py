@@ -151,7 +151,10 @@ class NestVariables(ABC):
             self.lent += filter(self.may_lend, self.nest.grid)
 
     def may_lend(self, variable: Axis) -> bool:
-        size, most = self.inlining.sizes.upper_bound(variable.size), self.nest.limits.get(variable, (0, _LONGEST_BORROWED))[1]
+        size, most = (
+            self.inlining.sizes.upper_bound(variable.size),
+            self.nest.limits.get(variable, (0, _LONGEST_BORROWED))[1],
+        )
         return variable in self.nest.grid and size is not None and size <= most
 
     def divisors(self) -> dict[Axis, int]:

@@ -6,8 +6,8 @@ after:  pivot[p] = max[v in p](z[v]);  weight[v] = exp(z[v] - pivot[v // 256]); 
 
 The kernel that makes a tile of scores knows its pivot, though not yet the maximum, so it can store the weights itself.
 
-Numerical condition: weights may be rounded to bf16, as they are anyway on their way into a product. The largest of a row
-is exactly 1, so `p - 1` keeps its digits. The sum of a row's weights is taken before they are rounded.
+Numerical condition: weights may be rounded to bf16, as they are anyway on their way into a product. The largest of a
+row is exactly 1, so `p - 1` keeps its digits. The sum of a row's weights is taken before they are rounded.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from math import inf
 
 from dragonc.ir.nodes import Apply, Compute, Expr, Node, Read, Reduce, Tensor
 from dragonc.ir.program import SizeFacts
-from dragonc.ir.scalars import TRUE, apply, where
+from dragonc.ir.scalars import TRUE, apply, as_expr, where
 from dragonc.ir.tensors import in_bounds, shape_of
 from dragonc.ir.traverse import all_tensors, replace, transform
 from dragonc.schedule.fusion.splitting import Parts
@@ -39,7 +39,7 @@ class _Softmax:
         self.scores, self.top, rows, note = scores, top, top.axes, top.note.renamed(f"{scores.label}_weight")
         parts = Parts(Reduce("sum", rows, top.over, top.body, note), count, sizes)
         pivots, self.top_of_pivots = Parts(top, count, sizes).split()
-        (part,), (position,), self.length = parts.spread, top.over, parts.over[0].size
+        (part,), (position,), self.length = parts.spread, top.over, as_expr(parts.over[0].size)
 
         def weight(own_part: Expr) -> Expr:
             """A part of nothing but -inf has no weight."""

@@ -39,7 +39,7 @@ Blocks = dict[Axis, int]
 
 
 class _Workloads(dict[tuple[frozenset[Axis], bool, Axis | None], Workload]):
-    """Those of one nest, by the tiled variables, `flipped` and the swept variable. Each is made when it is first asked for."""
+    """Those of one nest, by the tiled variables, `flipped` and the swept variable. Each is made on first use."""
 
     def __init__(self, summary: NestSummary) -> None:
         self.summary = summary

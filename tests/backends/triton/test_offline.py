@@ -3,6 +3,7 @@
 import os
 import re
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from functools import partial
 from multiprocessing import get_context
 from unittest.mock import patch
@@ -11,13 +12,16 @@ import pytest
 import triton
 from torch.torch_version import TorchVersion
 
-from dragonc.backends.triton import H100, TARGETS, emit_module
+from dragonc.backends.triton import H100, TARGETS, Card
+from dragonc.backends.triton.cost import specialised
 from dragonc.frontend import standard_definitions
 from dragonc.ir.types import DType, Kind
 from tests.differential.offline import check_offline
 from tests.differential.programs import Case
+from tests.support.gluon import HOPPER, warps_specialised
 from tests.support.offline import (
     bound_arguments,
+    clobbered_operands,
     compile_plans,
     early_uses,
     hazards,
@@ -33,6 +37,7 @@ from tests.support.plans import (
     scan_over_rows,
     training_plans,
 )
+from tests.support.specialised_ops import OPS
 from tests.support.tiles import sum_of_broadcasts
 
 PROJECTION = {"B": 8, "H": 4, "T": 512, "E": 256, "N": 8192}
@@ -129,6 +134,44 @@ def test_a_tma_tile_with_an_axis_between_its_sides_stays_in_shared_memory(offlin
     (kernel,) = offline(compile_plans, make_plan, H100, listing=True)
     assert "HGMMA" in kernel.sass and hazards(kernel) == {}
     assert "local_load" not in kernel.ttgir
+
+
+def specialised_kernels(name, seed):
+    source, sizes = OPS[name]
+    with warps_specialised(seed):
+        return compile_plans(partial(gradient_plan if seed else forward_plan, source, sizes), HOPPER, listing=True)
+
+
+@pytest.mark.parametrize(("name", "seed"), [("turned", 0), ("scaled_operand", 0), ("gate", 0), ("gqa", 1)])
+def test_specialised_warps_compile_without_a_known_fault(name, seed, offline):
+    kernels = offline(specialised_kernels, name, seed)
+    assert any("setmaxnreg" in kernel.ptx for kernel in kernels)
+    assert all(kernel.shared_bytes <= H100.shared_bytes for kernel in kernels)
+    assert not any(map(hazards, kernels))
+
+
+def held_operand_hazards():
+    """With these tiles, ptxas 12.8 gives the registers of the queries to the weights unless it is kept from that."""
+
+    def wanted(card, work):
+        fits = {product[:3] for product in work.products} == {(256, 64, 64)}
+        return [price._replace(seconds=1e-9) for price in prices(card, work) if fits and price.holds_operands]
+
+    prices = specialised.specialised_prices
+    card = replace(HOPPER, scalar_rate=HOPPER.scalar_rate * 4)
+    with patch.object(Card, "specialised_prices", wanted):
+        (kernel,) = compile_plans(partial(forward_plan, "row_l1_attention", ATTENTION), card, listing=True)
+    return "pmevent" in kernel.ptx, hazards(kernel)
+
+
+def test_an_operand_that_is_held_in_registers_survives_a_second_product(offline):
+    assert offline(held_operand_hazards) == (True, {})
+
+
+def test_a_write_to_a_held_operand_is_found():
+    loop = ["HGMMA.64x64x16.F32.BF16 R56, R152, gdesc[UR12], RZ", "FMUL R{}, R84, 0.125", "@P0 BRA 0x0"]
+    listing = "".join(f"/*{16 * place:04x}*/ {text};" for place, text in enumerate(loop))
+    assert clobbered_operands(listing.format(153)) and not clobbered_operands(listing.format(156))
 
 
 TWO_PRODUCTS = """op main(a: float[T, N], b: float[T, N], u: float[E, N], w: float[E, N]) -> (y: float[T, E]) {

@@ -13,13 +13,12 @@ from dragonc.schedule.tiling import specialised
 from dragonc.schedule.tiling.workload import Sweep
 from tests.differential.compare import poisoned
 from tests.support.arguments import random_arguments, results_and_gradients
-from tests.support.gluon import warps_specialised
+from tests.support.gluon import HOPPER, warps_specialised
 from tests.support.plans import definition_of, forward_plan
 from tests.support.small_tiles import assert_all_same
 from tests.support.specialised_ops import OPS
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-HOPPER = with_gluon(H100)
 
 
 @pytest.fixture

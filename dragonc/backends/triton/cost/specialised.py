@@ -72,7 +72,9 @@ def _seconds(card: Hardware, work: Work, held: list[Product], depth: int) -> flo
     costs = calibration.CONSTANTS.specialised
     arithmetic, products = work.operations / card.scalar_rate, 0.0
     waiting = costs.store_wait * max([a.times for a in work.accesses if a.is_store and a.in_loop], default=0)
-    waiting += costs.load_wait * sum([a.times for a in work.accesses if a.in_loop and not (a.is_store or a.feeds_product)])
+    waiting += costs.load_wait * sum(
+        [a.times for a in work.accesses if a.in_loop and not (a.is_store or a.feeds_product)]
+    )
     for p in work.products:
         # A left operand in shared memory competes with the right one for its bandwidth.
         columns = p.n + costs.columns_loaded * (p.loaded[0] and p not in held)

@@ -193,8 +193,8 @@ class ExpressionWriter:
                     return Code(f"{name} != 0", COMPARISON, True)
                 return self.converted(f"tl.cast({name}, {KIND_TYPES[expr.kind]})", _widened(name, expr.kind), 0)
             case Load(buffer):
-                name = self.repeated_load(expr, order) or self.paired_load(expr, order)
-                name = name or self.turned_load(expr, order) or self.load(expr, order)
+                wider = self.repeated_load(expr, order) or self.paired_load(expr, order)
+                name = wider or self.turned_load(expr, order) or self.load(expr, order)
                 self.blocks[self.depth(expr)].elementwise_loads.add(_load_key(expr, order))
                 if buffer.dtype.bits >= 32 or expr.kind is Kind.BOOL:
                     return Code(name)

@@ -175,7 +175,9 @@ class _OpWriter:
         # Triton would compile again for each value of these that is 1 or a multiple of 16.
         changing = [name for parameter, name in source.parameters.items() if self.changes(parameter)]
         name, parameters = self.kernel_names[id(launch)], list(source.parameters.values())
-        return str(self.macros.kernel(heading, name, parameters, changing, source.takes_stages, source.body, source.roles))
+        return str(
+            self.macros.kernel(heading, name, parameters, changing, source.takes_stages, source.body, source.roles)
+        )
 
     def changes(self, parameter: KernelParameter) -> bool:
         if isinstance(parameter, Poly):

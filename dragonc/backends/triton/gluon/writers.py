@@ -26,14 +26,18 @@ from dragonc.naming import Names
 # What templates/triton/rings.py.j2 defines or imports for kernels.
 ROLE_NAMES = (
     "gl", "gluon", "hopper", "tma", "COLUMN", "matrix_layout", "row_layout", "as_column", "across", "as_left_operand",
-    "as_matrix", "as_vector", "allocate_tiles", "allocate_ring", "start_store", "send", "receive", "release", "still_needed",
+    "as_matrix", "as_vector", "allocate_tiles", "allocate_ring", "start_store", "send", "receive", "release",
+    "still_needed",
 )  # fmt: skip
 
 
 def write_roles(kernel: Kernel, context: ModuleContext, new_names: Callable[[], Names], name: str) -> KernelSource:
     """The functions of the roles are called after `name`."""
     protocol, macros = Protocol(kernel), _macros()
-    consumer, producer = (writer(protocol, context, new_names()) for writer in (_ConsumerWriter, _ProducerWriter))
+    consumer, producer = (
+        _ConsumerWriter(protocol, context, new_names()),
+        _ProducerWriter(protocol, context, new_names()),
+    )
     sources = {f"{name}_consumer": consumer.source(), f"{name}_producer": producer.source()}
     parameters = {key: own for source in sources.values() for key, own in source.parameters.items()}
     rings = [(consumer.ring(r), parameters[r.descriptor], r.depth, r.parts) for r in protocol.rings]

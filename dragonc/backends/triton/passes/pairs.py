@@ -14,7 +14,7 @@ _FEWEST_PAIRS = 4
 
 
 class Pairs(NamedTuple):
-    """`both` has the lane `doubled` in place of `lane`. Of each pair, `member` is wanted, and only where `mask` holds."""
+    """`both` has the lane `doubled` in place of `lane`. Each pair's `member` is wanted, where `mask` holds."""
 
     lane: Axis
     doubled: Axis
@@ -43,6 +43,8 @@ def pairs_of(load: Load) -> Pairs | None:
     shared = [condition for condition in conjuncts(load.mask) if condition not in own]
     both = Load(load.buffer, (*others, start + doubled), all_of([*shared, in_range(start + doubled, length)]))
     # The other indices must be known to lie inside without any condition on this lane.
-    is_safe = all(set(conjuncts(in_range(*pair))) <= set(shared) for pair in zip(others, load.buffer.shape[:-1], strict=True))
+    is_safe = all(
+        set(conjuncts(in_range(*pair))) <= set(shared) for pair in zip(others, load.buffer.shape[:-1], strict=True)
+    )
     left = all_of(condition for condition in own if condition not in conjuncts(in_range(last, length)))
     return Pairs(lane, doubled, both, member, left) if is_safe else None
