@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dragonc.cli.output import write_files
-from dragonc.cli.selection import Job, kernel_target
+from dragonc.cli.selection import Job, card_named
 from dragonc.driver import pipeline
 from dragonc.driver.cache import cached
 from dragonc.errors import DragonError
@@ -56,9 +56,9 @@ def _files_of(job: Job, target: str, arch: str) -> Iterator[tuple[str, str]]:
 
 
 def _triton_module(jobs: list[Job], arch: str) -> str:
-    from dragonc.backends.triton import TARGETS, Gradient, emit_library
+    from dragonc.backends.triton import Gradient, emit_library
 
-    card = kernel_target("triton", arch)
+    card = card_named(arch)
     plans: list[tuple[Plan, Signature]] = []
     gradients = []
     for job in jobs:
@@ -67,4 +67,4 @@ def _triton_module(jobs: list[Job], arch: str) -> str:
             cotangents = {result: cotangent.name for result, cotangent in derivative.cotangents}
             gradients.append(Gradient(len(plans), len(plans) + 1, [name for _, name in derivative.wrt], cotangents))
         plans += [part.plan(card) for part in job.parts]
-    return cached(("Triton library", plans, card, gradients), lambda: emit_library(plans, TARGETS[arch], gradients))
+    return cached(("Triton library", plans, card, gradients), lambda: emit_library(plans, card, gradients))

@@ -52,6 +52,7 @@ def launch_entries(plan: Plan) -> list[Entry]:
             "repeats": repeats,
             "programs": _in_first_iteration(product(tuple(count for _, count in launch.kernel.grid))),
             "threads": launch.kernel.threads,
+            "specialised_warps": launch.kernel.specialises_warps,
             "lines": _line_entries(launch.report.lines),
             "reads": [buffer.name for buffer in launch.kernel.reads],
             "writes": [buffer.name for buffer in launch.kernel.writes],
@@ -89,6 +90,7 @@ def _describe(plan: Plan, scans: list[Entry], grouped: list[Entry], target: str)
         yield f"\n{number}. {entry['name']}: {entry['programs']} programs of {entry['threads']} threads{repeats}"
         arithmetic = f"{si(entry['matrix_operations'], 'op')} in matrix products, {si(entry['operations'], 'op')} other"
         fields = [
+            ("warps", "one loads, and two groups compute" * entry["specialised_warps"]),
             ("source", _source_lines(entry["lines"])),
             ("memory", f"{si(entry['bytes'], 'B')}: {', '.join(entry['reads'])} -> {', '.join(entry['writes'])}"),
             ("arithmetic", arithmetic),

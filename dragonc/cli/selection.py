@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from dragonc.cli.options import Choices, UsageError
 from dragonc.driver import pipeline
@@ -20,6 +21,9 @@ from dragonc.kernel_ir.plan import Plan
 from dragonc.kernel_ir.target import Target
 from dragonc.runtime.binding import const_value
 from dragonc.runtime.sizes import with_segment_counts
+
+if TYPE_CHECKING:
+    from dragonc.backends.triton import Card
 
 
 @dataclass(frozen=True)
@@ -78,14 +82,18 @@ class Job:
         targets.require_triton()
         import torch
 
+        from dragonc.runtime.triton.launch import target_for
         from dragonc.runtime.tuning.tuner import tuned_plan
 
         if not torch.cuda.is_available() or targets.triton_is_interpreted():
             raise TargetError("--tune times kernels, which needs a CUDA device, and TRITON_INTERPRET unset")
         device = torch.device("cuda", torch.cuda.current_device())
-        if (present := targets.machine("triton", str(device)).name) != target.name:
-            raise UsageError(f"--tune times kernels on this GPU, so it needs --arch {present}")
-        return tuned_plan(self.name, pipeline.optimised(self.source, variant.priced_by(target)), variant, device, {})
+        card = target_for(device)
+        if card.name != target.name:
+            raise UsageError(f"--tune times kernels on this GPU, so it needs --arch {card.name}")
+        card = replace(card, specialises_warps=card.specialises_warps and target.specialises_warps)
+        program = pipeline.optimised(self.source, variant.priced_by(target))
+        return tuned_plan(self.name, program, variant, card, device, {})
 
     def with_options(self, options: Options) -> Job:
         """Return the same op without its gradient, and untuned."""
@@ -121,10 +129,17 @@ def select(file: Path | None, op: str | None, choices: Choices, grad: bool | Non
 
 
 def kernel_target(target: str, arch: str) -> Target:
+    """Return the target as a call sees it."""
     if target == "wgsl":
         from dragonc.backends.wgsl import WEBGPU
 
         return WEBGPU
+    from dragonc.backends.triton import with_gluon
+
+    return with_gluon(card_named(arch))
+
+
+def card_named(arch: str) -> Card:
     from dragonc.backends.triton import TARGETS
 
     if arch not in TARGETS:

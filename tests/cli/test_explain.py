@@ -24,6 +24,16 @@ def test_grad_describes_the_vjp_op(program):
     assert {"grad_x", "grad_w", "grad_bias"} <= {name for kernel in report["kernels"] for name in kernel["writes"]}
 
 
+def test_shows_specialised_warps_where_a_call_gets_them_and_a_module_does_not():
+    attention = [EXAMPLES / "benchmarks/dense.dragon", "--op", "gqa", "--dim", "B=2,H=32,G=8,T=8192,N=128"]
+    attention += ["--dtype", "bf16"]
+    for arch, expected in (("sm_90", True), ("sm_80", False)):
+        kernels = json.loads(succeeds("explain", *attention, "--arch", arch, "--json"))["kernels"]
+        assert any(kernel["specialised_warps"] for kernel in kernels) is expected
+    assert "one loads" in succeeds("explain", *attention)
+    assert "gluon" not in succeeds("compile", *attention)
+
+
 def test_shows_the_form_of_a_scan():
     text = succeeds("explain", EXAMPLES / "gated_linear_attention.dragon", *SEQUENCES)
     assert "chunk" in text

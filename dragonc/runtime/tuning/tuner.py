@@ -33,14 +33,16 @@ def load_tuned(name: str, program: Program, variant: Variant) -> Launcher:
     def run(device: torch.device, *arguments: Any, sizes: Mapping[str, int]) -> tuple[torch.Tensor, ...]:
         nonlocal loaded
         if loaded is None:
-            loaded = load_plan(tuned_plan(name, program, variant, device, sizes), target_for(device))
+            card = target_for(device)
+            loaded = load_plan(tuned_plan(name, program, variant, card, device, sizes), card)
         return loaded(device, *arguments, sizes=sizes)
 
     return run
 
 
-def tuned_plan(name: str, program: Program, variant: Variant, device: torch.device, sizes: Mapping[str, int]) -> Plan:
-    card = target_for(device)
+def tuned_plan(
+    name: str, program: Program, variant: Variant, card: Card, device: torch.device, sizes: Mapping[str, int]
+) -> Plan:
     plans, path = Plans(name, program, variant, card), entry_path(name, program, variant, card, device)
     with _TUNING, torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         if remembered := _remembered(plans, card, read_entry(path)):

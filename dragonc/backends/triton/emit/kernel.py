@@ -20,6 +20,7 @@ from dragonc.backends.triton.emit.code import (
 from dragonc.backends.triton.emit.expressions import Block, ExpressionWriter, ModuleContext, Order, permuted, shape_of
 from dragonc.backends.triton.passes.descriptors import Descriptor
 from dragonc.backends.triton.passes.halving import sums_by_halves
+from dragonc.backends.triton.passes.pairs import pairs_of
 from dragonc.backends.triton.passes.peephole import with_cheaper_arithmetic
 from dragonc.backends.triton.passes.prefetch import pipelines_all_loads, with_early_vectors
 from dragonc.backends.triton.workarounds.accumulators import shares_an_accumulator
@@ -288,7 +289,7 @@ class KernelWriter(ExpressionWriter):
         value = store.value
         if not isinstance(value, Load) or value.buffer.role is Role.NUMBER or len(value.free) < len(order):
             return None
-        return self.load(value, order) if value.buffer.dtype is store.buffer.dtype else None
+        return self.load(value, order) if value.buffer.dtype is store.buffer.dtype and not pairs_of(value) else None
 
     def narrow(self, store: Store) -> str:
         """Return the name of the stored tile in the buffer's own type, which a descriptor needs."""
