@@ -28,6 +28,20 @@ def test_an_unrolled_scan_runs_the_steps_that_remain(steps):
     assert any(loop.loads_first for loop in statements(plan, For))
 
 
+def test_a_result_that_is_the_new_state_shares_its_product_and_takes_few_rows():
+    sizes = {"B": 21, "T": 5, "N": 256}
+    (plan,) = check(
+        "benchmarks/dense:elman",
+        sizes,
+        typical={"B": 64, "T": 1024},
+        card=H100,
+        precision=torch.float16,
+        w=torch.randn(256, 256).half() / 16,
+    )
+    (product,) = statements(plan, MatMul)
+    assert product.result.lanes[0].size == 8
+
+
 MIXING = """op main(x: float[T, N], w: float[N, N]) -> (y: float[T, N], now: float[N], before: float[N], rises: i32) {{
     now[n] = x[0, n]
     before[n] = 0.5

@@ -198,6 +198,7 @@ class _NestBuilder(NestScans):
             if renamed := self.renamed(self.nest.elements[tensor, earlier], earlier, indices):
                 return renamed
             self.note_lender(earlier, indices)
+        self.first_indices.setdefault(tensor, indices)
         value = self.computed(tensor, indices)
         if isinstance(tensor, Compute | Reduce) and _holds_product(value):
             self.nest.elements[tensor, indices] = value

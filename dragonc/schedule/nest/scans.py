@@ -16,6 +16,7 @@ from dragonc.ir.nodes import (
     Loop,
     Scan,
     Segments,
+    Tensor,
 )
 from dragonc.ir.scalars import (
     all_of,
@@ -43,6 +44,7 @@ class NestScans(NestVariables):
         self.states: dict[Carry, ScanState] = {}
         self.finished: set[Loop] = set()
         self.restarts: dict[Carry, Compute] = {}
+        self.first_indices: dict[Tensor, tuple[Expr, ...]] = {}
 
     @abstractmethod
     def expression(self, body: Expr, values: Mapping[Axis, Expr]) -> Expr:
@@ -105,7 +107,9 @@ class NestScans(NestVariables):
             else:
                 at.append(self.new_variable("slot", size))
                 picks.append((at[-1], index))
-        own = self.states.setdefault(carry, ScanState(carry, tuple(at), nest.serial)).variables
+        if carry not in self.states:
+            self.states[carry] = ScanState(carry, self._variables_for(carry, tuple(at)), nest.serial)
+        own = self.states[carry].variables
         for old, new in zip(own, at, strict=True):
             if old is not new or old not in nest.grid:
                 nest.whole.update({old: None, new: None})
@@ -116,6 +120,19 @@ class NestScans(NestVariables):
             picked = guarded(all_of(apply("eq", slot, index) for slot, index in picks), promote(value, Kind.INT))
             value = Fold("sum", tuple(slot for slot, _ in picks), picked, DType.F32, None)
         return truth(value) if carry.kind is Kind.BOOL else value
+
+    def _variables_for(self, carry: Carry, read_at: tuple[Axis, ...]) -> tuple[Axis, ...]:
+        """Where a root reads the update, the state takes its variables, so that one product serves both."""
+        nest, scan = self.nest, self.scans[carry.loop]
+        wanted = self.first_indices.get(scan.updates[scan.carries.index(carry)], read_at)
+        taken = {nest.serial, *read_at}
+        own = list(read_at)
+        for position, (variable, index) in enumerate(zip(read_at, wanted, strict=True)):
+            is_free = index in nest.grid and index not in taken and variable not in nest.grid
+            if is_free and isinstance(index, Axis) and index.size == variable.size:
+                own[position] = index
+                taken.add(index)
+        return tuple(own)
 
     def recurrence(self, state: ScanState) -> NestScan:
         scan = self.scans[state.carry.loop]

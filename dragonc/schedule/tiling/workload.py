@@ -139,8 +139,9 @@ class Workload:
         for _, term, dtype, *_ in self.multiplications:
             side, depth = self.summary.setting.target.least_product[dtype]
             # The steps of a scan wait for each other, so more programs gain even where they half fill an instruction.
-            columns = side // 2 if nest.serial and len(self.multiplications) == 1 and term.n in nest.grid else side
-            for variable, least in ((term.m, side), (term.n, columns), (term.k, depth)):
+            is_step = nest.serial and len(self.multiplications) == 1 and term.m in nest.grid
+            rows = min(side, 8) if is_step and dtype.bits == 16 else side
+            for variable, least in ((term.m, rows), (term.n, side), (term.k, depth)):
                 self.shortest_sides[variable] = max(least, self.shortest_sides.get(variable, 1))
         self.states = [self._place((), frozenset(entry.state.variables)) for entry in nest.recurrences]
         along = {t.addressing.contiguous[0][0] for t in self.transfers if t.addressing.contiguous}

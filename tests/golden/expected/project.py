@@ -4,12 +4,24 @@ import torch
 import triton
 import triton.language as tl
 
+ON_NVIDIA = tl.constexpr(torch.version.hip is None and not triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def sigmoid(x):
+    if ON_NVIDIA:
+        # As exact as Triton's division, which takes several more instructions to allow for subnormal numbers.
+        divisor = 1.0 + tl.exp2(x * -1.4426950408889634)
+        return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [divisor], tl.float32, True, 1)
+    else:
+        return 1.0 / (1.0 + tl.exp(-x))
+
 
 @triton.jit
 def tanh(x):
     square = x * x
     near_zero = x + x * square * (-0.33333333 + square * (0.13333333 + square * (-0.053968254 + square * 0.021869489)))
-    return tl.where(square < 0.09, near_zero, 1.0 - 2.0 / (tl.exp(2.0 * x) + 1.0))
+    return tl.where(square < 0.09, near_zero, 1.0 - 2.0 * sigmoid(-2.0 * x))
 
 
 def size_from(choose, *axes):

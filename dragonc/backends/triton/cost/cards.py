@@ -6,7 +6,7 @@ from functools import lru_cache
 from types import MappingProxyType
 
 from dragonc.backends.triton.cost import calibration
-from dragonc.backends.triton.cost.resources import SharedMemory, registers, tensor_columns, uses_warp_groups
+from dragonc.backends.triton.cost.resources import SharedMemory, is_thin, registers, tensor_columns, uses_warp_groups
 from dragonc.backends.triton.cost.scans import ScanDemand
 from dragonc.backends.triton.cost.specialised import LAUNCHED_WARPS, specialised_prices
 from dragonc.backends.triton.cost.timing import UNROLLS, Demand, Hardware, Traffic
@@ -128,6 +128,8 @@ class Card(Hardware):
 
     def _warp_counts(self, work: Work) -> tuple[int, ...]:
         elements = max(work.largest_tile, work.held, work.temporaries)
+        if any(map(is_thin, work.products)):
+            return (4, 8)
         if work.products:
             return (4, 8) if elements > 4096 else (2, 4) if elements <= 512 or len(work.products) > 1 else (4,)
         return (1,) if elements <= 128 else (1, 2, 4) if elements <= 1024 else (4, 8) if elements <= 8192 else (8, 16)

@@ -22,6 +22,11 @@ def uses_warp_groups(product: Product, has_warp_groups: bool) -> bool:
     return has_warp_groups and product.dtype is not DType.F32 and product.m >= 64 and product.n >= 16
 
 
+def is_thin(product: Product) -> bool:
+    """Return whether its rows half fill an instruction. Then reading its right operand is what takes time."""
+    return product.m < 16
+
+
 def registers(work: Work, threads: int, has_warp_groups: bool, by_fragments: bool = False) -> float:
     """Estimate the registers of one thread.
 
@@ -77,7 +82,9 @@ def registers(work: Work, threads: int, has_warp_groups: bool, by_fragments: boo
     # Other products than those of warp groups hold their operands in registers too.
     fragments = 0.0
     for p in work.products:
-        if by_fragments and p.dtype is not DType.F32:
+        if is_thin(p):
+            tiles += p.k * p.n * p.dtype.bits / 32
+        elif by_fragments and p.dtype is not DType.F32:
             fragments = max(fragments, min(p.k, _FRAGMENT_DEPTH) * sqrt(p.m * p.n * threads) * 0.15)
         elif not uses_warp_groups(p, has_warp_groups):
             tiles += p.k * sqrt(p.m * p.n * threads) * (1 if p.dtype is DType.F32 else 0.15)
