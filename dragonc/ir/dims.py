@@ -164,6 +164,10 @@ def ceil_div(numerator: Dim, denominator: Dim) -> Dim:
     return floor_div(numerator + denominator - 1, denominator)
 
 
+def power_of_two_above(value: int) -> int:
+    return 1 << max(value - 1, 0).bit_length()
+
+
 def is_zero(dim: Dim) -> Dim:
     """Return 1 where a size that is never negative is 0, and otherwise 0."""
     return floor_div(1, dim + 1)

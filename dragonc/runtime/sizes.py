@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from math import isqrt
 
+from dragonc.ir.dims import power_of_two_above
 from dragonc.ir.program import SizeFacts
 
 _SMALL = 256
@@ -35,7 +36,7 @@ def is_round(size: int) -> bool:
 def bucket(size: int) -> tuple[int, int]:
     """Return the typical and the greatest of the sizes that share a plan with this one."""
     if size <= _SMALL:
-        top = 1 << max(size - 1, 0).bit_length()
+        top = power_of_two_above(size)
         return top, top
     # Buckets are centred on powers of two, so that lengths scattered around one share a plan.
     exponent = (size * size).bit_length() // 2

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from math import isqrt
 
-from dragonc.ir.dims import Dim, ceil_div
+from dragonc.ir.dims import Dim, ceil_div, power_of_two_above
 from dragonc.ir.lifting import Lifting
 from dragonc.ir.nodes import Axis, Carry, Final, Loop, Node, Scan, Stack, Step, Tensor
 from dragonc.ir.program import SizeFacts
@@ -57,7 +57,7 @@ def _part_length(scan: Scan, sizes: SizeFacts, rates: ScanRates) -> int | None:
     wanted = rates.processors * _ENTRIES_PER_PROCESSOR // max(entries, 1)
     if wanted < _FEWEST_PARTS or chunks < _FEWEST_CHUNKS:
         return None
-    return 1 << (max(-(-chunks // wanted), isqrt(chunks) // 2, _SHORTEST_PART) - 1).bit_length()
+    return power_of_two_above(max(-(-chunks // wanted), isqrt(chunks) // 2, _SHORTEST_PART))
 
 
 class _Parts:

@@ -7,7 +7,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from dragonc.ir.dims import product
+from dragonc.ir.dims import power_of_two_above, product
 from dragonc.ir.nodes import Axis, Carry, Compute, Const, Expr, Loop, Node, Read, Reduce, Tensor
 from dragonc.ir.scalars import FALSE, TRUE, all_of, any_of, as_expr, fresh_axis, guarded, in_range, promote, sum_of
 from dragonc.ir.tensors import (
@@ -170,7 +170,7 @@ def _correction(update: Update, taken: Sequence[Axis], name: str) -> Correction:
             f"{name} is corrected {rank} times a step, and only a fixed number up to {_HIGHEST_RANK} is chunked"
         )
     others = (axis for write in update.feedback for axis in write.over)
-    slot = fresh_axis("write", 1 << max(rank - 1, 1).bit_length(), {*taken, *others})
+    slot = fresh_axis("write", power_of_two_above(max(rank, 2)), {*taken, *others})
     sides: list[list[Expr]] = []
     for write, count, first in zip(update.feedback, counts, accumulate(counts, initial=0), strict=False):
         place, lengths = slot - as_expr(first), shape_of(write.over)

@@ -18,6 +18,7 @@ from math import inf
 from typing import NamedTuple
 
 from dragonc.ir.analysis.zeros import support
+from dragonc.ir.dims import power_of_two_above
 from dragonc.ir.nodes import Apply, Axis, Expr, Read, Reduce, Tensor
 from dragonc.ir.scalars import TRUE, apply, promote, where
 from dragonc.ir.tensors import in_bounds, is_inlinable, shape_of, unfold
@@ -26,7 +27,6 @@ from dragonc.ir.types import Kind
 from dragonc.schedule.fusion.splitting import Parts, ends_at_length
 from dragonc.schedule.nest.online import is_maximum_of, is_proportional
 from dragonc.schedule.prepare.storage import StorageFormats
-from dragonc.schedule.tiling.search import power_of_two_above
 
 # A weight, a deviation or a mean is followed through this many tensors.
 _DEEPEST = 3

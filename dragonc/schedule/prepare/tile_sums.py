@@ -7,7 +7,7 @@ after:  part[t, g, n] sums the 32 values of d that program g holds, and d_b sums
 from collections.abc import Iterator, Sequence
 from math import prod
 
-from dragonc.ir.dims import Shape
+from dragonc.ir.dims import Shape, power_of_two_above
 from dragonc.ir.nodes import Axis, Carry, Compute, Final, Loop, Read, Reduce, Scan, Stack, Step, Tensor
 from dragonc.ir.program import SizeFacts
 from dragonc.ir.scalars import zero
@@ -16,7 +16,6 @@ from dragonc.ir.tensors import axes_of, filled, fresh_axes, shape_of
 from dragonc.ir.traverse import reads, substitute
 from dragonc.schedule.graph import Graph
 from dragonc.schedule.nest.nodes import TileSum
-from dragonc.schedule.tiling.search import power_of_two_above
 
 # The entries of state that one program holds: of all the steps of a period together, and of one step.
 _ENTRIES_IN_PARALLEL, _ENTRIES_IN_SEQUENCE = 8192, 16384

@@ -11,6 +11,7 @@ from itertools import permutations
 from math import prod
 from typing import NamedTuple
 
+from dragonc.ir.dims import power_of_two_above
 from dragonc.ir.nodes import Axis
 from dragonc.ir.scalars import linear_form
 from dragonc.kernel_ir.target import Price, Work
@@ -92,10 +93,6 @@ class _RankedTiling(NamedTuple):
 def _findings(structure: Hashable) -> dict[bool, list[_RankedTiling]]:
     """The tilings that fit, of all that a quick and a thorough search tried. Threads that race store equal lists."""
     return {}
-
-
-def power_of_two_above(value: int) -> int:
-    return 1 << max(value - 1, 0).bit_length()
 
 
 class TileSearch:
