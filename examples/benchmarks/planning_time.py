@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from dragonc.backends.triton import H100
+from dragonc.backends.triton import H100, with_gluon
 from dragonc.backends.wgsl import WEBGPU
 from dragonc.driver import pipeline
 from dragonc.driver.source import Source, floating
@@ -58,9 +58,9 @@ def for_training(source: Source, variant: Variant, target: Target) -> Iterator[P
 
 # By heading: what is planned, for which target, and whether the sizes are fixed.
 COLUMNS: dict[str, tuple[Programs, Target, bool]] = {
-    "vjp": (with_vjp, H100, True),
-    "training": (for_training, H100, True),
-    "open sizes": (with_vjp, H100, False),
+    "vjp": (with_vjp, with_gluon(H100), True),
+    "training": (for_training, with_gluon(H100), True),
+    "open sizes": (with_vjp, with_gluon(H100), False),
     "WGSL": (with_vjp, WEBGPU, True),
 }
 
