@@ -1,6 +1,6 @@
 """Runs ops and their gradients once at ragged sizes, for a memory checker to watch.
 
-compute-sanitizer --error-exitcode 1 python -m tests.sanitize [--boxes] [OP ...]
+compute-sanitizer --error-exitcode 1 python -m tests.sanitize [--boxes | --roles] [OP ...]
 
 Besides the standard ops there are some whose addresses come from data, which here is as wrong as it can be.
 """
@@ -15,7 +15,9 @@ from dragonc.backends.triton.cost import cards
 from dragonc.frontend import standard_definitions
 from tests.support.arguments import random_arguments, results_and_gradients
 from tests.support.formulas import HALF
+from tests.support.gluon import warps_specialised
 from tests.support.plans import definition_of
+from tests.support.specialised_ops import OPS
 
 # No size but the experts' I, which whole groups must fill, is a multiple of a tile or of a word.
 SIZES = {"B": 2, "H": 3, "T": 203, "E": 75, "N": 141, "D": 53, "M": 3, "K": 2, "X": 5, "O": 77, "I": 192, "group": 64}
@@ -48,6 +50,13 @@ ON_DATA = {
 }
 
 
+def error_with_roles(name, device):
+    source, sizes = OPS[name]
+    definition = definition_of(source)
+    with warps_specialised(0):
+        return error_of(dragonc.Op(definition), random_arguments(definition.signature, sizes, HALF), device)
+
+
 def worst_error(name, device, sizes=SIZES):
     if name not in ON_DATA:
         arguments = random_arguments(standard_definitions()[name].signature, sizes, HALF)
@@ -76,15 +85,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ops", nargs="*", metavar="OP", help=f"default: every standard op, {', '.join(ON_DATA)}")
     parser.add_argument("--boxes", action="store_true", help="use tensor descriptors, as only large kernels would")
+    parser.add_argument("--roles", action="store_true", help=f"specialise warps, in these ops: {', '.join(OPS)}")
     options = parser.parse_args()
-    names, sizes = options.ops or [*standard_definitions(), *ON_DATA], ALIGNED_SIZES if options.boxes else SIZES
+    names = options.ops or (OPS if options.roles else [*standard_definitions(), *ON_DATA])
+    device, sizes = "cuda" if torch.cuda.is_available() else "cpu", ALIGNED_SIZES if options.boxes else SIZES
     if options.boxes:
         cards._DESCRIPTOR_SECONDS = 0
     # Each tensor gets an allocation of its own, so that a stray access cannot land in a neighbour.
     os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
     errors = []
     for name in names:
-        errors.append(worst_error(name, "cuda" if torch.cuda.is_available() else "cpu", sizes))
+        errors.append(error_with_roles(name, device) if options.roles else worst_error(name, device, sizes))
         print(f"{name}: error {errors[-1]:.1e}", flush=True)
     raise SystemExit(not all(error <= TOLERANCE for error in errors))
 
