@@ -98,7 +98,7 @@ class Work(NamedTuple):
     crosswise_reductions: tuple[tuple[int, float], ...] = ()
     revisited: float = 0  # Bytes that it goes through more than once,
     reloaded: float = 0  # and those that it loads after the first time.
-    longest_over_mean: float = 1  # Where data gives its programs different lengths.
+    longest_over_mean: float = 1  # Where data or a mask gives its programs different lengths.
     step_tile: StepTile | None = None
     buffers: int = 0  # How many the whole kernel reads or writes.
 

@@ -32,12 +32,14 @@ def specialised_tilings(search: TileSearch, thorough: bool = True) -> Iterator[T
         return
     if not (plain := search.ranked()) or plain[0].price.seconds <= _SHORTEST_SECONDS:
         return
+    # Where a mask trims loops, one wave of programs lasts as long as one that runs every iteration.
+    longest = 1 / min([share for chain in summary.shares.values() for _, share in chain if share >= 0.5], default=1)
     patterns = dict.fromkeys(frozenset(tiling.blocks) for tiling in plain if len(tiling.blocks) <= _MOST_LANES)
     for tiled, flipped in product(list(patterns)[: _MOST_PATTERNS if thorough else 1], (False, True)):
         for blocks in _all_blocks(search, search.workloads[tiled, flipped, None], thorough):
             for sweep in (None, *_sweeps(summary, blocks, _SWEEP_LENGTHS if thorough else 1)):
                 work = search.workloads[tiled, flipped, sweep and sweep.variable].work(blocks, sweep)
-                for price in target.specialised_prices(work):
+                for price in target.specialised_prices(work._replace(longest_over_mean=longest)):
                     yield Tiling(search.workloads, blocks, flipped, price, sweep)
 
 

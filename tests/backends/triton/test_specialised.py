@@ -45,6 +45,12 @@ def test_results_and_gradients_at_ragged_sizes(name, seed, check):
     assert check(*OPS[name], seed)
 
 
+def test_one_wave_of_programs_of_uneven_lengths_is_priced_by_its_longest():
+    sizes = {"B": 8, "H": 4, "T": 512, "N": 8192, "D": 256}
+    plan = forward_plan("benchmarks/stateless_attention:stateless_attention", sizes, HOPPER)
+    assert all(step.report.work.programs > HOPPER.processors for step in plan.launches)
+
+
 def sweeps(kernel):
     return any(isinstance(loop, For) and any(isinstance(s, Store) for s in loop.body) for loop in kernel.body)
 

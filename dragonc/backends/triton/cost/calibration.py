@@ -81,7 +81,6 @@ class KernelCosts:
 class CostsWithoutProducts(KernelCosts):
     reduction_in_warp: float  # Takes the place of `reduction` where a program is one warp.
     saturating_warps: float  # The warps on a processor whose loops, not unrolled, keep enough loads under way.
-    repeated_by_warp: float  # The share of a small, sparse load's cost that each warp adds by repeating it.
 
 
 @dataclass(frozen=True)

@@ -91,5 +91,5 @@ def _seconds(card: Hardware, work: Work, held: list[Product], depth: int) -> flo
     program = costs.start + exposed + soft_maximum(busy, max([moved / rate, *refills]), costs.sharpness)
     program += _SHALLOW * max(refills, default=0)
     memory = costs.memory * work.memory_bytes / card.memory_rate
-    on_chip = ceil(work.programs / card.processors) * program
+    on_chip = max(ceil(work.programs / card.processors), work.longest_over_mean) * program
     return card.launch_seconds + soft_maximum(on_chip, memory, costs.memory_sharpness)

@@ -66,17 +66,6 @@ class Traffic:
             rate = card.cache_rate * card.processors * matrix.sustained_cache
             self.sustained_seconds = self.streamed_bytes * work.programs / rate
 
-    def seconds_with(self, warps: int) -> float:
-        """Triton has every warp load the whole of a tile that has fewer elements than there are threads."""
-        threads, repeat = warps * self.card.warp, calibration.CONSTANTS.without_products.repeated_by_warp
-        small = [a for a in self.work.accesses if self._is_interleaved(a) and 1 < a.elements < threads]
-        return self.seconds + warps * repeat * sum(map(self._access_seconds, small))
-
-    def _is_interleaved(self, access: Access) -> bool:
-        """An inner loop's other iterations take the elements between, as from a vector beside packed weights."""
-        is_sparse = _SHORT_STEP < access.step <= _SECTOR_BYTES / access.element_bytes
-        return is_sparse and len(access.loops) > 1 and not (access.is_store or self.work.products)
-
     def _access_seconds(self, access: Access) -> float:
         costs, matrix = self.costs, self.matrix
         # Triton sees that elements are adjacent only along one lane.
@@ -88,9 +77,7 @@ class Traffic:
             unaligned = matrix.unaligned_operand if access.feeds_product else costs.unaligned
             waste = (access.step if is_strided else waste) * unaligned
             waste *= self.common.scattered if is_strided and self.work.rank > 2 else 1
-        if self._is_interleaved(access):
-            waste, cost = access.step, costs.load
-        elif not self.work.products:
+        if not self.work.products:
             cost = costs.store if access.is_store else costs.load
         elif access.feeds_product:
             by_pointers = matrix.operand_in_loop if access.in_loop else matrix.operand
@@ -127,10 +114,9 @@ class Demand:
             # In a chain of products, warp groups only share out rows. Each does all the work on a shorter tile.
             short = sum([p.m * p.n * p.times for p in work.products if p.m < 16 * warps])
             arithmetic *= 1 + matrix.repeated_rows * short / sum([p.m * p.n * p.times for p in work.products])
-        moving = traffic.seconds if has_products else traffic.seconds_with(warps)
-        greatest = max(products, moving, arithmetic)
+        greatest = max(products, traffic.seconds, arithmetic)
         overlap = matrix.overlap_with_epilogue if has_epilogue else costs.overlap
-        busy = greatest + overlap * (products + moving + arithmetic - greatest)
+        busy = greatest + overlap * (products + traffic.seconds + arithmetic - greatest)
         # Loads run ahead, but a warp waits for its products before it does arithmetic on them.
         if has_epilogue:
             serial = matrix.serial_wide_with_epilogue if warps > 4 else matrix.serial_with_epilogue
