@@ -5,7 +5,7 @@ after:  the programs go down and then along a band of 16 rows, and a wave covers
 """
 
 from collections.abc import Container, Mapping
-from math import log2, prod, sqrt
+from math import log2, sqrt
 
 from dragonc.ir.dims import Dim
 from dragonc.ir.nodes import Axis, Expr
@@ -31,19 +31,10 @@ def grid_order(summary: NestSummary, uneven: Container[Axis]) -> list[Axis]:
 
 def band_height(summary: NestSummary, blocks: Mapping[Axis, int], row: Axis, column: Axis) -> int:
     """Return the rows of tiles in a band of the two fastest grid variables, or 1 if they need no bands."""
-    setting, extent, grid = summary.setting, summary.extent, summary.nest.grid
-
-    def bytes_along(own: Axis, other: Axis) -> float:
-        """Return what one program reads that all programs along `other` read too."""
-        reached = {
-            fetch.tensor: prod(blocks.get(v, 1) if v in grid else extent[v] for v in fetch.free)
-            for fetch in summary.fetches
-            if own in fetch.free and other not in fetch.free
-        }
-        return sum(setting.bytes_of(tensor, count) for tensor, count in reached.items())
-
+    extent, wave = summary.extent, summary.setting.target.processors
     rows, columns = (-(-extent[variable] // blocks.get(variable, 1)) for variable in (row, column))
-    row_bytes, column_bytes, wave = bytes_along(row, column), bytes_along(column, row), setting.target.processors
+    row_bytes = summary.bytes_shared_along(column, blocks, varying=row)
+    column_bytes = summary.bytes_shared_along(row, blocks, varying=column)
     if not (summary.knows_sizes and row_bytes and column_bytes * columns > _CACHED_BYTES):
         return 1
 

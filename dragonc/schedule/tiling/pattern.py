@@ -1,7 +1,7 @@
 """What a kernel does once it is known which of its variables have more than one lane, but not how many."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from itertools import filterfalse
@@ -165,6 +165,15 @@ class NestSummary:
             for write in self.nest.writes
         }
         return sum(setting.bytes_of(tensor, count) for tensor, count in (*reached.items(), *written.items()))
+
+    def bytes_shared_along(self, variable: Axis, blocks: Mapping[Axis, int], varying: Axis | None = None) -> float:
+        """Return what one program reads that all along `variable` read too. With `varying`, only what that changes."""
+        reached = {
+            fetch.tensor: prod(blocks.get(v, 1) if v in self.nest.grid else self.extent[v] for v in fetch.free)
+            for fetch in self.fetches
+            if variable not in fetch.free and (varying is None or varying in fetch.free)
+        }
+        return sum(self.setting.bytes_of(tensor, count) for tensor, count in reached.items())
 
     def product_shapes(self, fold: Fold) -> tuple[tuple[Axis, Axis, Axis], ...]:
         return _product_shapes(fold, self.ordered(fold.free))

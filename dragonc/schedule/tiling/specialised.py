@@ -70,19 +70,9 @@ def _sweeps(summary: NestSummary, blocks: Blocks, count: int) -> Iterator[Sweep]
     trips = {variable: -(-summary.extent[variable] // blocks.get(variable, 1)) for variable in summary.nest.grid}
     for variable in trips:
         if variable in blocks and all(variable in fold.free for fold in summary.folds):
-            if _shared_bytes(summary, blocks, variable) * summary.setting.target.processors > _CACHED_BYTES:
+            if summary.bytes_shared_along(variable, blocks) * summary.setting.target.processors > _CACHED_BYTES:
                 continue
             others = prod(trips.values()) // trips[variable]
             parts = max(summary.setting.target.processors // others, 1)
             lengths = dict.fromkeys(-(-trips[variable] // (parts << more)) for more in range(count))
             yield from (Sweep(variable, length) for length in lengths if length >= _SHORTEST_SWEEP)
-
-
-def _shared_bytes(summary: NestSummary, blocks: Blocks, swept: Axis) -> float:
-    """Return the size of what all the tiles of one sweep read."""
-    reached = {
-        fetch.tensor: prod(blocks.get(v, 1) if v in summary.nest.grid else summary.extent[v] for v in fetch.free)
-        for fetch in summary.fetches
-        if swept not in fetch.free
-    }
-    return sum(summary.setting.bytes_of(tensor, count) for tensor, count in reached.items())

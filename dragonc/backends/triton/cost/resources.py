@@ -19,7 +19,7 @@ _FRAGMENT_DEPTH = 64
 
 
 def uses_warp_groups(product: Product, has_warp_groups: bool) -> bool:
-    return has_warp_groups and product.dtype is not DType.F32 and product.m >= 64 and product.n >= 16
+    return has_warp_groups and product.dtype is not DType.F32 and product.m >= 64
 
 
 def is_thin(product: Product) -> bool:

@@ -82,7 +82,7 @@ def find_tma_tiles(kernel: Kernel) -> dict[Load | Store, TmaTile]:
 def _tma_tile_of(access: Load | Store, kernel: Kernel) -> TmaTile | None:
     buffer, indices = access.buffer, access.indices
     lanes = tma_axes(buffer, indices, set(kernel.lanes))
-    if not lanes or any(isinstance(size, int) and size > I32_MAX for size in buffer.shape):
+    if not lanes or _is_too_long(buffer):
         return None
     rows, columns = (lane.size for lane in lanes if isinstance(lane.size, int))
     row_axis = next(axis for axis, index in enumerate(indices) if lanes[0] in index.free)
@@ -102,10 +102,14 @@ def vector_tile(load: Load) -> TmaTile | None:
     lane = tma_column(buffer, load.indices, load.free) if len(load.free) == 1 and last.free else None
     if not lane or not isinstance(lane.size, int) or any(index.free for index in others) or _other_masks(load) != []:
         return None
-    if any(isinstance(size, int) and size > I32_MAX for size in buffer.shape):
+    if _is_too_long(buffer):
         return None
     corner = (*others, substitute(last, {lane: Const(0)}))
     return TmaTile(Descriptor(buffer, (*[1] * len(others), lane.size), None), (lane,), corner)
+
+
+def _is_too_long(buffer: Buffer) -> bool:
+    return any(isinstance(size, int) and size > I32_MAX for size in buffer.shape)
 
 
 def _other_masks(access: Load | Store) -> list[Expr] | None:
