@@ -21,6 +21,8 @@ def awaited_results(loop: For) -> set[TileValue]:
     awaited = {p.result for p in products if only_accumulates and not _is_direct(p.left, p)}
     # Whether an operand in TF32 goes through registers depends on how it lies, so either fault may apply.
     awaited |= {product.result for product in products if product.operand_type is DType.TF32}
+    # This is for speed alone: an operand's registers would stay taken while the next product's is computed.
+    awaited |= {p.result for p in _left_running(products, loop)[1:] if not _is_direct(p.left, p)}
     return awaited | {
         product.result
         for product in _left_running(products, loop)
