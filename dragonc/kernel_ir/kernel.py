@@ -190,6 +190,7 @@ class For:
     carried: tuple[Carried, ...]
     body: tuple[Statement, ...]
     is_rare: bool = field(default=False, kw_only=True)  # It seldom runs, so it is not worth a pipeline's memory.
+    is_edge: bool = field(default=False, kw_only=True)  # It covers only the few tiles that a mask cuts through.
     loads_first: bool = False  # Asks that an iteration start all the loads that it can before anything else.
 
 
@@ -216,6 +217,7 @@ class Kernel:
     most_registers: int = 0  # For each thread, if there is a limit.
     specialises_warps: bool = False  # Asks that one warp load for the others, which share out the rows.
     holds_operands: bool = False  # Asks that those keep in registers the left operands that no loop changes.
+    defers_products: bool = False  # Asks that those start a loop's last product in the next iteration.
     labels: Mapping[Expr, str] = field(default_factory=dict, compare=False)  # The user's names for some tiles.
 
 

@@ -101,6 +101,7 @@ class Work(NamedTuple):
     longest_over_mean: float = 1  # Where data or a mask gives its programs different lengths.
     step_tile: StepTile | None = None
     buffers: int = 0  # How many the whole kernel reads or writes.
+    row_operations: float = 0  # Those operations that are on a vector which all rows of the products share.
 
     @property
     def matrix_operations(self) -> float:
@@ -117,6 +118,7 @@ class Price(NamedTuple):
     most_registers: int = 0
     specialises_warps: bool = False
     holds_operands: bool = False
+    defers_products: bool = False
 
 
 class Target(ABC):

@@ -36,6 +36,7 @@ class Compiled(NamedTuple):
     ptx: str
     sass: str
     tensor_columns: int
+    defers_products: bool
 
 
 def compile_plans(make_plans, card, size=16, listing=False, planned_for=None):
@@ -47,7 +48,8 @@ def compile_plans(make_plans, card, size=16, listing=False, planned_for=None):
             binary = compile_launch(plan, launch, card, size)
             texts = (binary.asm["ttgir"], binary.asm["ptx"], disassemble(binary)) if listing else ("", "", "")
             columns = getattr(binary.metadata, "tmem_size", 0)
-            found.append(Compiled(launch.kernel.name, binary.metadata.shared, launch.kernel.stages, *texts, columns))
+            kernel, shared = launch.kernel, binary.metadata.shared
+            found.append(Compiled(kernel.name, shared, kernel.stages, *texts, columns, kernel.defers_products))
     return found
 
 
@@ -119,7 +121,7 @@ def hazards(kernel):
     """By kind, the known faults of the toolchain that the listings of a kernel show."""
     found = {
         "early uses": early_uses(kernel.sass),
-        "clobbered operands": clobbered_operands(kernel.sass),
+        "clobbered operands": clobbered_operands(kernel.sass, kernel.defers_products),
         "overwritten operands": overwritten_operands(kernel.ttgir, kernel.stages),
         "stale accumulators": stale_accumulators(kernel.ttgir),
         "overlaid descriptors": overlaid_descriptors(kernel.ptx),
@@ -197,13 +199,19 @@ def early_uses(sass):
     return found
 
 
-def clobbered_operands(sass):
-    """The instructions of a loop that write a left operand which the loop got from outside, and will read again."""
+def clobbered_operands(sass, defers=False):
+    """The instructions of a loop that write a left operand which the loop got from outside, and will read again.
+
+    With `defers`, a loop's last product is meant to get its operand from the iteration before.
+    """
     listing = [(int(address, 16), text) for address, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", sass)]
     found = []
     for end, closing in listing:
         branch = re.search(r"BRA(?:\.U !?UP\d,)? (0x\w+)", closing)
         body = [text for address, text in listing if branch and int(branch[1], 16) <= address <= end]
+        if defers:
+            ends = [at for at, text in enumerate(body) if "GMMA" in text and "gsb0" in text]
+            body = [text for at, text in enumerate(body) if "GMMA" not in text or at <= max(ends[:-1], default=-1)]
         written, from_outside = set(), set()
         # A wait for a barrier jumps back from the kernel's end, and each role returns to the start.
         for text in [] if any(re.search(r"USETMAXREG|^EXIT", text) for text in body) else body:

@@ -41,6 +41,14 @@ OPS = {
     "swiglu": ("benchmarks/common:swiglu", MATRICES),
     "gqa": ("benchmarks/dense:gqa", HEADS),
     "row_l1": ("row_l1_attention", HEADS | {"H": 1, "D": 40}),
+    "cache": (
+        _op(
+            "q: float[T, N], k: float[S, N], v: float[S, N], used: i32",
+            "y: float[T, N]",
+            "y[t, d] = sum[s](where(s < t + used, relu(sum[n](q[t, n] * k[s, n])), 0.0) * v[s, d])",
+        ),
+        {"T": 136, "S": 600, "N": 64},
+    ),
     "lengths": (
         _op(
             "q: float[T, N], k: float[S, N], used: i32",

@@ -387,5 +387,6 @@ class _FusionSearch:
         found += [partition.group_of[other] for other in stored]
         if isinstance(tensor, Stack) and tensor.scan.form.is_elementwise:
             found += [group for group in partition.groups() if group.tiling and tensor.scan in group.nest.scans]
-        found += [group for other in stored for group in partition.users(other) if set(loads) <= set(group.loads)]
+        shared = stored if found or reductions else loads
+        found += [group for other in shared for group in partition.users(other) if set(loads) <= set(group.loads)]
         return sorted(dict.fromkeys(found), key=lambda group: -len({*group.loads, *group.inlines} & {*loads, *inlines}))

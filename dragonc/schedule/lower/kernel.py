@@ -113,5 +113,6 @@ class _KernelLowering(ScanLowering):
             most_registers=price.most_registers,
             specialises_warps=price.specialises_warps,
             holds_operands=price.holds_operands,
+            defers_products=price.defers_products,
             labels=self.labels,
         )

@@ -60,6 +60,7 @@ class Stretch(NamedTuple):
     stop: Expr
     known: Sequence[Expr] = ()
     listed: TileList | None = None
+    is_edge: bool = False
 
 
 class ReductionLowering(ExpressionLowering):
@@ -99,7 +100,7 @@ class ReductionLowering(ExpressionLowering):
             if len(joined) == 1
             else [Stretch(as_expr(0), as_expr(counter_size))]
         )
-        for start, stop, known, listed in ranges:
+        for start, stop, known, listed, is_edge in ranges:
             counter, body = self.iteration_of(joined, scope)
             if listed:
                 tile = within(self.entry(listed.tiles, listed, scope, counter), self.trip_count(joined[0]))
@@ -116,7 +117,10 @@ class ReductionLowering(ExpressionLowering):
                 self.iterate(loop, inner, before, body, deferred) if inner else self.accumulate(before, body, deferred)
             )
             carried = tuple(Carried(inside[fold], totals[fold], updated[fold], final[fold]) for fold in totals)
-            scope.statements.append(For(counter, start, stop, carried, tuple(body.statements), is_rare=body.is_rare))
+            statements = tuple(body.statements)
+            scope.statements.append(
+                For(counter, start, stop, carried, statements, is_rare=body.is_rare, is_edge=is_edge)
+            )
             totals = dict(final)
         return totals
 
@@ -199,9 +203,9 @@ class ReductionLowering(ExpressionLowering):
         first = apply("minimum", first, stop) if 1 in signs else start
         last = apply("maximum", apply("minimum", last, stop), first) if -1 in signs else stop
         stretches = [
-            Stretch(start, first),
+            Stretch(start, first, is_edge=True),
             Stretch(first, last, [limit.condition for limit in limits]),
-            Stretch(last, stop),
+            Stretch(last, stop, is_edge=True),
         ]
         return [stretch for stretch in stretches if stretch.start is not stretch.stop]
 

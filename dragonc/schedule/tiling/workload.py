@@ -148,6 +148,8 @@ class Workload:
         plain = () if pattern.products else self.lane_reductions
         self.crosswise_reductions = [place for over, place in plain if along.isdisjoint(over)]
         self.rank = max([len(place.lanes) for place in self.operations], default=0)
+        row_axes = {each.term.m for each in self.multiplications}
+        self.on_rows = [p for p in self.operations if row_axes and len(p.lanes) == 1 and row_axes.isdisjoint(p.lanes)]
 
     def _place(self, chain: Chain, free: frozenset[Axis]) -> _LoopContext:
         place = self._places.get((chain, free))
@@ -454,6 +456,7 @@ class Workload:
             longest_over_mean=min(max(segments / 2, 1), _LONGEST_OVER_MEAN),
             step_tile=self._step_tile(blocks) if self.scans else None,
             buffers=self.summary.buffers,
+            row_operations=sum([elements[place] * self.operations[place] * times[place] for place in self.on_rows]),
         )
 
 

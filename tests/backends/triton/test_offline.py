@@ -150,6 +150,13 @@ def test_specialised_warps_compile_without_a_known_fault(name, seed, offline):
     assert not any(map(hazards, kernels))
 
 
+def test_a_deferred_product_neither_spills_nor_meets_a_known_fault(offline):
+    make_plan = partial(forward_plan, "benchmarks/dense:gqa", {"B": 2, "H": 32, "G": 8, "T": 8192, "N": 128})
+    assert make_plan(HOPPER).launches[0].kernel.defers_products
+    (kernel,) = offline(compile_plans, make_plan, HOPPER, listing=True)
+    assert hazards(kernel) == {} and "STL" not in kernel.sass
+
+
 def held_operand_hazards():
     """With these tiles, ptxas 12.8 gives the registers of the queries to the weights unless it is kept from that."""
 

@@ -7,6 +7,7 @@ import dragonc
 from dragonc.backends.triton import H100, TARGETS, Card, emit_module
 from dragonc.backends.triton.cost.cards import with_gluon
 from dragonc.backends.triton.gluon import protocol
+from dragonc.backends.triton.gluon.overlap import LeftOperand
 from dragonc.kernel_ir.kernel import For, Store
 from dragonc.runtime.triton import launch
 from dragonc.schedule.tiling import specialised
@@ -70,6 +71,30 @@ def test_the_last_sweep_may_be_short(swept, holds, check, monkeypatch):
     monkeypatch.setattr(Card, "specialised_prices", one_kind)
     (kernel,) = check(OPS["gate"][0], {"T": 136, "E": 56, "N": 72} | {swept.upper(): 1104}, gradients=False)
     assert sweeps(kernel)
+
+
+@pytest.fixture
+def deferring(monkeypatch):
+    prices = Card.specialised_prices
+    monkeypatch.setattr(Card, "specialised_prices", lambda *given: [p for p in prices(*given) if p.defers_products])
+
+
+def has_deferred_product(kernel):
+    loops = [s for s in protocol.Protocol(kernel).statements if isinstance(s, For)]
+    return any(isinstance(entry.updated, LeftOperand) for loop in loops for entry in loop.carried)
+
+
+@pytest.mark.parametrize("used", [-200, 0, 100, 330, 600])
+def test_a_deferred_product_in_a_loop_of_any_length(used, check, deferring):
+    kernels = check(*OPS["cache"], gradients=False, used=torch.tensor(used, dtype=torch.int32))
+    assert any(map(has_deferred_product, kernels))
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(("name", "sizes"), [("gqa", {"T": 456}), ("scaled_operand", {})])
+def test_a_deferred_product_beside_masks_and_rescaling(name, sizes, seed, check, deferring):
+    source, others = OPS[name]
+    assert any(map(has_deferred_product, check(source, others | sizes, seed, gradients=False)))
 
 
 def test_a_nan_in_padding_goes_nowhere(check):

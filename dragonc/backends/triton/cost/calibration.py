@@ -79,6 +79,8 @@ class KernelCosts:
 
 @dataclass(frozen=True)
 class CostsWithoutProducts(KernelCosts):
+    interleaved_load: float  # For each warp, since all of them repeat a sparse load that they broadcast.
+    reduction_by_warp: float  # What each further warp adds to a reduction in a step, whose exchange it takes part in.
     reduction_in_warp: float  # Takes the place of `reduction` where a program is one warp.
     saturating_warps: float  # The warps on a processor whose loops, not unrolled, keep enough loads under way.
 
@@ -165,8 +167,10 @@ class SpecialisedCosts:
 
     peak_rate: float  # The share of the card's rate that matrix instructions reach.
     columns_loaded: float  # What a left operand in shared memory adds to the width of a product.
+    columns_passing: float  # And what each tile adds that is read from there to compute one.
     # What the products and the arithmetic of a program add to the time of one consumer.
     in_turn: float
+    deferred_in_turn: float
     arithmetic: float
     # The cost of a byte that moves outside all loops.
     load: float

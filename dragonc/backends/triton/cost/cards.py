@@ -132,6 +132,8 @@ class Card(Hardware):
             return (4, 8)
         if work.products:
             return (4, 8) if elements > 4096 else (2, 4) if elements <= 512 or len(work.products) > 1 else (4,)
+        if work.serial_steps and work.lane_reductions and 1024 < elements <= 2048:
+            return (1, 2, 4)
         return (1,) if elements <= 128 else (1, 2, 4) if elements <= 1024 else (4, 8) if elements <= 8192 else (8, 16)
 
     def settings_for(self, launch: Launch) -> list[Price]:

@@ -65,6 +65,11 @@ class Traffic:
         if work.matrix_operations > _LONG_LAUNCH_SECONDS * card.matrix_rate * card.processors:
             rate = card.cache_rate * card.processors * matrix.sustained_cache
             self.sustained_seconds = self.streamed_bytes * work.programs / rate
+        # An inner loop's other iterations take the elements between these, as from a vector beside packed weights.
+        sparse = [
+            a for a in work.accesses if _SHORT_STEP < a.step <= _SECTOR_BYTES / a.element_bytes and not a.is_store
+        ]
+        self.interleaved_loads = 0.0 if work.products else sum([a.times for a in sparse if len(a.loops) > 1])
 
     def _access_seconds(self, access: Access) -> float:
         costs, matrix = self.costs, self.matrix
@@ -114,6 +119,9 @@ class Demand:
             # In a chain of products, warp groups only share out rows. Each does all the work on a shorter tile.
             short = sum([p.m * p.n * p.times for p in work.products if p.m < 16 * warps])
             arithmetic *= 1 + matrix.repeated_rows * short / sum([p.m * p.n * p.times for p in work.products])
+        arithmetic += self.plain.interleaved_load * warps * traffic.interleaved_loads
+        if work.serial_steps and not has_products:
+            arithmetic += self.plain.reduction_by_warp * (warps - 1) * work.lane_reductions
         greatest = max(products, traffic.seconds, arithmetic)
         overlap = matrix.overlap_with_epilogue if has_epilogue else costs.overlap
         busy = greatest + overlap * (products + traffic.seconds + arithmetic - greatest)

@@ -14,6 +14,7 @@ from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
+from dragonc.backends.triton.gluon.overlap import with_deferred_products
 from dragonc.backends.triton.passes.descriptors import Descriptor, TmaTile, find_tma_tiles, vector_tile
 from dragonc.backends.triton.passes.peephole import with_cheaper_arithmetic
 from dragonc.ir.nodes import Axis, Expr
@@ -24,6 +25,7 @@ from dragonc.kernel_ir.kernel import (
     LaneReduce,
     Load,
     MatMul,
+    Relabel,
     Statement,
     Store,
     TileValue,
@@ -85,6 +87,7 @@ class Protocol:
 
     def __init__(self, kernel: Kernel) -> None:
         kernel = with_cheaper_arithmetic(kernel)
+        kernel = with_deferred_products(kernel) if kernel.defers_products else kernel
         self.statements = list(all_statements(kernel.body))
         self.products = [statement for statement in self.statements if isinstance(statement, MatMul)]
         self.row = self.products[0].result.lanes[0]
@@ -222,7 +225,8 @@ class Protocol:
     def obstacles(self) -> Iterator[str]:
         """Yield what keeps the kernel from running with specialised warps."""
         kernel, row = self.kernel, self.row
-        if any(not isinstance(statement, MatMul | LaneReduce | Store | For) for statement in self.statements):
+        others = [s for s in self.statements if not isinstance(s, MatMul | LaneReduce | Store | For)]
+        if not all(isinstance(s, Relabel) and s.lanes == s.result.lanes for s in others):
             yield "a statement that moves values between threads"
         if set(kernel.reads) & set(kernel.writes) or any(s.accumulate for s in self.statements if isinstance(s, Store)):
             yield "a buffer that it both reads and writes"

@@ -14,13 +14,14 @@ from dragonc.backends.triton.emit.code import ATOM, SUM, Code, variables_in
 from dragonc.backends.triton.emit.expressions import ModuleContext, Order
 from dragonc.backends.triton.emit.kernel import KernelSource, KernelWriter
 from dragonc.backends.triton.emit.operations import KIND_TYPES
+from dragonc.backends.triton.gluon.overlap import LeftOperand
 from dragonc.backends.triton.gluon.protocol import CONSUMERS, Await, Protocol, Receive, Release, Ring, SharedTile, Step
 from dragonc.backends.triton.passes.descriptors import Descriptor
 from dragonc.ir.nodes import Axis, Expr
 from dragonc.ir.scalars import is_const
 from dragonc.ir.traverse import subexpressions
-from dragonc.ir.types import STORAGE_NAMES
-from dragonc.kernel_ir.kernel import For, Kernel, LaneReduce, Load, MatMul, Statement, Store, TileValue
+from dragonc.ir.types import STORAGE_NAMES, DType
+from dragonc.kernel_ir.kernel import For, Kernel, LaneReduce, Load, MatMul, Relabel, Statement, Store, TileValue
 from dragonc.naming import Names
 
 # What templates/triton/rings.py.j2 defines or imports for kernels.
@@ -56,6 +57,10 @@ def write_roles(kernel: Kernel, context: ModuleContext, new_names: Callable[[], 
 
 def _macros() -> Any:
     return templates("triton").get_template("roles.j2").module
+
+
+def _left_operand(tile: str, dtype: DType, columns: object) -> str:
+    return f"as_left_operand({tile}.to(tl.{STORAGE_NAMES[dtype]}), {columns})"
 
 
 class _RoleWriter(KernelWriter):
@@ -161,6 +166,9 @@ class _ConsumerWriter(_RoleWriter):
             self.start(statement)
         elif isinstance(statement, LaneReduce):
             self.define(statement.result, f"as_column({self.reduction(statement)})")
+        elif isinstance(statement, Relabel):  # A line of its own keeps its arithmetic ahead of the next wait.
+            text, result = self.full(statement.source, statement.lanes), statement.result
+            self.bind(result, self.assign(text, self.hints.of(result), self.innermost))
         else:
             super().statement(statement)
             for operand in self.hoisted.pop(self.innermost, {}).values():
@@ -184,6 +192,11 @@ class _ConsumerWriter(_RoleWriter):
         if not order:
             return super().filled(value, kind_type, order)
         return f"gl.full({self.shape(order)}, {value}, {kind_type}, {self.layout(order)})"
+
+    def full(self, expr: Expr, order: Order) -> str:
+        if isinstance(expr, LeftOperand):
+            return _left_operand(self.full(expr.tile, order), expr.dtype, expr.columns)
+        return super().full(expr, order)
 
     def expanded(self, code: Code, lanes: frozenset[Axis], order: Order) -> Code:
         if self.row in lanes:
@@ -247,8 +260,7 @@ class _ConsumerWriter(_RoleWriter):
     def operand_in_registers(self, product: MatMul) -> str:
         left, order = product.left, (self.row, product.over)
         code = Code(self.load(left, order)) if isinstance(left, Load) else self.tile(left, order)
-        narrow = f"{code.inside(ATOM)}.to(tl.{STORAGE_NAMES[product.operand_type]})"
-        text = f"as_left_operand({narrow}, {product.result.lanes[1].size})"
+        text = _left_operand(code.inside(ATOM), product.operand_type, product.result.lanes[1].size)
         own = self.hoisted.setdefault(self.depth(left), {}) if self.depth(left) < self.innermost else {}
         if text not in own:
             own[text] = self.assign(text, f"{self.hints.of(left)}_operand", self.depth(left)).text
