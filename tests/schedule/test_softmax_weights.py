@@ -5,10 +5,12 @@ import pytest
 import torch
 
 import dragonc
+from dragonc.backends.triton.passes.reuse import reusable_arguments
 from dragonc.interpreter import interpret
 from dragonc.ir.program import SizeFacts
 from dragonc.ir.traverse import all_tensors
 from dragonc.ir.types import DType
+from dragonc.kernel_ir.plan import buffer_bytes
 from dragonc.schedule.prepare.softmax_weights import with_weights_for
 from tests.support.formulas import assert_near_in_norm
 from tests.support.gluon import HOPPER
@@ -27,7 +29,9 @@ def test_a_loss_over_a_vocabulary_holds_one_matrix_in_bf16_and_runs_three_produc
     tokens, width, words = 8192, 2048, 65536
     plans = training_plans(HEAD_LOSS, {"T": tokens, "E": width, "V": words}, ["x", "w"], HOPPER)
     assert [saved.dtype for saved in plans[0].results if saved.shape == (tokens, words)] == [DType.BF16]
-    assert all(plan.scratch_bytes({}) < 2**25 for plan in plans)
+    ((gradient, weights),) = reusable_arguments(plans[1]).items()
+    assert weights.shape == (tokens, words) and weights.name.startswith("saved")
+    assert plans[0].scratch_bytes({}) < 2**25 and plans[1].scratch_bytes({}) == buffer_bytes(gradient, {})
     assert sum(step.report.matrix_operations for plan in plans for step in plan.launches) == 6 * tokens * width * words
 
 

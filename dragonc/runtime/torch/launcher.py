@@ -56,6 +56,10 @@ class Launcher:
         results = _launch_in_place(count)(self._key, tensors, numbers, sizes, inout)
         return [results] if count == 1 else list(results or ())
 
+    def run_last(self, values: Sequence[Any], spent: tuple[int, ...]) -> Sequence[Tensor]:
+        """Work like `run`, given that nothing will read the values at the positions `spent` again."""
+        return self._run(values, spent)
+
     def _in_place(self, values: Sequence[Any]) -> Sequence[Tensor]:
         tensors = [values[position] for position in self.tensor_positions]
         strides = tuple([tensor.stride() for tensor in tensors])
@@ -85,20 +89,20 @@ class Launcher:
     def _key(self) -> str:
         return torch_keys.encode(self.runtime, self.stage.request, sorted(self.sizes))
 
-    def _on_host(self, values: Sequence[Any]) -> Sequence[Tensor]:
+    def _on_host(self, values: Sequence[Any], spent: tuple[int, ...] = ()) -> Sequence[Tensor]:
         from dragonc.runtime import arrays
 
         host = [to_numpy(value) if isinstance(value, Tensor) else value for value in values]
         return [from_numpy(result) for result in arrays.run(self.stage, host, self.sizes)]
 
-    def _on_triton(self, values: Sequence[Any]) -> Sequence[Tensor]:
+    def _on_triton(self, values: Sequence[Any], spent: tuple[int, ...] = ()) -> Sequence[Tensor]:
         determinism = (
             torch._C._get_deterministic_algorithms() and 1 + torch._C._get_deterministic_algorithms_warn_only()
         )
         kernels, sizes = self._for_strides(determinism, *[values[at].stride() for at in self.tensor_positions])
         if self.stage.number_positions:
             values = self.stage.with_typed_numbers(values)
-        return kernels(self._device, *values, sizes=sizes)  # type: ignore[no-any-return]
+        return kernels(self._device, *values, sizes=sizes, spent=spent)  # type: ignore[no-any-return]
 
     def _load(self, determinism: int, *all_strides: tuple[int, ...]) -> tuple[Callable[..., Any], dict[str, int]]:
         """`determinism` only keys the cache: the stage reads torch's setting for itself."""

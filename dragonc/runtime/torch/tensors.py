@@ -96,15 +96,19 @@ class PreparedCall:
         if torch.is_grad_enabled():
             found = self._differentiable_gradients(inputs, cotangents)
         else:
-            launcher, values = self._backward(*[c is not None for c in cotangents]), [*inputs, *given, *kept]
-            found = launcher.dispatch(values) if needs_dispatcher(values) else launcher.run(values)
+            (launcher, saved), values = self._backward(*[c is not None for c in cotangents]), [*inputs, *given, *kept]
+            spent = () if torch._C._autograd._get_current_graph_task_keep_graph() else saved
+            found = launcher.dispatch(values) if needs_dispatcher(values) else launcher.run_last(values, spent)
         for position, gradient in zip(self._gradient_positions, found, strict=True):
             gradients[position] = gradient
         return gradients
 
-    def _prepare_backward(self, *present: bool) -> Launcher:
+    def _prepare_backward(self, *present: bool) -> tuple[Launcher, tuple[int, ...]]:
+        """Also return the positions of those inputs that were saved for it alone, and are no results."""
         used = tuple(result.name for result, has in zip(self._runtime.signature.results, present, strict=True) if has)
-        return Launcher(self._runtime, self.stage.request._replace(used=used), self.forward.sizes)
+        kept = enumerate(self.stage.kept, len(self._positions) + len(used))
+        saved = tuple(position for position, output in kept if output >= self.result_count)
+        return Launcher(self._runtime, self.stage.request._replace(used=used), self.forward.sizes), saved
 
     def _differentiable_gradients(self, inputs: list[Any], cotangents: Sequence[Tensor | None]) -> Sequence[Tensor]:
         """Saved tensors have no history, so a backward pass that is differentiated again starts from the inputs."""

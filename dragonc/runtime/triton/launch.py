@@ -84,7 +84,7 @@ def module_source(plan: Plan, card: Card) -> str:
 
 
 def load_plan(plan: Plan, target: Target) -> Launcher:
-    """Return a function of (device, *arguments, sizes)."""
+    """Return a function of (device, *arguments, sizes, spent), which may destroy the arguments at those positions."""
     assert isinstance(target, Card)
     module = import_source(module_source(plan, target))
     # There are none if the module was loaded before, or if Triton interprets.
@@ -92,8 +92,10 @@ def load_plan(plan: Plan, target: Target) -> Launcher:
         vars(module).update({name: KernelLauncher(kernel, step, target, module.__name__), "torch": _QUICK_TORCH})
     launch, needed = module.launch, launch_sizes(plan)
 
-    def run(device: torch.device, *arguments: Any, sizes: Mapping[str, int]) -> tuple[torch.Tensor, ...]:
-        values = [sizes[name] for name in needed]
+    def run(
+        device: torch.device, *arguments: Any, sizes: Mapping[str, int], spent: tuple[int, ...] = ()
+    ) -> tuple[torch.Tensor, ...]:
+        values = [*map(sizes.__getitem__, needed), spent]
         if device.type != "cuda":
             with np.errstate(all="ignore"):  # The interpreter computes padding lanes with NumPy.
                 return launch(device, *arguments, *values)

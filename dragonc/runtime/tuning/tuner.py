@@ -30,12 +30,14 @@ def load_tuned(name: str, program: Program, variant: Variant) -> Launcher:
     """Tune at the first call, which brings the run-time sizes and strides. Tuning never sees its arguments."""
     loaded: Launcher | None = None
 
-    def run(device: torch.device, *arguments: Any, sizes: Mapping[str, int]) -> tuple[torch.Tensor, ...]:
+    def run(
+        device: torch.device, *arguments: Any, sizes: Mapping[str, int], spent: tuple[int, ...] = ()
+    ) -> tuple[torch.Tensor, ...]:
         nonlocal loaded
         if loaded is None:
             card = target_for(device)
             loaded = load_plan(tuned_plan(name, program, variant, card, device, sizes), card)
-        return loaded(device, *arguments, sizes=sizes)
+        return loaded(device, *arguments, sizes=sizes, spent=spent)
 
     return run
 

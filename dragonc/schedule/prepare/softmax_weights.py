@@ -69,4 +69,10 @@ class _Softmax:
             at = (*node.axes, *node.over)
             if shape_of(at) == self.scores.shape and node.body is self.weight_at(at):
                 return Reduce("sum", self.total.axes, self.total.over, self.total.body, node.note)
+        match node:
+            case Apply("mul", (Apply("mul", (Read(weights) as weight, scale)), factor)) | Apply(
+                "mul", (factor, Apply("mul", (Read(weights) as weight, scale)))
+            ) if weights is self.weights and factor.free < weight.free:
+                # Neither a weight nor a scale exceeds 1, so this order overflows no sooner.
+                return weight * (scale * factor)
         return self.weight_for(node)

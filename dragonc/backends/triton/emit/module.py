@@ -18,6 +18,7 @@ from dragonc.backends.triton.emit.sizes import SizeHints, SizeWriter, floor_oper
 from dragonc.backends.triton.emit.wrapping import wrap_lines
 from dragonc.backends.triton.gluon.writers import ROLE_NAMES, write_roles
 from dragonc.backends.triton.passes.descriptors import Descriptor
+from dragonc.backends.triton.passes.reuse import reusable_arguments, with_arguments_released
 from dragonc.backends.triton.workarounds.accumulators import stores_by_tma_in_a_loop
 from dragonc.ir.dims import Dim, Poly, Quotient, never_negative, product, symbols
 from dragonc.ir.primitives import MIX_STEPS
@@ -32,7 +33,7 @@ _RESERVED = (
     "range", "max", "min", "float", "int", "bool", "len", "list", "isinstance", "next", "ValueError", "TypeError",
     "quotient", "size_from", "first", "broadcast_size", "checked", "devices", "anywhere",
     "TmaDescriptor", "TensorDescriptor", "DragonError", "TargetError", "check_capability", "has_tensor_memory",
-    "RingDescriptor", "shared_layout",
+    "RingDescriptor", "shared_layout", "spent",
 )  # fmt: skip
 # Triton binds a kernel's arguments in generated code that has names of its own, and beside the launch's options.
 _RESERVED_IN_KERNELS = (
@@ -44,6 +45,7 @@ _RESERVED_IN_KERNELS = (
 
 def emit_module(plan: Plan, signature: Signature | None = None, card: Card = H100) -> str:
     """Return the kernels and `launch(device, *arguments, *launch_sizes(plan))`, which checks nothing.
+    It may overwrite and empty the arguments at the positions `spent`.
 
     With a signature, also a function of the op's name that checks its arguments and finds the sizes, and each kernel
     is headed by its source lines. Triton's cache key holds a kernel's line number, so without a signature the text
@@ -130,6 +132,7 @@ class _OpWriter:
         self.counters = context.counters
         self.sizes = SizeWriter(self.names, self.divide_sizes, context.size_hints, self.counters)
         self.divides = self.is_standalone = False
+        self.reusable = reusable_arguments(plan)
 
     def parts(self, signature: Signature | None) -> dict[str, Any]:
         plan, self.is_standalone = self.plan, signature is not None
@@ -138,7 +141,8 @@ class _OpWriter:
         citations = signature and Citations(plan, signature.quotations)
         kernels = [self.kernel(launch, citations.heading(launch) if citations else "") for launch in plan.launches]
         views = [(self.name(b), torch_type(b.dtype)) for b in plan.arguments if b.in_words]
-        steps = list(map(self.step, _with_results_allocated(plan)))
+        allocated = _with_results_allocated(plan)
+        steps = list(map(self.step, allocated if self.is_standalone else with_arguments_released(plan, allocated)))
         by_tma = {p.buffer for kernel in self.kernels.values() for p in kernel.parameters if isinstance(p, Descriptor)}
         # The entry function finds its sizes one by one, so it spells what it derives from them in place.
         in_place = partial(_extent, SizeWriter(self.names, self.divide_sizes))
@@ -190,7 +194,11 @@ class _OpWriter:
 
     def allocation(self, buffer: Buffer) -> str:
         shape = list(map(self.dim, allocated_shape(buffer)))
-        return str(self.macros.allocate(self.name(buffer), shape, torch_type(buffer.dtype)))
+        name, argument = self.name(buffer), self.reusable.get(buffer)
+        text = str(self.macros.allocate(name, shape, torch_type(buffer.dtype)))
+        if argument is None or self.is_standalone:
+            return text
+        return str(self.macros.reuse(name, self.name(argument), self.plan.arguments.index(argument), text))
 
     def argument(self, kernel: Kernel, parameter: KernelParameter) -> str:
         if isinstance(parameter, Descriptor):
@@ -205,6 +213,8 @@ class _OpWriter:
         match step:
             case Allocate(buffer):
                 return self.allocation(buffer)
+            case Release(buffer) if buffer.role is Role.ARGUMENT:
+                return str(self.macros.release_spent(self.name(buffer), self.plan.arguments.index(buffer)))
             case Release(buffer):
                 return f"del {self.name(buffer)}"
             case Repeat(counter, count, steps):
