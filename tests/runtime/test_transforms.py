@@ -145,7 +145,7 @@ def test_kernels_give_them_too(name, in_dims):
 
 def test_nested_maps_are_one_launch_each_way(monkeypatch):
     launches, run = [], Launcher._on_host
-    monkeypatch.setattr(Launcher, "_on_host", lambda self, values: launches.append(self) or run(self, values))
+    monkeypatch.setattr(Launcher, "_on_host", lambda self, *given: launches.append(self) or run(self, *given))
     x, w = normal(2, 5, 4).requires_grad_(), normal(3, 4, 6).requires_grad_()
     y = vmap(vmap(lambda x, w: DENSE(x, w, 0.5, shift=1)[0], (None, 0)), (0, None))(x, w)
     found = torch.autograd.grad(y.sum(), (x, w))

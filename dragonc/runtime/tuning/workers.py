@@ -150,7 +150,7 @@ def compile_job(gpu: Any, job: CompileJob) -> int:
         torch.empty(value[0], dtype=getattr(torch, value[1]), device="meta") if isinstance(value, tuple) else value
         for value in job.arguments
     ]
-    FunctionType(scope["launch"].__code__, scope | kernels)(torch.device("meta"), *arguments)
+    FunctionType(scope["launch"].__code__, scope | kernels)(torch.device("meta"), *arguments, spent=())
     return kernels[names[job.kernel]].shared_bytes
 
 

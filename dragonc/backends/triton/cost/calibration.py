@@ -80,7 +80,7 @@ class KernelCosts:
 @dataclass(frozen=True)
 class CostsWithoutProducts(KernelCosts):
     interleaved_load: float  # For each warp, since all of them repeat a sparse load that they broadcast.
-    reduction_by_warp: float  # What each further warp adds to a reduction in a step, whose exchange it takes part in.
+    reduction_by_warp: float  # What each further warp adds to a reduction in a step, where warps share a loaded row.
     reduction_in_warp: float  # Takes the place of `reduction` where a program is one warp.
     saturating_warps: float  # The warps on a processor whose loops, not unrolled, keep enough loads under way.
 

@@ -61,6 +61,7 @@ class Traffic:
                 self.late_bytes += a.elements * a.element_bytes
             if not a.feeds_product and a.elements > 1024 and (a.is_store or not a.in_loop):
                 self.tile_wait += (matrix.store_wait if a.is_store else matrix.load_wait) * a.times
+        self.longest_streamed_run = max([a.run for a in work.accesses if a.in_loop and not a.is_store], default=0)
         self.sustained_seconds = 0.0
         if work.matrix_operations > _LONG_LAUNCH_SECONDS * card.matrix_rate * card.processors:
             rate = card.cache_rate * card.processors * matrix.sustained_cache
@@ -120,7 +121,7 @@ class Demand:
             short = sum([p.m * p.n * p.times for p in work.products if p.m < 16 * warps])
             arithmetic *= 1 + matrix.repeated_rows * short / sum([p.m * p.n * p.times for p in work.products])
         arithmetic += self.plain.interleaved_load * warps * traffic.interleaved_loads
-        if work.serial_steps and not has_products:
+        if work.serial_steps and not has_products and traffic.longest_streamed_run > _VECTOR * card.warp:
             arithmetic += self.plain.reduction_by_warp * (warps - 1) * work.lane_reductions
         greatest = max(products, traffic.seconds, arithmetic)
         overlap = matrix.overlap_with_epilogue if has_epilogue else costs.overlap
