@@ -11,19 +11,20 @@ from torch.torch_version import TorchVersion
 from examples.benchmarks.rows import FORWARD, OURS, TRAINING
 
 Result = dict[str, Any]
+_WALL, _DEVICE = "milliseconds", "device_milliseconds"
 
 
-def _valid_time(measurement: Result) -> float | None:
-    return None if measurement["failure"] else measurement["milliseconds"]
+def _valid_time(measurement: Result, clock: str = _WALL) -> float | None:
+    return None if measurement["failure"] else measurement[clock]
 
 
-def fastest_peer(result: Result) -> tuple[float, str] | None:
-    times = {name: _valid_time(found) for name, found in result["contenders"].items() if name != OURS}
+def fastest_peer(result: Result, clock: str = _WALL) -> tuple[float, str] | None:
+    times = {name: _valid_time(found, clock) for name, found in result["contenders"].items() if name != OURS}
     return min(((time, name) for name, time in times.items() if time), default=None)
 
 
-def speedup(result: Result) -> float | None:
-    ours, peer = _valid_time(result["contenders"][OURS]), fastest_peer(result)
+def speedup(result: Result, clock: str = _WALL) -> float | None:
+    ours, peer = _valid_time(result["contenders"][OURS], clock), fastest_peer(result, clock)
     return peer[0] / ours if ours and peer else None
 
 
@@ -78,10 +79,10 @@ def summary(results: list[Result]) -> Iterator[str]:
 
 
 def draw_chart(run: Result, path: Path) -> None:
-    """Speed-ups of the rows that have a peer. It draws nothing if none has."""
+    """Speed-ups in device time, which does not vary with the host. It draws nothing if no row has a peer."""
     from matplotlib.figure import Figure
 
-    shown = [(result, gain) for result in run["results"] if (gain := speedup(result))]
+    shown = [(result, gain) for result in run["results"] if (gain := speedup(result, _DEVICE))]
     shown = [entry for entry in shown if entry[0]["group"] == "main"] or shown
     if not shown:
         return
@@ -90,11 +91,13 @@ def draw_chart(run: Result, path: Path) -> None:
     for which, label, colour in ((FORWARD, "forward", "#4c78a8"), (TRAINING, "forward and backward", "#f58518")):
         bars = [(place, result, gain) for place, (result, gain) in enumerate(shown) if result["pass"] == which]
         drawn = axes.barh([bar[0] for bar in bars], [bar[2] for bar in bars], color=colour, label=label, zorder=2)
-        texts = [f"{gain:.2f}x {peer[1]}" for _, result, gain in bars if (peer := fastest_peer(result))]
+        texts = [f"{gain:.2f}x {peer[1]}" for _, result, gain in bars if (peer := fastest_peer(result, _DEVICE))]
         axes.bar_label(drawn, texts, padding=4, fontsize=8, bbox={"facecolor": "white", "linewidth": 0, "pad": 1})
     axes.axvline(1, color="grey", linewidth=1, zorder=1)
     axes.set_yticks(range(len(shown)), [result["row"] for result, _ in shown])
-    axes.set(xlabel="speed-up over the fastest peer", xlim=(0, 1.6 * max(1, *(gain for _, gain in shown))))
+    axes.set(
+        xlabel="speed-up over the fastest peer, in device time", xlim=(0, 1.6 * max(1, *(gain for _, gain in shown)))
+    )
     axes.set_title("dragonc on {device}, bf16, torch {torch}, Triton {triton}".format(**run["machine"]), fontsize=10)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)

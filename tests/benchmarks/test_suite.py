@@ -146,9 +146,10 @@ def test_the_report_ranks_only_correct_peers(tmp_path, capsys):
         about = {"row": row, "group": "main", "pass": "fwd", "sizes": {"T": work}, "target": 2.5}
         return about | {"work": work, "neighbour": neighbour, "contenders": measured}
 
-    wrong = Measurement(0.1, 1, 0.9, "wrong result")
+    ours, slow = Measurement(1.0, 8, 0.0, device_milliseconds=0.5), Measurement(2.0, 9, 0.0, device_milliseconds=1.5)
+    wrong = Measurement(0.1, 1, 0.9, "wrong result", device_milliseconds=0.1)
     results = [
-        result("round", 512, None, dragonc=Measurement(1.0, 8, 0.0), slow=Measurement(2.0, 9, 0.0), quick=wrong),
+        result("round", 512, None, dragonc=ours, slow=slow, quick=wrong),
         result("ragged", 256, "round", dragonc=Measurement(0.6, 4, 0.0)),
     ]
     machine = {"device": "a card", "torch": "2", "triton": "3"}
@@ -158,4 +159,5 @@ def test_the_report_ranks_only_correct_peers(tmp_path, capsys):
     assert first.endswith("2.00x slow (2.0000 ms), target 2.50x MISSED, quick failed")
     assert second.endswith("1.20x the time per unit of work")
     assert "FAILED: wrong result" in list(report.details(results[0]))[-1]
+    assert report.speedup(results[0], "device_milliseconds") == 3
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
