@@ -70,6 +70,15 @@ def all_steps(steps: Sequence[PlanStep]) -> Iterator[PlanStep]:
             yield from all_steps(step.steps)
 
 
+def launches_in(steps: Sequence[PlanStep]) -> list[Launch]:
+    return [step for step in all_steps(steps) if isinstance(step, Launch)]
+
+
+def buffers_of(steps: Sequence[PlanStep]) -> tuple[Buffer, ...]:
+    kernels = [launch.kernel for launch in launches_in(steps)]
+    return tuple(dict.fromkeys(buffer for kernel in kernels for buffer in kernel.reads + kernel.writes))
+
+
 def allocated_shape(buffer: Buffer) -> Shape:
     """Return the shape with the padding that ends each row of some scratch."""
     is_matrix = buffer.role is Role.SCRATCH and len(buffer.shape) > 1
@@ -101,7 +110,7 @@ class Plan:
 
     @property
     def launches(self) -> list[Launch]:
-        return [step for step in all_steps(self.steps) if isinstance(step, Launch)]
+        return launches_in(self.steps)
 
     def scratch_bytes(self, sizes: Mapping[str, int]) -> int:
         """Return peak memory beyond the arguments and results."""

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from dragonc.errors import TargetError
 from dragonc.ir.types import DType
-from dragonc.kernel_ir.plan import Launch, Plan, PlanStep
+from dragonc.kernel_ir.plan import Launch, Plan, PlanStep, buffers_of, launches_in
 from dragonc.runtime.tuning.data import Memory, agree, is_telling, samples
 from dragonc.runtime.tuning.plans import BIASES, Choice, Plans, outline, with_launches
-from dragonc.runtime.tuning.trials import Bench, Run, Trial, alone, buffers_of, launches_in, run_all, working_steps
+from dragonc.runtime.tuning.trials import Bench, Run, Trial, alone, run_all, working_steps
 from dragonc.runtime.tuning.workers import CompileResult, Workers
 
 # The most time that each phase may start new work in. The default's kernels are always waited for.

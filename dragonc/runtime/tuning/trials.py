@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -11,8 +11,7 @@ from torch import Tensor
 
 from dragonc.backends.triton import Card
 from dragonc.errors import TargetError
-from dragonc.kernel_ir.kernel import Buffer
-from dragonc.kernel_ir.plan import Launch, Plan, PlanStep, Repeat, all_steps
+from dragonc.kernel_ir.plan import Launch, Plan, PlanStep, Repeat, buffers_of, launches_in
 from dragonc.runtime.triton.launch import load_plan
 from dragonc.runtime.tuning.data import Memory, poisoned
 
@@ -53,18 +52,9 @@ def _device_seconds(device: torch.device, run: Run) -> float:
     return float(statistics.median(start.elapsed_time(end) for start, end in events)) / 1e3
 
 
-def launches_in(steps: Sequence[PlanStep]) -> list[Launch]:
-    return [step for step in all_steps(steps) if isinstance(step, Launch)]
-
-
 def working_steps(plan: Plan) -> list[PlanStep]:
     """Return the launches and host loops."""
     return [step for step in plan.steps if isinstance(step, Launch | Repeat)]
-
-
-def buffers_of(steps: Sequence[PlanStep]) -> tuple[Buffer, ...]:
-    kernels = [launch.kernel for launch in launches_in(steps)]
-    return tuple(dict.fromkeys(buffer for kernel in kernels for buffer in kernel.reads + kernel.writes))
 
 
 def alone(plan: Plan, step: PlanStep) -> Plan:

@@ -10,7 +10,7 @@ from dragonc.ir.program import SizeFacts
 from dragonc.ir.tensors import note_of
 from dragonc.ir.types import I32_MAX
 from dragonc.kernel_ir.kernel import Buffer, Role
-from dragonc.kernel_ir.plan import Allocate, Launch, LaunchReport, Plan, PlanStep, Release, all_steps
+from dragonc.kernel_ir.plan import Allocate, Launch, LaunchReport, Plan, PlanStep, Release, buffers_of, launches_in
 from dragonc.kernel_ir.target import ArgumentLayouts
 from dragonc.schedule.fusion.group import Group
 from dragonc.schedule.graph import Place
@@ -104,12 +104,11 @@ def wide_buffers(plan: Plan, sizes: SizeFacts, layouts: ArgumentLayouts) -> froz
         elements = sizes.upper_bound(product(buffer.shape))
         return elements is None or elements > I32_MAX
 
-    used = (buffer for launch in plan.launches for buffer in launch.kernel.reads + launch.kernel.writes)
-    return frozenset(filter(is_wide, used))
+    return frozenset(filter(is_wide, buffers_of(plan.steps)))
 
 
 def _scratch_of(step: PlanStep) -> list[Buffer]:
-    launches = [launch for launch in all_steps([step]) if isinstance(launch, Launch)]
+    launches = launches_in([step])
     kernels = [each.kernel for launch in launches for each in (launch, *launch.alternatives)]
     buffers = dict.fromkeys(buffer for kernel in kernels for buffer in kernel.writes + kernel.reads)
     return [buffer for buffer in buffers if buffer.role is Role.SCRATCH]
@@ -122,7 +121,7 @@ def without_idle_launches(steps: Sequence[PlanStep]) -> list[PlanStep]:
     for step in reversed(steps):
         if not isinstance(step, Launch) or any(b.role is not Role.SCRATCH or b in read for b in step.kernel.writes):
             kept.append(step)
-            launches = [each for each in all_steps([step]) if isinstance(each, Launch)]
+            launches = launches_in([step])
             read.update(b for launch in launches for each in (launch, *launch.alternatives) for b in each.kernel.reads)
     return kept[::-1]
 

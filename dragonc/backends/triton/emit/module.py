@@ -25,7 +25,17 @@ from dragonc.ir.primitives import MIX_STEPS
 from dragonc.ir.signature import Signature
 from dragonc.ir.types import STORAGE_NAMES, DType
 from dragonc.kernel_ir.kernel import Buffer, Kernel, Role
-from dragonc.kernel_ir.plan import Allocate, Launch, Plan, PlanStep, Release, Repeat, all_steps, allocated_shape
+from dragonc.kernel_ir.plan import (
+    Allocate,
+    Launch,
+    Plan,
+    PlanStep,
+    Release,
+    Repeat,
+    all_steps,
+    allocated_shape,
+    launches_in,
+)
 from dragonc.naming import Names
 
 _RESERVED = (
@@ -246,7 +256,7 @@ def _with_results_allocated(plan: Plan) -> list[PlanStep]:
     steps: list[PlanStep] = []
     waiting = list(plan.results)
     for step in plan.steps:
-        written = {buffer for each in all_steps([step]) if isinstance(each, Launch) for buffer in each.kernel.writes}
+        written = {buffer for launch in launches_in([step]) for buffer in launch.kernel.writes}
         steps += [*(Allocate(result) for result in waiting if result in written), step]
         waiting = [result for result in waiting if result not in written]
     return [*steps, *map(Allocate, waiting)]

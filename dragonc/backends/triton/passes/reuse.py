@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from dragonc.ir.traverse import subexpressions
 from dragonc.kernel_ir.kernel import Buffer, Load, Role, Store, expressions_of
-from dragonc.kernel_ir.plan import Allocate, Launch, Plan, PlanStep, Release, all_steps
+from dragonc.kernel_ir.plan import Allocate, Launch, Plan, PlanStep, Release, buffers_of
 
 
 def reusable_arguments(plan: Plan) -> dict[Buffer, Buffer]:
@@ -23,10 +23,10 @@ def reusable_arguments(plan: Plan) -> dict[Buffer, Buffer]:
         (store,) = step.kernel.body
         if not isinstance(store, Store) or store.accumulate or store.buffer.role is not Role.SCRATCH:
             continue
-        if store.buffer in _touched(plan.steps[:position]):
+        if store.buffer in buffers_of(plan.steps[:position]):
             continue
         loads = [part for part in subexpressions(*expressions_of(store)) if isinstance(part, Load)]
-        later = _touched(plan.steps[position + 1 :])
+        later = buffers_of(plan.steps[position + 1 :])
         # The last one that fits is taken, since saved tensors are the last arguments.
         for argument in filter(step.kernel.reads.__contains__, plan.arguments):
             is_in_step = all(load.indices == store.indices for load in loads if load.buffer == argument)
@@ -37,17 +37,12 @@ def reusable_arguments(plan: Plan) -> dict[Buffer, Buffer]:
 
 def with_arguments_released(plan: Plan, steps: Sequence[PlanStep]) -> Iterator[PlanStep]:
     """An argument is released only where an allocation follows, which may then take its memory."""
-    last_use = {buffer: position for position, step in enumerate(steps) for buffer in _touched([step])}
+    last_use = {buffer: position for position, step in enumerate(steps) for buffer in buffers_of([step])}
     end = max((at for at, step in enumerate(steps) if isinstance(step, Allocate)), default=0)
     for position, step in enumerate(steps):
         yield step
         if position < end:
             yield from (Release(each) for each in plan.arguments if _is_plain(each) and last_use.get(each) == position)
-
-
-def _touched(steps: Sequence[PlanStep]) -> set[Buffer]:
-    kernels = [step.kernel for step in all_steps(steps) if isinstance(step, Launch)]
-    return {buffer for kernel in kernels for buffer in (*kernel.reads, *kernel.writes)}
 
 
 def _is_plain(buffer: Buffer) -> bool:
